@@ -1,0 +1,52 @@
+#include "collectives/reduction.h"
+
+namespace ringreduce {
+
+Reduction::Reduction(DType dtype, Op op, int size, bool round_once)
+    : size_(size), average_(op == Op::kAverage), element_bytes_(info(dtype).bytes) {
+  // Two ranks round once anyway, and Min and Max never round.
+  const bool wide = round_once && size > 2 && op != Op::kMin && op != Op::kMax;
+  running_mean_ = is_half(dtype) && !wide;
+  kernels_ = best_instruction_set().kernels(dtype, op, wide);
+  // bfloat16 has float32's range, so its sum could overflow. Scaling by a power of two is exact,
+  // even for its subnormals, since float32 has 16 more bits.
+  if (average_ && dtype == DType::kBFloat16) {
+    while (headroom_ * size > 1) headroom_ /= 2;
+  }
+}
+
+Weights Reduction::weights(int position) const {
+  Weights weights;
+  if (!average_) return weights;
+  weights.input = headroom_;
+  if (running_mean_) weights.partial = position * headroom_;
+  const int ranks = position + 1;
+  if (running_mean_ || ranks == size_) {
+    weights.divisor = ranks * headroom_;
+    weights.divisor_is_power_of_two = (ranks & position) == 0;
+  }
+  return weights;
+}
+
+void Reduction::apply(int position, const std::byte* input, std::byte* partial, std::byte* output,
+                      size_t count) const {
+  const Kernel kernel = position == 0          ? kernels_.start
+                        : position < size_ - 1 ? kernels_.fold
+                                               : kernels_.finish;
+  kernel(input, partial, output, count, weights(position));
+}
+
+void reduce_locally(const Reduction& reduction, const std::byte* const* inputs, int size,
+                    std::byte* scratch, std::byte* output, size_t count) {
+  for (int segment = 0; segment < size; ++segment) {
+    const Range range = segment_of(count, segment, size);
+    if (range.count == 0) return;
+    const size_t offset = range.first * reduction.element_bytes();
+    for (int position = 0; position < size; ++position) {
+      const std::byte* input = inputs[(segment + position) % size];
+      reduction.apply(position, input + offset, scratch, output + offset, range.count);
+    }
+  }
+}
+
+}  // namespace ringreduce

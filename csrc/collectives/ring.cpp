@@ -1,0 +1,123 @@
+#include "collectives/ring.h"
+
+namespace ringreduce {
+namespace {
+
+// Pieces start on a boundary that suits every element type and vector.
+constexpr size_t kPieceAlignment = 32;
+
+}  // namespace
+
+// A packet's *position* counts the ranks it has left behind: 0 where it is loaded, N - 1 where the
+// reduction ends, 2N - 2 at the last rank. A spread alone is loaded at position N - 1.
+
+Ring::Ring(Link& link) : link_(link), segments_(link.size()) {}
+
+void Ring::add_reduction(const Reduction& reduction, const std::byte* input, std::byte* output,
+                         size_t count) {
+  const auto index = static_cast<uint32_t>(reductions_.size());
+  reductions_.push_back(reduction);
+  for (int segment = 0; segment < link_.size(); ++segment) {
+    const Range range = segment_of(count, segment, link_.size());
+    if (range.count == 0) return;
+    const size_t offset = range.first * reduction.element_bytes();
+    segments_[segment].pieces.push_back({input + offset, output + offset, range.count, index});
+  }
+}
+
+void Ring::add_spread(int origin, const std::byte* input, std::byte* output, size_t bytes) {
+  if (bytes > 0) segments_[origin].pieces.push_back({input, output, bytes, 0});
+}
+
+void Ring::start() {
+  const bool reducing = !reductions_.empty();
+  first_position_ = reducing ? 0 : link_.size() - 1;
+  for (int index = 0; index < link_.size(); ++index) {
+    if (segments_[index].pieces.empty()) continue;
+    // The rank that finishes a segment's reduction already has the result.
+    cursors_left_ += reducing && index != link_.neighbour(1) ? 2 : 1;
+  }
+  running_ = true;
+}
+
+bool Ring::advance() {
+  bool moved = launch();
+  moved |= relay();
+  if (cursors_left_ > 0 || !link_.flush()) return moved;
+  clear();
+  return true;
+}
+
+bool Ring::launching() const {
+  const Segment& own = segments_[link_.rank()];
+  return (first_position_ == 0 ? own.reduced : own.spread).piece < own.pieces.size();
+}
+
+bool Ring::launch() {
+  if (!launching()) return false;
+  std::optional<Packet> packet = link_.try_acquire();
+  if (!packet) return false;
+  packet->size = serve(first_position_, segments_[link_.rank()], packet->data);
+  packet->tag = first_position_ + 1;
+  link_.send(link_.neighbour(1), *packet);
+  return true;
+}
+
+bool Ring::relay() {
+  // With nothing more due from the previous rank, its next packet belongs to the next run.
+  if (cursors_left_ == (launching() ? 1 : 0)) return false;
+  std::optional<Packet> packet = link_.try_receive(link_.neighbour(-1));
+  if (!packet) return false;
+  const int position = packet->tag;
+  const int origin = link_.neighbour(-((position - first_position_) % link_.size()));
+  serve(position, segments_[origin], packet->data);
+  if (position == 2 * link_.size() - 2) {
+    link_.release(*packet);
+  } else {
+    ++packet->tag;
+    link_.send(link_.neighbour(1), *packet);
+  }
+  return true;
+}
+
+// Does this rank's part for the segment's next packet. Returns the bytes that the packet holds.
+uint32_t Ring::serve(int position, Segment& segment, std::byte* packet) {
+  const bool reducing = first_position_ == 0;
+  const bool folding = reducing && position < link_.size();
+  Cursor& cursor = folding ? segment.reduced : segment.spread;
+  size_t used = 0;
+  while (cursor.piece < segment.pieces.size() && used < link_.packet_bytes()) {
+    const Piece& piece = segment.pieces[cursor.piece];
+    const Reduction* reduction = reducing ? &reductions_[piece.reduction] : nullptr;
+    const size_t element_bytes = reducing ? reduction->element_bytes() : 1;
+    const size_t packed_bytes = reducing ? reduction->partial_bytes() : 1;
+    const size_t count =
+        std::min(piece.count - cursor.element, (link_.packet_bytes() - used) / packed_bytes);
+    const size_t offset = cursor.element * element_bytes;
+    std::byte* output = piece.output + offset;
+    if (folding) {
+      reduction->apply(position, piece.input + offset, packet + used, output, count);
+    } else if (position > first_position_) {
+      isa_.copy(packet + used, output, count * element_bytes);
+    } else {
+      isa_.copy(piece.input + offset, packet + used, count);
+      if (piece.input != piece.output) isa_.copy(piece.input + offset, output, count);
+    }
+    used += (count * packed_bytes + kPieceAlignment - 1) / kPieceAlignment * kPieceAlignment;
+    cursor.element += count;
+    if (cursor.element == piece.count) cursor = {cursor.piece + 1, 0};
+  }
+  if (cursor.piece == segment.pieces.size()) --cursors_left_;
+  return static_cast<uint32_t>(used);
+}
+
+void Ring::clear() {
+  reductions_.clear();
+  for (Segment& segment : segments_) {
+    segment.pieces.clear();
+    segment.reduced = segment.spread = {};
+  }
+  running_ = false;
+}
+
+}  // namespace ringreduce

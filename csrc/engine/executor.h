@@ -1,0 +1,58 @@
+// Moves the data of matched operations in host memory, in the order in which they matched.
+#pragma once
+
+#include <deque>
+
+#include "collectives/ring.h"
+#include "engine/matcher.h"
+
+namespace ringreduce {
+
+class Executor {
+ public:
+  using Listener = std::function<void(Operation&)>;
+
+  Executor(Link& link, bool shared_memory, bool crowded, Listener on_done);
+
+  // Should this rank send the operation's data along with its announcement?
+  bool wants_payload(const Operation& operation) const;
+
+  // The calls' signatures must be equal. If they brought their payloads, it is done on return.
+  void add(OperationPtr operation, const std::vector<Call>& calls);
+  // Keeps what was added so far from fusing with what follows. Ranks see rounds end at different
+  // times, and must still build the same batches.
+  void end_round() { batch_open_ = false; }
+
+  // Does a bounded amount of work without blocking, and says whether there was any.
+  bool advance();
+  bool idle() const { return batches_.empty(); }
+  bool holds(const Operation& operation) const;
+  uint64_t steps() const { return steps_; }
+
+  // Returns the unfinished operations. The executor must not be advanced afterwards.
+  std::vector<OperationPtr> take_unfinished();
+
+ private:
+  struct Batch {
+    std::vector<OperationPtr> operations;
+    size_t bytes = 0;
+  };
+
+  Reduction reduction(const Operation& operation, const Tensor& tensor) const;
+  bool try_finish_from_payloads(Operation& operation, const std::vector<Call>& calls);
+  void enqueue(OperationPtr operation);
+  void add_to_ring(const Operation& operation);
+
+  const int rank_, size_;
+  const bool shared_memory_;
+  const size_t largest_payload_;
+  Listener on_done_;
+  Ring ring_;
+  std::deque<Batch> batches_;
+  bool batch_open_ = false;
+  uint64_t steps_ = 0;
+  std::vector<const std::byte*> payloads_;
+  std::vector<std::byte> scratch_;
+};
+
+}  // namespace ringreduce

@@ -1,0 +1,13 @@
+// The 128-bit vectors that every x86-64 and AArch64 CPU has.
+#define RINGREDUCE_VECTOR_BYTES 16
+#include "kernels/loops.h"
+
+namespace ringreduce {
+#if defined(__x86_64__)
+extern const InstructionSet kBaseline{"sse2", kernels, copy};
+#elif defined(__aarch64__)
+extern const InstructionSet kBaseline{"neon", kernels, copy};
+#else
+extern const InstructionSet kBaseline{"generic", kernels, copy};
+#endif
+}  // namespace ringreduce

@@ -1,0 +1,7 @@
+// One element at a time: the reference that the vector kernels are tested against.
+#define RINGREDUCE_VECTOR_BYTES 0
+#include "kernels/loops.h"
+
+namespace ringreduce {
+extern const InstructionSet kScalar{"scalar", kernels, copy};
+}

@@ -1,0 +1,58 @@
+// The loops that touch every element, compiled once for each instruction set.
+#pragma once
+
+#include <vector>
+
+#include "kernels/types.h"
+
+namespace ringreduce {
+
+// A step of an average: (partial * `partial` + input * `input`) / `divisor`.
+struct Weights {
+  double partial = 1;
+  double input = 1;
+  double divisor = 1;
+  bool divisor_is_power_of_two = true;  // then multiplying by its inverse gives the same bits
+};
+
+// No pointer need be aligned. `input` may equal `output`.
+using Kernel = void (*)(const std::byte* input, std::byte* partial, std::byte* output, size_t count,
+                        const Weights& weights);
+
+// A reduction visits each rank's input once, carrying a partial result from one to the next.
+struct Kernels {
+  Kernel start = nullptr;    // partial = input
+  Kernel fold = nullptr;     // partial = partial op input
+  Kernel finish = nullptr;   // as fold, with the result in both `partial` and `output`
+  size_t partial_bytes = 0;  // for each element
+};
+
+struct InstructionSet {
+  const char* name;
+  // With `wide`, the partial result of a 16-bit float is a float32. All null if `op` does not
+  // apply to `dtype`.
+  Kernels (*kernels)(DType dtype, Op op, bool wide);
+  // Beats memcpy on cache lines that another core wrote last.
+  void (*copy)(const std::byte* from, std::byte* to, size_t bytes);
+};
+
+// What this CPU can run, from the scalar reference to the widest. All give the same bits.
+std::vector<const InstructionSet*> available_instruction_sets();
+const InstructionSet& best_instruction_set();
+
+bool can_reduce(DType dtype, Op op);
+
+// Restores IEEE rounding and subnormals while it lives. A library that turned on flush-to-zero in
+// one rank would otherwise give that rank different bits.
+class StandardFloatMode {
+ public:
+  StandardFloatMode();
+  ~StandardFloatMode();
+  StandardFloatMode(const StandardFloatMode&) = delete;
+  StandardFloatMode& operator=(const StandardFloatMode&) = delete;
+
+ private:
+  uint64_t saved_;
+};
+
+}  // namespace ringreduce

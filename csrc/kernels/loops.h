@@ -1,0 +1,231 @@
+// The kernels, written once over any number of lanes. See lanes.h for how this is included.
+#pragma once
+
+#include "kernels/lanes.h"
+
+namespace ringreduce {
+namespace {
+
+struct Unweighted {
+  explicit Unweighted(const Weights&) {}
+};
+
+struct Add : Unweighted {
+  using Unweighted::Unweighted;
+  template <class V>
+  V operator()(V partial, V input) const {
+    return partial + input;
+  }
+};
+
+struct Multiply : Unweighted {
+  using Unweighted::Unweighted;
+  template <class V>
+  V operator()(V partial, V input) const {
+    if constexpr (std::is_integral_v<V>) {
+      return static_cast<V>(uint64_t{partial} * input);  // promotion to int could overflow
+    } else {
+      return partial * input;
+    }
+  }
+};
+
+// A NaN on either side wins, as in NumPy.
+template <bool kLargest>
+struct Extreme : Unweighted {
+  using Unweighted::Unweighted;
+  template <class V>
+  V operator()(V partial, V input) const {
+    const V picked = (kLargest ? input > partial : input < partial) ? input : partial;
+    return input != input ? input : picked;
+  }
+};
+
+template <class T, bool kDivide>
+struct Blend {
+  explicit Blend(const Weights& weights)
+      : of_partial(static_cast<T>(weights.partial)),
+        of_input(static_cast<T>(weights.input)),
+        last(static_cast<T>(kDivide ? weights.divisor : 1 / weights.divisor)) {}
+  template <class V>
+  V operator()(V partial, V input) const {
+    const V sum = partial * of_partial + input * of_input;
+    return kDivide ? sum / last : sum * last;
+  }
+  T of_partial, of_input, last;
+};
+
+// Which NaN an operation returns depends on the CPU and on the operand order that the compiler
+// chose, so results carry the standard one.
+template <class T, class V>
+V with_standard_nan(V value) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return value == value ? value : V{} + std::numeric_limits<T>::quiet_NaN();
+  } else {
+    return value;
+  }
+}
+
+void copy(const std::byte* from, std::byte* to, size_t bytes) {
+  constexpr size_t kStep = kLaneCount<uint8_t>;
+  size_t done = 0;
+  if constexpr (kStep > 1) {
+#pragma GCC unroll 4
+    for (; done + kStep <= bytes; done += kStep) {
+      auto block = read<Lanes<uint8_t, kStep>>(from + done);
+      asm("" : "+r"(to));  // or the compiler turns the loop back into memcpy
+      write(to + done, block);
+    }
+  }
+  if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
+}
+
+// `kParts` scalars make one element: 2 for complex numbers.
+template <class Element, class Partial, size_t kParts>
+struct Loops {
+  using Value = typename Element::Value;
+  static constexpr size_t kLanes = kLaneCount<Value>;
+
+  static void start(const std::byte* input, std::byte* partial, std::byte*, size_t count,
+                    const Weights& weights) {
+    count *= kParts;
+    if constexpr (std::is_same_v<Element, Partial>) {
+      copy(input, partial, count * Element::kBytes);
+    } else {
+      const auto weight = static_cast<Value>(weights.input);
+      size_t i = 0;
+      for (; i + kLanes <= count; i += kLanes) widen<kLanes>(input, partial, i, weight);
+      for (; i < count; ++i) widen<1>(input, partial, i, weight);
+    }
+  }
+
+  template <size_t N>
+  static void widen(const std::byte* input, std::byte* partial, size_t i, Value weight) {
+    const auto value = Element::template load<N>(input + i * Element::kBytes);
+    Partial::template store<N>(partial + i * Partial::kBytes, value * weight);
+  }
+
+  template <class Combine, bool kFinish>
+  static void fold(const std::byte* input, std::byte* partial, std::byte* output, size_t count,
+                   const Weights& weights) {
+    count *= kParts;
+    const Combine combine(weights);
+    size_t i = 0;
+#pragma GCC unroll 2
+    for (; i + kLanes <= count; i += kLanes) {
+      fold_lanes<kLanes, kFinish>(input, partial, output, i, combine);
+    }
+    for (; i < count; ++i) fold_lanes<1, kFinish>(input, partial, output, i, combine);
+  }
+
+  template <size_t N, bool kFinish, class Combine>
+  __attribute__((always_inline)) static void fold_lanes(const std::byte* input, std::byte* partial,
+                                                        std::byte* output, size_t i,
+                                                        const Combine& combine) {
+    auto value = combine(Partial::template load<N>(partial + i * Partial::kBytes),
+                         Element::template load<N>(input + i * Element::kBytes));
+    if constexpr (kFinish) {
+      value = with_standard_nan<Value>(value);
+      // A wide partial narrows in place: the store never passes the load.
+      Element::template store<N>(partial + i * Element::kBytes, value);
+      Element::template store<N>(output + i * Element::kBytes, value);
+    } else {
+      Partial::template store<N>(partial + i * Partial::kBytes, value);
+    }
+  }
+
+  template <bool kFinish>
+  static void blend(const std::byte* input, std::byte* partial, std::byte* output, size_t count,
+                    const Weights& weights) {
+    if (weights.divisor_is_power_of_two) {
+      fold<Blend<Value, false>, kFinish>(input, partial, output, count, weights);
+    } else {
+      fold<Blend<Value, true>, kFinish>(input, partial, output, count, weights);
+    }
+  }
+
+  template <class Combine>
+  static Kernels with() {
+    return {start, fold<Combine, false>, fold<Combine, true>, Partial::kBytes * kParts};
+  }
+
+  static Kernels average() { return {start, blend<false>, blend<true>, Partial::kBytes * kParts}; }
+};
+
+template <class T>
+Kernels integer_kernels(Op op) {
+  using Ordered = Loops<Plain<T>, Plain<T>, 1>;
+  // Unsigned arithmetic wraps around as NumPy's signed does; signed overflow is undefined.
+  using Wrapping = Loops<Plain<std::make_unsigned_t<T>>, Plain<std::make_unsigned_t<T>>, 1>;
+  if (op == Op::kSum) return Wrapping::template with<Add>();
+  if (op == Op::kProduct) return Wrapping::template with<Multiply>();
+  if (op == Op::kMin) return Ordered::template with<Extreme<false>>();
+  if (op == Op::kMax) return Ordered::template with<Extreme<true>>();
+  return {};
+}
+
+template <class Element, class Partial = Element, size_t kParts = 1>
+Kernels float_kernels(Op op) {
+  using L = Loops<Element, Partial, kParts>;
+  if (op == Op::kAverage) return L::average();
+  if (op == Op::kSum) return L::template with<Add>();
+  if constexpr (kParts == 1) {
+    if (op == Op::kProduct) return L::template with<Multiply>();
+    if (op == Op::kMin) return L::template with<Extreme<false>>();
+    if (op == Op::kMax) return L::template with<Extreme<true>>();
+  }
+  return {};
+}
+
+template <class T>
+Kernels complex_kernels(Op op) {
+  return float_kernels<Plain<T>, Plain<T>, 2>(op);
+}
+
+template <class Half>
+Kernels half_kernels(Op op, bool wide) {
+  return wide ? float_kernels<Half, Plain<float>>(op) : float_kernels<Half>(op);
+}
+
+Kernels kernels(DType dtype, Op op, bool wide) {
+  switch (dtype) {
+    case DType::kBool:
+      return op == Op::kMin || op == Op::kMax ? integer_kernels<uint8_t>(op) : Kernels{};
+    case DType::kInt8:
+      return integer_kernels<int8_t>(op);
+    case DType::kUInt8:
+      return integer_kernels<uint8_t>(op);
+    case DType::kInt16:
+      return integer_kernels<int16_t>(op);
+    case DType::kUInt16:
+      return integer_kernels<uint16_t>(op);
+    case DType::kInt32:
+      return integer_kernels<int32_t>(op);
+    case DType::kUInt32:
+      return integer_kernels<uint32_t>(op);
+    case DType::kInt64:
+      return integer_kernels<int64_t>(op);
+    case DType::kUInt64:
+      return integer_kernels<uint64_t>(op);
+    case DType::kFloat16:
+      return half_kernels<Float16>(op, wide);
+    case DType::kBFloat16:
+      return half_kernels<BFloat16>(op, wide);
+    case DType::kFloat32:
+      return float_kernels<Plain<float>>(op);
+    case DType::kFloat64:
+      return float_kernels<Plain<double>>(op);
+    case DType::kLongDouble:
+      return float_kernels<Plain<long double>>(op);
+    case DType::kComplex64:
+      return complex_kernels<float>(op);
+    case DType::kComplex128:
+      return complex_kernels<double>(op);
+    case DType::kComplexLongDouble:
+      return complex_kernels<long double>(op);
+  }
+  return {};
+}
+
+}  // namespace
+}  // namespace ringreduce

@@ -1,0 +1,61 @@
+// The point-to-point interface that every collective is written against.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "links/doorbell.h"
+
+namespace ringreduce {
+
+// A buffer lent by a link. Whoever holds it may read and write it, then sends or releases it.
+struct Packet {
+  std::byte* data;
+  uint32_t id;    // the link's own
+  uint32_t size;  // bytes in use
+  uint32_t tag;   // the sender's own
+};
+
+// Packets from one rank to another arrive in order. No call blocks, and one thread calls at a time.
+//
+// A received packet can be changed and sent on, so a partial sum travels round the ring without
+// being copied. Packets are few: running out of them is what holds a fast sender back.
+class Link {
+ public:
+  Link(int rank, int size, size_t packet_bytes)
+      : rank_(rank), size_(size), packet_bytes_(packet_bytes) {}
+  virtual ~Link() = default;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  size_t packet_bytes() const { return packet_bytes_; }
+
+  // The rank `distance` places further round the ring, or back if it is negative.
+  int neighbour(int distance) const { return (rank_ + size_ + distance) % size_; }
+
+  virtual std::optional<Packet> try_acquire() = 0;
+  virtual void send(int peer, const Packet& packet) = 0;
+  virtual std::optional<Packet> try_receive(int peer) = 0;
+  virtual void release(const Packet& packet) = 0;
+
+  // Has any peer sent a packet that was not received yet?
+  virtual bool has_mail() = 0;
+  // True once all that was sent will arrive with no more calls from this rank.
+  virtual bool flush() = 0;
+
+ private:
+  int rank_, size_;
+  size_t packet_bytes_;
+};
+
+// Two links, so that matching an operation never queues behind another's data.
+struct Transport {
+  std::unique_ptr<Link> control;
+  std::unique_ptr<Link> data;
+  std::shared_ptr<Doorbell> doorbell;
+  bool shared_memory;  // then peers ring the doorbell, and a byte sent costs little
+};
+
+}  // namespace ringreduce

@@ -1,0 +1,180 @@
+#include "links/shm_link.h"
+
+#include <sys/mman.h>
+
+#include <deque>
+#include <system_error>
+#include <vector>
+
+namespace ringreduce {
+namespace {
+
+constexpr size_t kPageBytes = 4096;
+
+constexpr size_t whole_pages(size_t bytes) {
+  return (bytes + kPageBytes - 1) / kPageBytes * kPageBytes;
+}
+
+// Hands a packet over. The receiver reads the rest once `turn` is the ticket it expects, plus 1.
+struct Notice {
+  std::atomic<uint32_t> turn;
+  uint32_t packet;
+  uint32_t size;
+  uint16_t sender;
+  uint16_t tag;
+};
+
+// Alone on a pair of cache lines, which CPUs prefetch together.
+struct alignas(128) Counter {
+  std::atomic<uint32_t> value;
+};
+
+// Each rank has one region for each link: a ticket counter, a "returned" flag for each packet that
+// it owns, an inbox of notices, and the packets.
+struct Layout {
+  Layout(int size, uint32_t packets, size_t packet_bytes)
+      : packets_per_rank(packets), packet_bytes(packet_bytes) {
+    // Room for every packet there is, so that a send never waits.
+    while (inbox_slots < size * packets) inbox_slots *= 2;
+    inbox_offset = sizeof(Counter) * (1 + packets);
+    packets_offset = whole_pages(inbox_offset + inbox_slots * sizeof(Notice));
+    region_bytes = packets_offset + packets * packet_bytes;
+  }
+
+  uint32_t packets_per_rank;
+  size_t packet_bytes;
+  uint32_t inbox_slots = 1;
+  size_t inbox_offset, packets_offset, region_bytes;
+};
+
+Layout control_layout(int size) { return {size, 16, 8 << 10}; }
+// Large enough to amortise a handover, small enough to stay in cache on its way round.
+Layout data_layout(int size) { return {size, 4, 128 << 10}; }
+size_t doorbell_bytes(int size) { return whole_pages(size * sizeof(Doorbell)); }
+
+class ShmLink final : public Link {
+ public:
+  ShmLink(std::shared_ptr<std::byte> memory, size_t offset, const Layout& layout, int rank,
+          int size)
+      : Link(rank, size, layout.packet_bytes),
+        memory_(std::move(memory)),
+        regions_(memory_.get() + offset),
+        layout_(layout),
+        arrived_(size) {
+    for (uint32_t i = 0; i < layout.packets_per_rank; ++i) free_.push_back(first_own_packet() + i);
+  }
+
+  std::optional<Packet> try_acquire() override {
+    if (free_.empty()) collect_returned();
+    if (free_.empty()) return std::nullopt;
+    const uint32_t id = free_.back();
+    free_.pop_back();
+    return Packet{buffer(id), id, 0, 0};
+  }
+
+  void send(int peer, const Packet& packet) override {
+    const uint32_t ticket = counters(peer)[0].value.fetch_add(1, std::memory_order_acq_rel);
+    Notice& notice = slot(peer, ticket);
+    notice.packet = packet.id;
+    notice.size = packet.size;
+    notice.sender = static_cast<uint16_t>(rank());
+    notice.tag = static_cast<uint16_t>(packet.tag);
+    notice.turn.store(ticket + 1, std::memory_order_release);
+    doorbell(peer).ring();
+  }
+
+  std::optional<Packet> try_receive(int peer) override {
+    std::deque<Packet>& queue = arrived_[peer];
+    while (queue.empty()) {
+      if (!take_notice()) return std::nullopt;
+    }
+    const Packet packet = queue.front();
+    queue.pop_front();
+    --arrived_count_;
+    return packet;
+  }
+
+  void release(const Packet& packet) override {
+    const int owner = packet.id / layout_.packets_per_rank;
+    if (owner == rank()) return free_.push_back(packet.id);
+    returned(packet.id).store(1, std::memory_order_release);
+    doorbell(owner).ring();
+  }
+
+  bool has_mail() override { return arrived_count_ > 0 || take_notice(); }
+  bool flush() override { return true; }
+
+ private:
+  bool take_notice() {
+    const Notice& notice = slot(rank(), next_ticket_);
+    if (notice.turn.load(std::memory_order_acquire) != next_ticket_ + 1) return false;
+    arrived_[notice.sender].push_back(
+        {buffer(notice.packet), notice.packet, notice.size, notice.tag});
+    ++arrived_count_;
+    ++next_ticket_;
+    return true;
+  }
+
+  void collect_returned() {
+    for (uint32_t i = 0; i < layout_.packets_per_rank; ++i) {
+      const uint32_t id = first_own_packet() + i;
+      if (returned(id).load(std::memory_order_acquire) == 0) continue;
+      returned(id).store(0, std::memory_order_relaxed);
+      free_.push_back(id);
+    }
+  }
+
+  uint32_t first_own_packet() const { return rank() * layout_.packets_per_rank; }
+  std::byte* region(int owner) const { return regions_ + owner * layout_.region_bytes; }
+  Counter* counters(int owner) const { return reinterpret_cast<Counter*>(region(owner)); }
+  Doorbell& doorbell(int owner) const { return reinterpret_cast<Doorbell*>(memory_.get())[owner]; }
+
+  std::atomic<uint32_t>& returned(uint32_t id) const {
+    return counters(id / layout_.packets_per_rank)[1 + id % layout_.packets_per_rank].value;
+  }
+
+  Notice& slot(int owner, uint32_t ticket) const {
+    auto* inbox = reinterpret_cast<Notice*>(region(owner) + layout_.inbox_offset);
+    return inbox[ticket & (layout_.inbox_slots - 1)];
+  }
+
+  std::byte* buffer(uint32_t id) const {
+    return region(id / layout_.packets_per_rank) + layout_.packets_offset +
+           id % layout_.packets_per_rank * layout_.packet_bytes;
+  }
+
+  std::shared_ptr<std::byte> memory_;
+  std::byte* regions_;
+  Layout layout_;
+  std::vector<uint32_t> free_;  // a stack, so the next packet used is still in cache
+  std::vector<std::deque<Packet>> arrived_;
+  size_t arrived_count_ = 0;
+  uint32_t next_ticket_ = 0;
+};
+
+}  // namespace
+
+size_t shared_memory_bytes(int size) {
+  return doorbell_bytes(size) +
+         size * (control_layout(size).region_bytes + data_layout(size).region_bytes);
+}
+
+std::shared_ptr<std::byte> map_shared_memory(int fd, int size) {
+  const size_t bytes = shared_memory_bytes(size);
+  const int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED | MAP_POPULATE;
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, 0);
+  if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+  return {static_cast<std::byte*>(memory), [bytes](std::byte* start) { munmap(start, bytes); }};
+}
+
+Transport shared_memory_transport(std::shared_ptr<std::byte> memory, int rank, int size) {
+  const Layout control = control_layout(size);
+  const size_t control_offset = doorbell_bytes(size);
+  const size_t data_offset = control_offset + size * control.region_bytes;
+  return {std::make_unique<ShmLink>(memory, control_offset, control, rank, size),
+          std::make_unique<ShmLink>(memory, data_offset, data_layout(size), rank, size),
+          {memory, reinterpret_cast<Doorbell*>(memory.get()) + rank},
+          true};
+}
+
+}  // namespace ringreduce

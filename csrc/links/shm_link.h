@@ -1,0 +1,16 @@
+// Links between the ranks of one host, through one block of shared memory.
+#pragma once
+
+#include "links/link.h"
+
+namespace ringreduce {
+
+size_t shared_memory_bytes(int size);
+
+// Maps shared_memory_bytes(size) of an open file, or of fresh anonymous memory if `fd` is -1.
+std::shared_ptr<std::byte> map_shared_memory(int fd, int size);
+
+// Every rank passes its own mapping of the same memory, which starts as zeros.
+Transport shared_memory_transport(std::shared_ptr<std::byte> memory, int rank, int size);
+
+}  // namespace ringreduce

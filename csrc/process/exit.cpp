@@ -1,0 +1,56 @@
+#include "process/exit.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+
+namespace ringreduce {
+namespace {
+
+struct Job {
+  std::shared_ptr<MpiCommunicator> world;
+  std::string who;
+  pid_t pid;
+};
+
+std::atomic<bool> must_abort{false};
+
+// MPICH's launcher drops output that it has not read by the time it is told to abort.
+void let_launcher_read(int fd) {
+  int unread = 0;
+  for (int tries = 0; tries < 500 && ioctl(fd, FIONREAD, &unread) == 0 && unread > 0; ++tries) {
+    usleep(1000);
+  }
+}
+
+void end_mpi(int status, void* argument) {
+  const Job& job = *static_cast<Job*>(argument);
+  if (getpid() != job.pid || job.world->finalized()) return;
+  status &= 0xFF;
+  if (status == 0 && !must_abort) return job.world->finalize();
+  if (status == 0) status = 1;
+  std::fprintf(stderr, "ringreduce: %s failed with status %d; ending the job\n", job.who.c_str(),
+               status);
+  std::fflush(nullptr);
+  let_launcher_read(STDOUT_FILENO);
+  let_launcher_read(STDERR_FILENO);
+  job.world->abort(status);
+}
+
+}  // namespace
+
+void end_mpi_at_exit(std::shared_ptr<MpiCommunicator> world, std::string who) {
+  static Job* const job = new Job{std::move(world), std::move(who), getpid()};
+#if defined(__GLIBC__)
+  on_exit(end_mpi, job);
+#else
+  std::atexit([] { end_mpi(0, job); });  // only abort_job_at_exit() tells of a failure
+#endif
+}
+
+void abort_job_at_exit() { must_abort = true; }
+
+}  // namespace ringreduce

@@ -1,0 +1,16 @@
+// Ends MPI as the process ends, in the way that its exit status calls for.
+#pragma once
+
+#include "links/mpi_library.h"
+
+namespace ringreduce {
+
+// After status 0 the rank waits for the others in MPI_Finalize. After any other it must not, or a
+// failed job would hang: it says who failed and aborts the job. Python's atexit cannot see the
+// status, hence native code. Call this once.
+void end_mpi_at_exit(std::shared_ptr<MpiCommunicator> world, std::string who);
+
+// Abort even after status 0, because other ranks may never reach MPI_Finalize.
+void abort_job_at_exit();
+
+}  // namespace ringreduce

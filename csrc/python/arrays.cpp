@@ -1,0 +1,158 @@
+#include "python/arrays.h"
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <numpy/arrayobject.h>
+
+#include <algorithm>
+
+#include "kernels/kernels.h"
+
+namespace nb = nanobind;
+
+namespace ringreduce {
+namespace {
+
+std::optional<DType> dtype_of(PyArray_Descr* descr) {
+  if (!PyArray_ISNBO(descr->byteorder)) return std::nullopt;
+  switch (descr->type_num) {
+    case NPY_BOOL:
+      return DType::kBool;
+    case NPY_BYTE:
+      return DType::kInt8;
+    case NPY_UBYTE:
+      return DType::kUInt8;
+    case NPY_SHORT:
+      return DType::kInt16;
+    case NPY_USHORT:
+      return DType::kUInt16;
+    case NPY_INT:
+      return DType::kInt32;
+    case NPY_UINT:
+      return DType::kUInt32;
+    case NPY_LONG:
+      return sizeof(long) == 8 ? DType::kInt64 : DType::kInt32;
+    case NPY_ULONG:
+      return sizeof(long) == 8 ? DType::kUInt64 : DType::kUInt32;
+    case NPY_LONGLONG:
+      return DType::kInt64;
+    case NPY_ULONGLONG:
+      return DType::kUInt64;
+    case NPY_HALF:
+      return DType::kFloat16;
+    case NPY_FLOAT:
+      return DType::kFloat32;
+    case NPY_DOUBLE:
+      return DType::kFloat64;
+    case NPY_LONGDOUBLE:
+      return DType::kLongDouble;
+    case NPY_CFLOAT:
+      return DType::kComplex64;
+    case NPY_CDOUBLE:
+      return DType::kComplex128;
+    case NPY_CLONGDOUBLE:
+      return DType::kComplexLongDouble;
+  }
+  // ml_dtypes registers it at run time, so it has no fixed number.
+  const std::string_view name = descr->typeobj->tp_name;
+  if (name.substr(name.rfind('.') + 1) == "bfloat16") return DType::kBFloat16;
+  return std::nullopt;
+}
+
+PyArrayObject* as_array(nb::handle object) {
+  return reinterpret_cast<PyArrayObject*>(object.ptr());
+}
+
+nb::object new_array(PyArrayObject* like, int ndim, const npy_intp* shape, void* data) {
+  PyArray_Descr* descr = PyArray_DESCR(like);
+  Py_INCREF(descr);
+  PyObject* array = PyArray_NewFromDescr(&PyArray_Type, descr, ndim, shape, nullptr, data,
+                                         data ? NPY_ARRAY_CARRAY : 0, nullptr);
+  if (!array) throw nb::python_error();
+  return nb::steal(array);
+}
+
+nb::object take_gathered(Gathered& gathered, PyArrayObject* input) {
+  std::vector<npy_intp> shape(PyArray_DIMS(input), PyArray_DIMS(input) + PyArray_NDIM(input));
+  shape.resize(std::max<size_t>(shape.size(), 1));
+  shape[0] = gathered.row_offsets.back();
+  std::byte* data = gathered.data.get();
+  nb::capsule owner(data, [](void* memory) noexcept { std::free(memory); });
+  static_cast<void>(gathered.data.release());
+  nb::object array = new_array(input, static_cast<int>(shape.size()), shape.data(), data);
+  if (PyArray_SetBaseObject(as_array(array), owner.release().ptr()) < 0) throw nb::python_error();
+  return array;
+}
+
+bool any_overlap(const std::vector<Tensor>& tensors) {
+  std::vector<std::pair<uintptr_t, size_t>> spans;
+  spans.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) {
+    const auto start = reinterpret_cast<uintptr_t>(tensor.input);
+    if (tensor.count > 0) spans.emplace_back(start, tensor.bytes());
+  }
+  std::sort(spans.begin(), spans.end());
+  const auto overlap = [](auto& low, auto& high) { return low.first + low.second > high.first; };
+  return std::adjacent_find(spans.begin(), spans.end(), overlap) != spans.end();
+}
+
+}  // namespace
+
+void import_numpy() {
+  if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+}
+
+std::optional<DType> native_dtype(nb::handle dtype) {
+  if (!PyArray_DescrCheck(dtype.ptr())) return std::nullopt;
+  return dtype_of(reinterpret_cast<PyArray_Descr*>(dtype.ptr()));
+}
+
+// Returns the output array (the input, where there is none yet), or null if `array` is not plain.
+nb::object Arrays::attach_one(Operation& operation, nb::handle array, bool in_place) {
+  if (!PyArray_CheckExact(array.ptr())) return {};
+  PyArrayObject* input = as_array(array);
+  const std::optional<DType> dtype = dtype_of(PyArray_DESCR(input));
+  if (!dtype || !PyArray_IS_C_CONTIGUOUS(input)) return {};
+  if (in_place && !PyArray_ISWRITEABLE(input)) return {};
+  if (operation.kind == Kind::kAllreduce && !can_reduce(*dtype, operation.op)) return {};
+  nb::object output = in_place || operation.kind == Kind::kAllgather
+                          ? nb::borrow(array)
+                          : new_array(input, PyArray_NDIM(input), PyArray_DIMS(input), nullptr);
+  operation.add_tensor(PyArray_DATA(input), PyArray_DATA(as_array(output)), *dtype,
+                       PyArray_DIMS(input), PyArray_NDIM(input));
+  return output;
+}
+
+bool Arrays::attach(Operation& operation, nb::handle arrays, bool grouped, bool in_place) {
+  grouped_ = grouped;
+  if (!grouped) {
+    inputs_ = nb::borrow(arrays);
+    outputs_ = attach_one(operation, arrays, in_place);
+    return outputs_.is_valid();
+  }
+  if (!PyList_CheckExact(arrays.ptr()) && !PyTuple_CheckExact(arrays.ptr())) return false;
+  const nb::tuple inputs(arrays);  // a copy, since another thread could empty a list
+  nb::list outputs;
+  operation.tensors.reserve(inputs.size());
+  for (nb::handle array : inputs) {
+    const nb::object output = attach_one(operation, array, in_place);
+    if (!output.is_valid()) return false;
+    outputs.append(output);
+  }
+  inputs_ = inputs;
+  outputs_ = outputs;
+  return !(in_place && any_overlap(operation.tensors));
+}
+
+nb::object Arrays::result(Operation& operation) {
+  for (size_t index = 0; index < operation.gathered.size(); ++index) {
+    if (grouped_) {
+      outputs_[index] = take_gathered(operation.gathered[index], as_array(inputs_[index]));
+    } else {
+      outputs_ = take_gathered(operation.gathered[index], as_array(inputs_));
+    }
+  }
+  operation.gathered.clear();
+  return outputs_;
+}
+
+}  // namespace ringreduce

@@ -1,0 +1,34 @@
+// The door between NumPy arrays and the engine's tensors.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "engine/operation.h"
+
+namespace ringreduce {
+
+void import_numpy();
+
+// The native type of a numpy.dtype, if it has one.
+std::optional<DType> native_dtype(nanobind::handle dtype);
+
+// The arrays of one operation, kept alive while the engine may touch them.
+class Arrays {
+ public:
+  // Adds an array, or a list or tuple of arrays, to `operation`. Returns false unless all are
+  // *plain*: exactly ndarray, C-contiguous, of a type that the operation takes and, in place,
+  // writable and not overlapping. Python converts or explains everything else.
+  bool attach(Operation& operation, nanobind::handle arrays, bool grouped, bool in_place);
+
+  // The result of the finished operation: an array, or a list if it was grouped.
+  nanobind::object result(Operation& operation);
+
+ private:
+  nanobind::object attach_one(Operation& operation, nanobind::handle array, bool in_place);
+
+  nanobind::object inputs_;   // an array or a tuple
+  nanobind::object outputs_;  // an array or a list
+  bool grouped_ = false;
+};
+
+}  // namespace ringreduce

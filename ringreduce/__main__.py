@@ -1,0 +1,5 @@
+import sys
+
+from ringreduce.cli import main
+
+sys.exit(main())

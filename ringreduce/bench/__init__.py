@@ -1,0 +1,1 @@
+"""The `ringreduce bench` commands."""

@@ -1,0 +1,152 @@
+"""The command line of `ringreduce bench`: it starts jobs, or measures within the one it is in."""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ringreduce as rr
+from ringreduce import _native
+from ringreduce.bench import measurements, report
+from ringreduce.core import mpi
+from ringreduce.core.launchers import HOW_TO_GET_MPI, was_launched
+from ringreduce.core.world import world
+from ringreduce.launch.mpiexec import LaunchError, find_launcher, plan_job
+from ringreduce.launch.ringrun import positive_integer
+
+_DTYPES = ["float32", "float64", "float16", "bfloat16", "int8", "int32", "int64"]
+_OPS = {"sum": rr.Sum, "average": rr.Average}
+
+
+class UsageError(Exception):
+    """The options do not go together."""
+
+
+def add_parser(parser: argparse.ArgumentParser) -> None:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument(
+        "-np", "--num-proc", type=positive_integer, metavar="N", help="ranks to start (default: 2)"
+    )
+    common.add_argument(
+        "--jobs", type=positive_integer, metavar="N", help="report the median of this many jobs"
+    )
+    common.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    # MPI libraries print warnings to stdout, so a job hands its report back in a file.
+    common.add_argument("--report-file", type=Path, help=argparse.SUPPRESS)
+    benchmarks = parser.add_subparsers(dest="benchmark", required=True, metavar="benchmark")
+    parser.set_defaults(run=_run)
+
+    def add(name: str, description: str, **sizes: str) -> argparse.ArgumentParser:
+        added = benchmarks.add_parser(
+            name, parents=[common], help=description, description=description, allow_abbrev=False
+        )
+        for option, default in sizes.items():
+            flag = f"--{option.replace('_', '-')}"
+            added.add_argument(
+                flag, type=_size, default=default, metavar="SIZE", help=f"default: {default}"
+            )
+        return added
+
+    sweep = add(
+        "allreduce",
+        "in-place allreduce at many sizes, beside MPI_Allreduce and one pass over the array",
+        min_bytes="4",
+        max_bytes="256M",
+    )
+    sweep.add_argument(
+        "--factor", type=positive_integer, default=4, help="from one size to the next (default: 4)"
+    )
+    sweep.add_argument("--dtype", choices=_DTYPES, default="float32", help="default: float32")
+    sweep.add_argument("--op", choices=_OPS, default="sum", help="default: sum")
+    group = add("grouped", "many small tensors in one call, beside one of their total", bytes="4K")
+    group.add_argument("--tensors", type=positive_integer, default=200, help="default: 200")
+    add("memory", "the peak memory that an in-place allreduce adds to a rank", bytes="1G")
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"0*([1-9]\d*) ?(?:([KMG])I?)?B?", text.upper())
+    if not match:
+        raise argparse.ArgumentTypeError(f"must be a size such as 512, 16K or 1G, not {text!r}")
+    return int(match[1]) << 10 * " KMG".index(match[2] or " ")
+
+
+def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
+    setup, rows = _prepare(arguments)
+    if not was_launched():
+        result = report.merge([_launch(arguments, argv) for _ in range(arguments.jobs or 1)])
+    elif (arguments.num_proc or arguments.jobs) and not arguments.report_file:
+        raise UsageError("-np and --jobs start jobs of their own. Leave out them, or the launcher.")
+    else:
+        result = _measure(arguments.benchmark, setup, rows)
+        if rr.rank() != 0:
+            return 0
+        if arguments.report_file:
+            arguments.report_file.write_text(json.dumps(result))
+            return 0
+    result = report.summarized(result)
+    print(json.dumps(result, indent=2) if arguments.json else report.as_table(result))
+    return int(any(row["wrong"] for row in result["rows"]))
+
+
+def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[measurements.Row]]:
+    """Check the options. Nothing is measured until the rows are read."""
+    if arguments.benchmark == "grouped":
+        return {}, measurements.grouped(arguments.tensors, arguments.bytes)
+    if arguments.benchmark == "memory":
+        return {}, measurements.memory(arguments.bytes)
+    if arguments.factor < 2 or arguments.min_bytes > arguments.max_bytes:
+        raise UsageError("--factor must be 2 or more, and --min-bytes at most --max-bytes.")
+    dtype, op = _dtype(arguments.dtype), _OPS[arguments.op]
+    if not _native.can_reduce(dtype, op):
+        raise UsageError(f"{dtype} cannot be averaged in place. Choose a float type or --op sum.")
+    sizes = [arguments.min_bytes]
+    while sizes[-1] * arguments.factor <= arguments.max_bytes:
+        sizes.append(sizes[-1] * arguments.factor)
+    return {"dtype": arguments.dtype, "op": arguments.op}, measurements.allreduce(sizes, dtype, op)
+
+
+def _dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        try:
+            import ml_dtypes  # noqa: F401  (it teaches NumPy the name)
+        except ImportError:
+            raise UsageError("bfloat16 needs ml_dtypes. Run `pip install ml_dtypes`.") from None
+    return np.dtype(name)
+
+
+def _measure(name: str, setup: dict[str, str], rows: Iterator[measurements.Row]) -> report.Report:
+    rr.init()
+    return {
+        "benchmark": name,
+        **setup,
+        "ranks": rr.size(),
+        "link": world().link,
+        "kernels": _native.instruction_set(),
+        "mpi": mpi.library_name(),
+        "jobs": 1,
+        "rows": list(rows),
+    }
+
+
+def _launch(arguments: argparse.Namespace, argv: Sequence[str]) -> report.Report:
+    if find_launcher(os.environ) is None:
+        raise LaunchError(f"the benchmarks need an MPI, and none was found. {HOW_TO_GET_MPI}")
+    ranks = arguments.num_proc or 2
+    print(f"measuring on {ranks} ranks...", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as directory:
+        file = Path(directory, "report.json")
+        command = [sys.executable, "-m", "ringreduce", *argv, "--report-file", str(file)]
+        plan = plan_job(ranks, command, os.environ)
+        status = subprocess.run(plan.argv, env=plan.environ, stdout=sys.stderr).returncode
+        if status != 0:
+            raise LaunchError(f"the benchmark's job failed with status {status}; see above.")
+        result: report.Report = json.loads(file.read_text())
+        return result

@@ -1,0 +1,75 @@
+"""Merges the reports of several jobs, and prints one as a table."""
+
+import statistics
+from typing import Any, TypeAlias
+
+Report: TypeAlias = dict[str, Any]
+
+_SUMMARY_FROM_BYTES = 16 << 10
+_UNITS = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "B": 1}
+_HEADINGS = {
+    "tensors": "tensors",
+    "bytes": "size",
+    "time_us": "time (us)",
+    "algbw_gb_s": "algbw GB/s",
+    "busbw_gb_s": "busbw GB/s",
+    "wrong": "wrong",
+    "mpi_us": "MPI (us)",
+    "speedup": "speedup",
+    "pass_us": "pass (us)",
+    "passes": "passes",
+    "grouped_us": "group (us)",
+    "single_us": "one (us)",
+    "cost": "cost",
+    "added_mib": "added MiB",
+}
+
+
+def merge(reports: list[Report]) -> Report:
+    """The median of each figure over the jobs; wrong elements add up."""
+
+    def merged(column: str, values: list[Any]) -> Any:
+        if column == "wrong":
+            return sum(values)
+        return values[0] if len(set(values)) == 1 else statistics.median(values)
+
+    rows = [
+        {column: merged(column, [row[column] for row in same_size]) for column in same_size[0]}
+        for same_size in zip(*(report["rows"] for report in reports), strict=True)
+    ]
+    return {**reports[0], "jobs": len(reports), "rows": rows}
+
+
+def summarized(report: Report) -> Report:
+    speedups = [
+        row["speedup"]
+        for row in report["rows"]
+        if row.get("speedup") and row["bytes"] >= _SUMMARY_FROM_BYTES
+    ]
+    if not speedups:
+        return report
+    summary = {"geometric_mean": statistics.geometric_mean(speedups), "lowest": min(speedups)}
+    return {**report, "speedup_from_16_kib": summary}
+
+
+def as_table(report: Report) -> str:
+    setup = (f"{key}: {value}" for key, value in report.items() if isinstance(value, str | int))
+    lines = [f"# {', '.join(setup)}", "".join(f"{_HEADINGS[c]:>11}" for c in report["rows"][0])]
+    for row in report["rows"]:
+        lines.append("".join(f"{_cell(column, value):>11}" for column, value in row.items()))
+    if summary := report.get("speedup_from_16_kib"):
+        lines.append(
+            f"# speedup over MPI from 16 KiB: geometric mean {summary['geometric_mean']:.2f}, "
+            f"lowest {summary['lowest']:.2f}"
+        )
+    return "\n".join(lines)
+
+
+def _cell(column: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if column == "bytes":
+        return next(f"{value // n} {unit}" for unit, n in _UNITS.items() if value % n == 0)
+    if isinstance(value, int):
+        return str(value)
+    return f"{value:.0f}" if value >= 1000 else f"{value:.2f}"

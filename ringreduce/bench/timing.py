@@ -1,0 +1,51 @@
+"""Times rivals in turn within one job, so that they meet the same noise."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from itertools import repeat
+
+import numpy as np
+
+import ringreduce as rr
+
+_ROUNDS = 9
+_BATCH_SECONDS = 0.01
+_MOST_CALLS = 5000
+
+
+def interleave(
+    rivals: Mapping[str, Callable[[], object]], reset: Callable[[], object]
+) -> dict[str, list[float]]:
+    """Collective. For each rival, the seconds a call took on the slowest rank in each round."""
+    # The first calls pay for page faults and connections.
+    calls = {}
+    for name, call in rivals.items():
+        _time_batch(call, 1, reset)
+        calls[name] = min(_MOST_CALLS, 1 + int(_BATCH_SECONDS / _time_batch(call, 2, reset)))
+
+    names = list(rivals)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(_ROUNDS):
+        for name in np.roll(names, turn).tolist():
+            seconds[name].append(_time_batch(rivals[name], calls[name], reset))
+    return seconds
+
+
+def median_ratio(numerators: list[float], denominators: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def median_microseconds(seconds: list[float]) -> float:
+    return statistics.median(seconds) * 1e6
+
+
+def _time_batch(call: Callable[[], object], calls: int, reset: Callable[[], object]) -> float:
+    reset()
+    # The first may find ranks asleep, and they wake at different times.
+    rr.barrier()
+    rr.barrier()
+    start = time.perf_counter()
+    for _ in repeat(None, calls):
+        call()
+    return float(rr.allreduce((time.perf_counter() - start) / calls, op=rr.Max))

@@ -1,0 +1,1 @@
+"""Collectives on arrays: starting the job, checking arguments and explaining failures."""

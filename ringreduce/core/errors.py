@@ -1,0 +1,24 @@
+"""Failures that involve other ranks. A bad local argument is a ValueError or TypeError."""
+
+
+class RingReduceError(RuntimeError):
+    """A collective operation, or the job itself, could not go on."""
+
+
+class MismatchError(RingReduceError):
+    """Ranks made calls that do not agree. Nothing was written, and the job can carry on."""
+
+
+class RankLostError(RingReduceError):
+    """A rank that the operation needs has exited or shut down."""
+
+
+class StallError(RingReduceError):
+    """An operation made no progress until its deadline. The job cannot carry on."""
+
+
+HorovodInternalError = RingReduceError
+
+# Tracebacks and pickles should show the names that users import.
+for _error in (RingReduceError, MismatchError, RankLostError, StallError):
+    _error.__module__ = "ringreduce"

@@ -1,0 +1,126 @@
+"""Loads and starts MPI through mpi4py, and sees to it that a failed rank ends the job."""
+
+import functools
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ringreduce import _native
+from ringreduce.core.errors import RingReduceError
+from ringreduce.core.launchers import HOW_TO_GET_MPI, LaunchedSize, launched_size, was_launched
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_MODULE = "mpi4py.MPI"
+_loaded_by_us = False
+
+
+def is_wanted() -> bool:
+    """False under plain `python`, where one rank needs no MPI."""
+    return _MODULE in sys.modules or was_launched()
+
+
+def start(before_finalize: Callable[[], None]) -> "Intracomm | None":
+    """Return MPI's world, or None if there is no MPI and a single rank was asked for."""
+    launched = launched_size()
+    try:
+        _load()
+    except (ImportError, RuntimeError) as error:
+        if launched and launched.size == 1:
+            return None
+        raise RingReduceError(
+            f"This process was started as one of several ranks, but no MPI library could be "
+            f"loaded. {HOW_TO_GET_MPI}"
+        ) from error
+    from mpi4py import MPI
+
+    if MPI.Is_finalized():
+        raise RingReduceError("MPI has been finalized, and cannot start again in this process.")
+    if not MPI.Is_initialized():
+        if launched and _would_abort_in_init(launched):
+            raise _foreign_launcher(launched)
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    _arrange_ending(before_finalize)
+    if launched and launched.size > 1 and MPI.COMM_WORLD.size == 1:
+        raise _foreign_launcher(launched)
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise RingReduceError(
+            f"ringreduce needs MPI_THREAD_MULTIPLE, which {library_name()} was not started with. "
+            "Leave mpi4py.rc.thread_level at its default, or use an MPI built with thread support."
+        )
+    return MPI.COMM_WORLD
+
+
+def library_name() -> str:
+    from mpi4py import MPI
+
+    vendor, version = MPI.get_vendor()
+    return f"{vendor} {'.'.join(map(str, version))}"
+
+
+def native_communicator(comm: "Intracomm") -> _native.MpiCommunicator:
+    from mpi4py import MPI
+
+    handle_bytes = MPI._sizeof(comm)
+    return _native.open_mpi_communicator(
+        MPI.__file__, handle_bytes, MPI.BYTE.handle, MPI.ANY_SOURCE, comm.handle
+    )
+
+
+def abort_at_exit() -> None:
+    """End the whole job when this process exits, rather than wait for the other ranks."""
+    _native.abort_job_at_exit()
+    if _MODULE in sys.modules and not _loaded_by_us:
+        from mpi4py.run import set_abort_status
+
+        # mpi4py would finalize, and so wait, before our native handler runs.
+        set_abort_status(1)
+
+
+def _load() -> None:
+    global _loaded_by_us
+    if _MODULE not in sys.modules:
+        import mpi4py
+
+        mpi4py.rc.initialize = mpi4py.rc.finalize = False
+        import mpi4py.MPI
+
+        _loaded_by_us = True
+
+
+@functools.cache
+def _arrange_ending(before_finalize: Callable[[], None]) -> None:
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    _native.end_mpi_at_exit(
+        native_communicator(world), f"rank {world.rank} on {socket.gethostname()}"
+    )
+    # MPI_Finalize first deletes the attributes of COMM_SELF, which lets us stop using MPI in time
+    # if the program finalizes it.
+    key = MPI.Comm.Create_keyval(delete_fn=lambda *_: before_finalize())
+    MPI.COMM_SELF.Set_attr(key, None)
+
+
+def _would_abort_in_init(launched: LaunchedSize) -> bool:
+    """Open MPI's launcher speaks only PMIx, and an MPICH built without it aborts."""
+    from mpi4py import MPI
+
+    return (
+        launched.variable == "OMPI_COMM_WORLD_SIZE"
+        and "PMI_FD" not in os.environ
+        and MPI.get_vendor()[0] == "MPICH"
+        and "pmix" not in MPI.Get_library_version().lower()
+    )
+
+
+def _foreign_launcher(launched: LaunchedSize) -> RingReduceError:
+    return RingReduceError(
+        f"The launcher started {launched.size} ranks ({launched.variable}={launched.size}), but "
+        f"{library_name()}, the MPI library that was loaded, sees a job of 1: the launcher belongs "
+        "to another MPI. Start the job with ringrun, or with that library's own mpiexec. To use "
+        "the launcher's MPI instead, set MPI4PY_LIBMPI to the path of its libmpi."
+    )

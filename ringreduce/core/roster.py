@@ -1,0 +1,64 @@
+"""Who is in the job, where each rank runs, and how to name them in a message."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+_HOSTS_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Roster:
+    rank: int
+    hostnames: Sequence[str]
+    # For each rank, the lowest rank on its host. Two hosts can have the same name.
+    leaders: Sequence[int]
+
+    @property
+    def size(self) -> int:
+        return len(self.leaders)
+
+    @cached_property
+    def local_rank(self) -> int:
+        return self.leaders[: self.rank].count(self.leaders[self.rank])
+
+    @cached_property
+    def local_size(self) -> int:
+        return self.leaders.count(self.leaders[self.rank])
+
+    @cached_property
+    def cross_rank(self) -> int:
+        return self._cross_hosts().index(self.leaders[self.rank])
+
+    @cached_property
+    def cross_size(self) -> int:
+        return len(self._cross_hosts())
+
+    def _cross_hosts(self) -> list[int]:
+        """The hosts that have a rank with this one's local rank."""
+        return [
+            leader for leader, ranks in Counter(self.leaders).items() if ranks > self.local_rank
+        ]
+
+    def name(self, ranks: Iterable[int]) -> str:
+        """For example, 'ranks 0-2, 5 on a and rank 3 on b'."""
+        by_host: dict[str, list[int]] = {}
+        for rank in sorted(ranks):
+            by_host.setdefault(self.hostnames[rank], []).append(rank)
+        parts = [f"{_ranges(members)} on {host}" for host, members in by_host.items()]
+        if len(parts) > _HOSTS_NAMED:
+            parts[_HOSTS_NAMED:] = [f"ranks on {len(parts) - _HOSTS_NAMED} more hosts"]
+        return " and ".join(parts)
+
+    def name_self(self) -> str:
+        return self.name([self.rank])
+
+
+def _ranges(ranks: list[int]) -> str:
+    spans: list[str] = []
+    for _, pairs in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
+        run = [rank for _, rank in pairs]
+        spans += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(spans)}"

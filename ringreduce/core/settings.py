@@ -1,0 +1,74 @@
+"""Every environment variable that ringreduce reads, in one table."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+_SWITCH = dict.fromkeys(["1", "on", "true", "yes"], True) | dict.fromkeys(
+    ["0", "off", "false", "no"], False
+)
+_LOG_LEVELS = {
+    "trace": logging.DEBUG,
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    "fatal": logging.CRITICAL,
+}
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError("a number of seconds, or 0 for none")
+
+
+def _one_of(choices: Mapping[str, object]) -> Callable[[str], object]:
+    def parse(text: str) -> object:
+        if text.lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return choices[text.lower()]
+
+    return parse
+
+
+def _setting(default: object, parse: Callable[[str], object], horovod: str = "") -> Any:
+    return field(default=default, metadata={"parse": parse, "horovod": horovod})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A field `x` is set by RINGREDUCE_X or, failing that, by its Horovod variable."""
+
+    stall_warning: float = _setting(60.0, _seconds, "HOROVOD_STALL_CHECK_TIME_SECONDS")
+    timeout: float = _setting(1800.0, _seconds, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS")
+    log_level: int | None = _setting(None, _one_of(_LOG_LEVELS), "HOROVOD_LOG_LEVEL")
+    shared_memory: bool = _setting(True, _one_of(_SWITCH))
+    replica_check: str = _setting("warn", _one_of({m: m for m in ("warn", "raise", "off")}))
+
+
+def read_settings(environ: Mapping[str, str]) -> Settings:
+    def read(variable: str, parse: Callable[[str], object]) -> Any:
+        text = environ.get(variable, "").strip()
+        try:
+            return parse(text) if text else None
+        except ValueError as expected:
+            raise ValueError(f"{variable} is {text!r}, but must be {expected}") from None
+
+    stall_checks_off = read("HOROVOD_STALL_CHECK_DISABLE", _one_of(_SWITCH))
+    values: dict[str, Any] = {}
+    for setting in fields(Settings):
+        parse = setting.metadata["parse"]
+        value = read(f"RINGREDUCE_{setting.name.upper()}", parse)
+        if value is None and stall_checks_off and parse is _seconds:
+            value = 0.0
+        if value is None:
+            value = read(setting.metadata["horovod"], parse)
+        if value is not None:
+            values[setting.name] = value
+    return Settings(**values)

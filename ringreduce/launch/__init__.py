@@ -1,0 +1,1 @@
+"""Starts jobs through MPI's own launcher. Nothing here initialises MPI."""

@@ -1,0 +1,1 @@
+"""Gradient averaging and the global step, free of any framework."""

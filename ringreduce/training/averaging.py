@@ -1,0 +1,79 @@
+"""Combines all ranks' windows into the gradients of one update."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ringreduce._native import Kind
+from ringreduce.core.arrays import Array
+from ringreduce.core.collectives import reduce
+from ringreduce.core.errors import MismatchError
+from ringreduce.core.group import Group
+from ringreduce.core.objects import gather_objects
+from ringreduce.core.ops import ReduceOp, Sum
+from ringreduce.training.parameters import Parameters, working_dtype
+from ringreduce.training.window import Window, scaled
+
+
+@dataclass(frozen=True)
+class Census:
+    """What the ranks, taken together, bring to an update."""
+
+    samples: int | None
+    used: list[int]  # the indices of parameters with a gradient on some rank
+    accumulated: bool
+    check_replicas: bool
+
+
+def take_census(
+    group: Group, params: Parameters, window: Window, global_step: int, check_replicas: bool
+) -> Census:
+    """Collective. Raises MismatchError unless all ranks are at the same step."""
+    active, weighted = window.passes > 0, window.samples is not None
+    present = [grad is not None for grad in window.grads] or [False] * len(params.keys)
+    own = [active, weighted, window.samples or 0, window.passes > 1, check_replicas, *present]
+    counts = np.array(own, np.int64)
+    detail = f"optimizer at global step {global_step} with {params.summary()}"
+    reduce(group, counts, Sum, None, False, True, detail)
+
+    active_ranks, weighted_ranks, samples, accumulating_ranks, checking_ranks = counts[:5].tolist()
+    if 0 < weighted_ranks < active_ranks:
+        omitted = gather_objects(group, active and not weighted, None, "use of samples")
+        raise MismatchError(
+            f"{group.roster.name(np.flatnonzero(omitted).tolist())} called step() without samples "
+            f"at global step {global_step}, and other ranks with. Pass it on every rank or on none."
+        )
+    return Census(
+        samples=samples if weighted_ranks else None,
+        used=np.flatnonzero(counts[5:]).tolist(),
+        accumulated=accumulating_ranks > 0,
+        check_replicas=checking_ranks > 0,
+    )
+
+
+def combine(
+    group: Group, params: Parameters, window: Window, census: Census, op: ReduceOp
+) -> list[Array | None]:
+    """Collective. Returns new arrays, equal on all ranks; None where no rank has a gradient."""
+    weight = 1.0
+    if census.samples:
+        # Exactly 1 for equal batches, which then cost no multiplication and no rounding.
+        weight = (window.samples or 0) * group.roster.size / census.samples
+    # A weight above 1, or a sum over passes, could overflow 16 bits where the average does not.
+    widen = census.samples is not None or census.accumulated
+
+    def contribution(index: int) -> Array:
+        param, grad = params.arrays[index], window.grads[index] if window.grads else None
+        dtype = working_dtype(param.dtype) if widen else param.dtype
+        if grad is None:
+            return np.zeros(param.shape, dtype)
+        return grad.astype(dtype, copy=False) if weight == 1 else scaled(grad, weight)
+
+    combined: list[Array | None] = [None] * len(params.keys)
+    with np.errstate(all="ignore"):
+        with group.refusing(Kind.ALLREDUCE):
+            contributions = [contribution(index) for index in census.used]
+        results = reduce(group, contributions, op, None, True, False, "gradients")
+        for index, result in zip(census.used, results, strict=True):
+            combined[index] = result.astype(params.arrays[index].dtype, copy=False)
+    return combined

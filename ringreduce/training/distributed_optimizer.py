@@ -1,0 +1,170 @@
+"""The wrapper that makes an optimizer over arrays data-parallel."""
+
+import numbers
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from ringreduce._native import Kind
+from ringreduce.core.checks import whole_number
+from ringreduce.core.errors import MismatchError
+from ringreduce.core.group import Group
+from ringreduce.core.ops import Average, ReduceOp, Sum
+from ringreduce.core.world import world
+from ringreduce.training.optimizer import Optimizer
+from ringreduce.training.parameters import Arrays, Parameters
+from ringreduce.training.state import seal, unseal
+from ringreduce.training.updates import UpdatePolicy
+from ringreduce.training.window import Window
+
+_KIND = "DistributedOptimizer"
+_FRONT_ENDS = {"torch": "torch", "keras": "keras", "tensorflow": "tensorflow", "optax": "jax"}
+
+
+class DistributedOptimizer:
+    """Averages gradients over all ranks, applies them, and counts the updates in one global step.
+
+    `optimizer` is any object with `params`, a dict or a list of arrays, and `step(grads)`.
+
+    Args:
+        op: `Average` or `Sum`, over ranks.
+        backward_passes_per_step: how many calls of `step` are summed into one update.
+        skip_nonfinite: skip an update on all ranks if a gradient on any has a NaN or an infinity.
+    """
+
+    # So that `opt.lr = 0.01`, which would do nothing, raises. Set it on `opt.optimizer`.
+    __slots__ = ("__weakref__", "_counter", "_optimizer", "_passes_per_step", "_policy", "_window")
+
+    def __init__(
+        self,
+        optimizer: Any,
+        *,
+        op: ReduceOp = Average,
+        backward_passes_per_step: int = 1,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        _check_wrappable(optimizer)
+        self._optimizer = optimizer
+        self._passes_per_step = whole_number(
+            backward_passes_per_step, "backward_passes_per_step", minimum=1
+        )
+        self._policy = UpdatePolicy(op, skip_nonfinite)
+        self._window = Window()
+        # Our own optimizers hold the step, for their schedules; two copies of it could disagree.
+        self._counter = (
+            optimizer if isinstance(optimizer, Optimizer) else SimpleNamespace(global_step=0)
+        )
+
+    @property
+    def optimizer(self) -> Any:
+        """The wrapped optimizer."""
+        return self._optimizer
+
+    @property
+    def global_step(self) -> int:
+        """The number of updates applied, the same on every rank."""
+        return self._counter.global_step
+
+    @property
+    def skipped_steps(self) -> int:
+        """The number of updates skipped for non-finite gradients."""
+        return self._policy.skipped_steps
+
+    def step(self, grads: Arrays, samples: int | None = None) -> bool:
+        """Take this rank's gradients, and return whether an update was applied.
+
+        `grads` has the form of the parameters, and is not changed; None or a missing key means no
+        gradient. `samples` is the size of the batch that `grads` is the mean over. With it, uneven
+        batches give the gradient that one process would get on all of them joined.
+        """
+        group = world()
+        if self._window.passes + 1 < self._passes_per_step:
+            self._window = self._add_pass(Parameters(self._optimizer.params), grads, samples, True)
+            return False
+        with group.refusing(Kind.ALLREDUCE):
+            params = Parameters(self._optimizer.params)
+            window = self._add_pass(params, grads, samples, False)
+            learning_rate = self._learning_rate()
+        return self._update(group, params, window, learning_rate)
+
+    def flush(self) -> bool:
+        """Apply the passes accumulated so far, if any rank has some. Every rank must call this."""
+        group = world()
+        with group.refusing(Kind.ALLREDUCE):
+            params = Parameters(self._optimizer.params)
+            self._window.check_parameters(params)
+            learning_rate = self._learning_rate()
+        return self._update(group, params, self._window, learning_rate)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step counts and the wrapped optimizer's state, the same on every rank.
+
+        Accumulated passes belong to one rank and are left out: `flush` first to keep them.
+        """
+        save = getattr(self._optimizer, "state_dict", lambda: None)
+        return seal(_KIND, self.global_step, skipped_steps=self.skipped_steps, optimizer=save())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore, on this rank, what `state_dict` returned. Accumulated passes are dropped."""
+        global_step, skipped, wrapped = unseal(state, _KIND, "skipped_steps", "optimizer")
+        skipped = whole_number(skipped, "skipped_steps")
+        if (wrapped is not None) != hasattr(self._optimizer, "load_state_dict"):
+            raise ValueError(
+                f"the state was not saved around a {type(self._optimizer).__name__}, or that class "
+                "has only one of state_dict and load_state_dict"
+            )
+        if wrapped is not None:
+            self._optimizer.load_state_dict(wrapped)
+        self._counter.global_step = global_step
+        self._policy.restart(skipped)
+        self._window = Window()
+
+    def _add_pass(
+        self, params: Parameters, grads: Arrays, samples: int | None, kept: bool
+    ) -> Window:
+        if samples is not None:
+            if self._policy.op is Sum:
+                raise ValueError("samples weights an average. Leave it out, or use op=Average.")
+            samples = whole_number(samples, "samples")
+        return self._window.plus(params, params.match(grads), samples, kept=kept)
+
+    def _learning_rate(self) -> float | None:
+        if isinstance(self._optimizer, Optimizer):
+            return self._optimizer._current_lr()
+        lr = getattr(self._optimizer, "lr", None)
+        return float(lr) if isinstance(lr, numbers.Real) else None
+
+    def _update(
+        self, group: Group, params: Parameters, window: Window, learning_rate: float | None
+    ) -> bool:
+        step, before = self.global_step, self._window
+        self._window = Window()
+        try:
+            grads = self._policy.gradients(group, params, window, step, learning_rate)
+        except MismatchError:
+            self._window = before  # as on a rank that refused its arguments
+            raise
+        if grads is None:
+            return False
+        self._optimizer.step(params.pack(grads))
+        self._counter.global_step = step + 1
+        return True
+
+
+def _check_wrappable(optimizer: Any) -> None:
+    for kind in type(optimizer).__mro__:
+        framework = kind.__module__.partition(".")[0]
+        if framework in _FRONT_ENDS:
+            raise TypeError(
+                f"this DistributedOptimizer takes optimizers over NumPy arrays. Those of "
+                f"{framework} need ringreduce.{_FRONT_ENDS[framework]}, which this version does "
+                "not include yet."
+            )
+    if isinstance(optimizer, DistributedOptimizer):
+        raise TypeError("the optimizer is already a DistributedOptimizer. Wrap it only once.")
+    if not hasattr(optimizer, "params") or not callable(getattr(optimizer, "step", None)):
+        raise TypeError(
+            f"the optimizer needs `params` and `step(grads)`, which {type(optimizer).__name__} "
+            "does not have. Try ringreduce.optim.SGD(params, lr=0.1)."
+        )
+    Parameters(optimizer.params)

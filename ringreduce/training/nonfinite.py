@@ -1,0 +1,31 @@
+"""Finds non-finite gradients, and the ranks that they came from."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ringreduce.core.arrays import Array
+from ringreduce.core.group import Group
+from ringreduce.core.objects import gather_objects
+
+
+def explain_nonfinite(
+    group: Group,
+    keys: Sequence[object],
+    combined: Sequence[Array | None],
+    own: Sequence[Array | None],
+) -> str | None:
+    """Say what is wrong, or return None. `combined` is the same on all ranks, so they agree."""
+    bad = [index for index, grad in enumerate(combined) if not _is_finite(grad)]
+    if not bad:
+        return None
+    first = bad[0]
+    at_fault = gather_objects(group, bool(own) and not _is_finite(own[first]), None, "overflow")
+    ranks = np.flatnonzero(at_fault).tolist()
+    cause = f"is not finite for {group.roster.name(ranks)}" if ranks else "overflowed when combined"
+    others = f" ({len(bad) - 1} more parameters are affected)" if len(bad) > 1 else ""
+    return f"the gradient of parameter {keys[first]!r} {cause}{others}"
+
+
+def _is_finite(grad: Array | None) -> bool:
+    return grad is None or bool(np.isfinite(grad).all())

@@ -1,0 +1,104 @@
+"""What the optimizers of `ringreduce.optim` share."""
+
+import abc
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeAlias
+
+from ringreduce.core.arrays import Array
+from ringreduce.core.checks import non_negative
+from ringreduce.training.parameters import Arrays, Parameters, working_dtype
+from ringreduce.training.state import seal, unseal
+
+LearningRate: TypeAlias = float | Callable[[int], float]
+# What an optimizer remembers about one parameter.
+Slots: TypeAlias = dict[str, Any]
+
+
+class Optimizer(abc.ABC):
+    """Uses only operators and NumPy functions that CuPy arrays dispatch too."""
+
+    _KIND: ClassVar[str]
+    _OPTIONS: ClassVar[tuple[str, ...]]
+    _SLOTS: ClassVar[frozenset[str]]
+
+    def __init__(self, params: Arrays, lr: LearningRate, weight_decay: float) -> None:
+        self.params = params
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.global_step = 0
+        self._slots: dict[Any, Slots] = {}
+        Parameters(params)
+        self._check_options()
+
+    def step(self, grads: Arrays) -> None:
+        """Update the parameters in place. Those with no gradient, or None, are left alone."""
+        params = Parameters(self.params)
+        matched = params.match(grads)
+        lr = self._current_lr()
+        for key, param, grad in zip(params.keys, params.arrays, matched, strict=True):
+            if grad is None:
+                continue
+            dtype = working_dtype(param.dtype)
+            value = param.astype(dtype, copy=False)
+            grad = grad.astype(dtype, copy=False)
+            if self.weight_decay:
+                grad = grad + float(self.weight_decay) * value
+            value -= lr * self._direction(grad, self._slots.setdefault(key, {}))
+            if value is not param:
+                param[...] = value
+        self.global_step += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the options, the buffers and the step. An `lr` function is not part of it."""
+        options = {name: getattr(self, name) for name in ("lr", "weight_decay", *self._OPTIONS)}
+        if callable(self.lr):
+            del options["lr"]
+        slots = {key: copy.deepcopy(slots) for key, slots in self._slots.items() if slots}
+        return seal(self._KIND, self.global_step, options=options, slots=slots)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned, or raise and change nothing."""
+        global_step, options, slots = unseal(state, self._KIND, "options", "slots")
+        loaded = copy.copy(self)
+        for name in ("weight_decay", *self._OPTIONS):
+            if name not in options:
+                raise ValueError(f"the state has no {name!r}. Pass all that state_dict() returned.")
+            setattr(loaded, name, options[name])
+        if not callable(self.lr):
+            loaded.lr = options.get("lr", self.lr)
+        loaded._check_options()
+        self._check_slots(slots)
+        loaded._slots = copy.deepcopy(dict(slots))
+        loaded.global_step = global_step
+        vars(self).update(vars(loaded))
+
+    def _current_lr(self) -> float:
+        if callable(self.lr):
+            return non_negative(self.lr(self.global_step), f"lr({self.global_step})")
+        return non_negative(self.lr, "lr")
+
+    def _check_options(self) -> None:
+        if not callable(self.lr):
+            non_negative(self.lr, "lr")
+        non_negative(self.weight_decay, "weight_decay")
+
+    def _check_slots(self, slots_by_key: Mapping[Any, Slots]) -> None:
+        params = Parameters(self.params)
+        shapes = {key: array.shape for key, array in zip(params.keys, params.arrays, strict=True)}
+        advice = "Load it into an optimizer over the same model."
+        for key, slots in slots_by_key.items():
+            if key not in shapes:
+                raise ValueError(f"the state is for a parameter {key!r}, unknown here. {advice}")
+            if slots.keys() != self._SLOTS:
+                raise ValueError(f"the state of parameter {key!r} must hold {sorted(self._SLOTS)}")
+            for slot in slots.values():
+                if not isinstance(slot, int) and slot.shape != shapes[key]:
+                    raise ValueError(
+                        f"the state of parameter {key!r} has shape {slot.shape}, but the parameter "
+                        f"has {shapes[key]}. {advice}"
+                    )
+
+    @abc.abstractmethod
+    def _direction(self, grad: Array, slots: Slots) -> Any:
+        """What to subtract from the parameter, before scaling by the learning rate."""

@@ -1,0 +1,84 @@
+"""Decides, the same on every rank, whether a window of gradients becomes an update."""
+
+from ringreduce.core.arrays import Array
+from ringreduce.core.errors import MismatchError, RingReduceError
+from ringreduce.core.group import Group
+from ringreduce.core.notices import logger
+from ringreduce.core.ops import Average, ReduceOp, Sum, checked_op
+from ringreduce.training.averaging import combine, take_census
+from ringreduce.training.nonfinite import explain_nonfinite
+from ringreduce.training.parameters import Parameters
+from ringreduce.training.replicas import explain_drift
+from ringreduce.training.window import Window
+
+_UPDATES_BETWEEN_CHECKS = 100
+_MOST_SKIPS_IN_A_ROW = 100
+
+
+class UpdatePolicy:
+    def __init__(self, op: ReduceOp, skip_nonfinite: bool) -> None:
+        self.op = checked_op(op)
+        if self.op not in (Average, Sum):
+            raise ValueError(f"gradients are combined by Average or Sum, not by {self.op.name}")
+        self._skip_nonfinite = skip_nonfinite
+        self._drift_reported = False
+        self.restart(skipped_steps=0)
+
+    def restart(self, skipped_steps: int) -> None:
+        self.skipped_steps = skipped_steps
+        self._skips_in_a_row = 0
+        self._checked_at: int | None = None
+
+    def gradients(
+        self,
+        group: Group,
+        params: Parameters,
+        window: Window,
+        global_step: int,
+        learning_rate: float | None,
+    ) -> list[Array | None] | None:
+        """Collective. Return the gradients to apply, or None if there is to be no update."""
+        census = take_census(
+            group, params, window, global_step, self._check_due(group, global_step)
+        )
+        if not census.used:
+            return None
+        if census.check_replicas:
+            self._check_replicas(group, params, global_step, learning_rate)
+        combined = combine(group, params, window, census, self.op)
+        if self._skip_nonfinite and (
+            fault := explain_nonfinite(group, params.keys, combined, window.grads)
+        ):
+            self._skip(group, global_step, fault)
+            return None
+        self._skips_in_a_row = 0
+        return combined
+
+    def _check_due(self, group: Group, global_step: int) -> bool:
+        if group.roster.size == 1 or group.settings.replica_check == "off" or self._drift_reported:
+            return False
+        return self._checked_at is None or global_step - self._checked_at >= _UPDATES_BETWEEN_CHECKS
+
+    def _check_replicas(
+        self, group: Group, params: Parameters, global_step: int, learning_rate: float | None
+    ) -> None:
+        if drift := explain_drift(group, params, learning_rate):
+            message = f"The replicas are not equal at global step {global_step}. {drift}"
+            if group.settings.replica_check == "raise":
+                raise MismatchError(message)
+            self._drift_reported = True
+            if group.roster.rank == 0:
+                logger.warning("%s", message)
+        self._checked_at = global_step
+
+    def _skip(self, group: Group, global_step: int, fault: str) -> None:
+        self.skipped_steps += 1
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            raise RingReduceError(
+                f"{self._skips_in_a_row} updates in a row were skipped at global step "
+                f"{global_step}; in the last, {fault}. Lower the learning rate or the loss scale, "
+                "and check the data for NaN."
+            )
+        if group.roster.rank == 0:
+            logger.warning("skipped an update at global step %d: %s", global_step, fault)

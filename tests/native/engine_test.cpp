@@ -1,0 +1,211 @@
+// Whole engines, with ranks as threads, over shared memory and over the MPI link.
+#include "engine/engine.h"
+
+#include <numeric>
+#include <random>
+
+#include "check.h"
+#include "fake_mpi.h"
+#include "links/mpi_link.h"
+#include "links/shm_link.h"
+
+using namespace ringreduce;
+using namespace std::chrono_literals;
+
+namespace {
+
+struct Rank {
+  int rank, size;
+  Engine& engine;
+
+  template <class T>
+  OperationPtr submit(const Request& request, std::optional<std::string_view> name,
+                      std::vector<T>& data, DType dtype) {
+    auto operation = std::make_shared<Operation>(request, name);
+    const auto length = static_cast<intptr_t>(data.size());
+    operation->add_tensor(data.data(), data.data(), dtype, &length, 1);
+    engine.submit(operation);
+    return operation;
+  }
+
+  OperationPtr sum(std::vector<int64_t>& data, std::optional<std::string_view> name = {}) {
+    return submit({Kind::kAllreduce}, name, data, DType::kInt64);
+  }
+
+  Status wait(const OperationPtr& operation) {
+    CHECK(engine.wait(*operation, 120s));
+    return operation->status();
+  }
+
+  Status run(Kind kind) {
+    const auto operation = std::make_shared<Operation>(Request{kind}, std::nullopt);
+    engine.submit(operation);
+    return wait(operation);
+  }
+
+  std::vector<int64_t> input(size_t count) const { return input_of(rank, count); }
+
+  static std::vector<int64_t> input_of(int rank, size_t count) {
+    std::vector<int64_t> data(count);
+    for (size_t i = 0; i < count; ++i) data[i] = (i + 1) << rank;
+    return data;
+  }
+
+  bool is_sum(const std::vector<int64_t>& data) const {
+    for (size_t i = 0; i < data.size(); ++i) {
+      if (data[i] != static_cast<int64_t>(i + 1) * ((1 << size) - 1)) return false;
+    }
+    return true;
+  }
+};
+
+void on_ranks(std::initializer_list<int> sizes, const std::function<void(Rank)>& body) {
+  for (const int size : sizes) {
+    for (const bool shared : {true, false}) {
+      FakeNetwork network(size);
+      const auto memory = map_shared_memory(-1, size);
+      std::vector<std::thread> threads;
+      for (int rank = 0; rank < size; ++rank) {
+        threads.emplace_back([&, rank] {
+          Engine engine(shared ? shared_memory_transport(memory, rank, size)
+                               : mpi_transport(network.communicator(rank), rank, size),
+                        true);
+          body({rank, size, engine});
+          CHECK((Rank{rank, size, engine}.run(Kind::kLeave)) == Status::kDone);
+        });
+      }
+      for (std::thread& thread : threads) thread.join();
+    }
+  }
+}
+
+// Around the payload limit and the packet sizes, and past the packets that a rank owns.
+constexpr size_t kCounts[] = {0, 1, 3, 255, 1024, 1025, 16384, 16385, 65537, 400'003};
+
+}  // namespace
+
+TEST(engine_reduces) {
+  on_ranks({1, 2, 3, 4, 5, 8, 9}, [](Rank self) {
+    for (const size_t count : kCounts) {
+      auto data = self.input(count);
+      CHECK(self.wait(self.sum(data)) == Status::kDone && self.is_sum(data));
+    }
+  });
+}
+
+TEST(engine_broadcasts) {
+  on_ranks({1, 2, 3, 5}, [](Rank self) {
+    int root = 0;
+    for (const size_t count : kCounts) {
+      root = (root + 1) % self.size;
+      auto data = self.input(count);
+      self.wait(self.submit({Kind::kBroadcast, Op::kSum, root}, {}, data, DType::kInt64));
+      CHECK(data == Rank::input_of(root, count));
+    }
+  });
+}
+
+TEST(engine_gathers_uneven_rows) {
+  on_ranks({1, 2, 3, 5}, [](Rank self) {
+    for (size_t turn = 0; turn < std::size(kCounts); ++turn) {
+      const auto rows = [&](int rank) {
+        return kCounts[(turn + rank * turn) % std::size(kCounts)];
+      };
+      auto data = self.input(rows(self.rank));
+      const auto operation = self.submit({Kind::kAllgather}, {}, data, DType::kInt64);
+      CHECK(self.wait(operation) == Status::kDone);
+      const auto* result = reinterpret_cast<int64_t*>(operation->gathered[0].data.get());
+      for (int rank = 0; rank < self.size; ++rank) {
+        const auto expected = Rank::input_of(rank, rows(rank));
+        CHECK(std::equal(expected.begin(), expected.end(), result));
+        result += expected.size();
+      }
+    }
+  });
+}
+
+TEST(engine_matches_names_in_any_order_with_the_same_bits) {
+  on_ranks({2, 3, 5}, [](Rank self) {
+    std::mt19937 random(self.rank);
+    std::vector<std::vector<float>> alone(40);
+    for (size_t i = 0; i < alone.size(); ++i) {
+      for (size_t n = 0; n < i * i * 7; ++n) alone[i].push_back((random() % 3 - 1.0f) * random());
+    }
+    auto together = alone;
+    const Request average{Kind::kAllreduce, Op::kAverage};
+    for (auto& data : alone) self.wait(self.submit(average, {}, data, DType::kFloat32));
+
+    std::vector<size_t> order(alone.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::shuffle(order.begin(), order.end(), random);
+    std::vector<OperationPtr> operations;
+    for (const size_t i : order) {
+      operations.push_back(self.submit(average, std::to_string(i), together[i], DType::kFloat32));
+      self.engine.kick();
+      std::this_thread::sleep_for(random() % 200 * 1us);
+    }
+    for (const auto& operation : operations) CHECK(self.wait(operation) == Status::kDone);
+    CHECK(together == alone);
+  });
+}
+
+TEST(engine_serves_several_threads) {
+  on_ranks({2, 3}, [](Rank self) {
+    std::vector<std::thread> threads;
+    for (const char* name : {"a", "b", "c"}) {
+      threads.emplace_back([&, name] {
+        for (size_t count = 1; count < 100'000; count *= 3) {
+          auto data = self.input(count);
+          CHECK(self.wait(self.sum(data, name)) == Status::kDone && self.is_sum(data));
+        }
+      });
+    }
+    for (std::thread& thread : threads) thread.join();
+  });
+}
+
+TEST(engine_survives_mismatches_and_refusals) {
+  on_ranks({2, 4}, [](Rank self) {
+    auto data = self.input(self.rank == 1 ? 5 : 4);
+    const auto before = data;
+    CHECK(self.wait(self.sum(data)) == Status::kMismatch && data == before);
+
+    // Rank 1 does not wait for its refusals, so it has the name in flight several times.
+    data = self.input(4);
+    for (int turn = 0; turn < 3; ++turn) {
+      if (self.rank == 1) {
+        const Request refused{Kind::kAllreduce, Op::kSum, 0, "no", true};
+        self.engine.submit(std::make_shared<Operation>(refused, "x"));
+      } else {
+        CHECK(self.wait(self.sum(data, "x")) == Status::kMismatch);
+      }
+    }
+    CHECK(self.wait(self.sum(data, "x")) == Status::kDone && self.is_sum(data));
+  });
+}
+
+TEST(engine_reports_who_left) {
+  on_ranks({2, 3, 9}, [](Rank self) {
+    if (self.rank == 1) return;
+    for (int turn = 0; turn < 2; ++turn) {
+      auto data = self.input(3);
+      const auto operation = self.sum(data);
+      CHECK(self.wait(operation) == Status::kRankLost && operation->lost_ranks == std::vector{1});
+    }
+  });
+}
+
+TEST(engine_names_missing_ranks) {
+  on_ranks({3}, [](Rank self) {
+    auto data = self.input(3);
+    OperationPtr early;
+    if (self.rank != 2) {
+      early = self.sum(data, "late");
+      while (self.engine.holdup(*early).missing_ranks != std::vector{2}) {
+        CHECK(!self.engine.wait(*early, 1ms));
+      }
+    }
+    CHECK(self.run(Kind::kBarrier) == Status::kDone);
+    CHECK(self.wait(early ? early : self.sum(data, "late")) == Status::kDone && self.is_sum(data));
+  });
+}

@@ -1,0 +1,36 @@
+"""The package as users get it, and the programs that they try first."""
+
+import re
+import sys
+import zipfile
+
+import pytest
+
+from jobs import ROOT, ringrun, run
+
+
+def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
+    run([sys.executable, "-m", "build", "--outdir", tmp_path], timeout=900).succeeded()
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {"ringreduce/py.typed", "ringreduce/_native.pyi"} <= set(archive.namelist())
+
+    venv = tmp_path / "a venv"
+    run([sys.executable, "-m", "venv", venv]).succeeded()
+    run([venv / "bin/python", "-m", "pip", "install", f"{wheel}[mpich]"], timeout=900).succeeded()
+    source = "import ringreduce as rr; rr.init(); assert rr.allreduce(1, op=rr.Sum) == 2"
+    run([venv / "bin/ringrun", "-np", 2, "python", "-c", source], cwd=tmp_path).succeeded()
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_digits_example_learns(ranks):
+    result = run([*ringrun(ranks), "python", "examples/digits.py"]).succeeded()
+    step, accuracy = re.findall(r"global step +(\d+) .* accuracy (.*)%", result.stdout)[-1]
+    assert int(step) == 440
+    assert float(accuracy) >= 95
+    assert "Warning" not in result.stderr
+
+
+def test_the_readme_example_runs():
+    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert "100 [1. 2. 3.]" in run([*ringrun(2), "python", "-c", source]).succeeded().stdout

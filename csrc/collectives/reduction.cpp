@@ -38,6 +38,7 @@ void Reduction::apply(int position, const std::byte* input, std::byte* partial, 
 
 void reduce_locally(const Reduction& reduction, const std::byte* const* inputs, int size,
                     std::byte* scratch, std::byte* output, size_t count) {
+  const StandardFloatMode float_mode;
   for (int segment = 0; segment < size; ++segment) {
     const Range range = segment_of(count, segment, size);
     if (range.count == 0) return;

@@ -85,6 +85,7 @@ uint32_t Ring::serve(int position, Segment& segment, std::byte* packet) {
   const bool reducing = first_position_ == 0;
   const bool folding = reducing && position < link_.size();
   Cursor& cursor = folding ? segment.reduced : segment.spread;
+  const StandardFloatMode float_mode;
   size_t used = 0;
   while (cursor.piece < segment.pieces.size() && used < link_.packet_bytes()) {
     const Piece& piece = segment.pieces[cursor.piece];

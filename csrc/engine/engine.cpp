@@ -19,12 +19,11 @@ Engine::Engine(Transport transport, bool crowded)
     : transport_(std::move(transport)),
       patience_(Patience::choose(transport_.shared_memory, crowded)),
       exchange_(*transport_.control),
-      matcher_(size(),
-               [this](OperationPtr operation, const std::vector<Call>& calls) {
-                 on_match(std::move(operation), calls);
-               }),
+      matcher_(transport_.control->rank(), size(),
+               [this](const auto& operation, const auto& calls) { on_match(operation, calls); }),
       executor_(*transport_.data, transport_.shared_memory, crowded,
                 [this](Operation& operation) { finish(operation, Status::kDone); }),
+      messages_(size()),
       background_(start_helper_thread([this] { run_in_background(); })) {}
 
 Engine::~Engine() {
@@ -107,7 +106,6 @@ bool Engine::try_advance() {
 }
 
 bool Engine::advance() {
-  const StandardFloatMode float_mode;
   bool moved = false;
   if (!failure_.empty() || !lost_ranks_.empty()) {
     settle_after_end();
@@ -152,19 +150,19 @@ void Engine::finish_round() {
   for (int rank = 0; rank < size(); ++rank) {
     const std::string_view message = exchange_.message(rank);
     if (message.at(0)) lost_ranks_.push_back(rank);
-    const bool own = rank == transport_.control->rank();
-    matcher_.add(rank, message.substr(1), own ? &announced_ : nullptr);
+    messages_[rank] = message.substr(1);
   }
+  matcher_.add_round(messages_, announced_);
   announced_.clear();
   executor_.end_round();
 }
 
-void Engine::on_match(OperationPtr operation, const std::vector<Call>& calls) {
+void Engine::on_match(const OperationPtr& operation, const std::vector<Call>& calls) {
   const auto agrees = [&](const Call& call) { return call.signature == operation->signature; };
   if (std::all_of(calls.begin(), calls.end(), agrees)) {
-    return executor_.add(std::move(operation), calls);
+    return executor_.add(operation, calls);
   }
-  for (const Call& call : calls) operation->signatures_by_rank.push_back(call.signature);
+  for (const Call& call : calls) operation->signatures_by_rank.emplace_back(call.signature);
   finish(*operation, Status::kMismatch);
 }
 

@@ -56,7 +56,7 @@ class Engine {
   bool take_submissions();
   void start_round();
   void finish_round();
-  void on_match(OperationPtr operation, const std::vector<Call>& calls);
+  void on_match(const OperationPtr& operation, const std::vector<Call>& calls);
   void finish(Operation& operation, Status status);
   void settle_after_end();
   void fail_all(const std::string& reason);
@@ -73,6 +73,7 @@ class Engine {
   std::vector<OperationPtr> announced_;  // in the open round
   std::vector<OperationPtr> leaving_;
   std::string message_;
+  std::vector<std::string_view> messages_;  // of the last round, by rank
   std::vector<int> lost_ranks_;
   std::string failure_;
   bool probe_wanted_ = false;

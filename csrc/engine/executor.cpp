@@ -85,7 +85,7 @@ Reduction Executor::reduction(const Operation& operation, const Tensor& tensor) 
   return {tensor.dtype, operation.op, size_, shared_memory_};
 }
 
-void Executor::add(OperationPtr operation, const std::vector<Call>& calls) {
+void Executor::add(const OperationPtr& operation, const std::vector<Call>& calls) {
   if (operation->kind == Kind::kAllgather) allocate_gathered(*operation, calls);
   if (size_ == 1) {
     for (size_t index = 0; index < operation->tensors.size(); ++index) {
@@ -93,7 +93,7 @@ void Executor::add(OperationPtr operation, const std::vector<Call>& calls) {
       copy_bytes(operation->tensors[index].input, block.output, block.bytes);
     }
   } else if (!try_finish_from_payloads(*operation, calls)) {
-    return enqueue(std::move(operation));
+    return enqueue(operation);
   }
   on_done_(*operation);
 }

@@ -18,7 +18,7 @@ class Executor {
   bool wants_payload(const Operation& operation) const;
 
   // The calls' signatures must be equal. If they brought their payloads, it is done on return.
-  void add(OperationPtr operation, const std::vector<Call>& calls);
+  void add(const OperationPtr& operation, const std::vector<Call>& calls);
   // Keeps what was added so far from fusing with what follows. Ranks see rounds end at different
   // times, and must still build the same batches.
   void end_round() { batch_open_ = false; }

@@ -7,6 +7,10 @@ namespace {
 
 constexpr size_t kSpareEntries = 64;
 
+Call read_call(Reader& reader) {
+  return {reader.text(), reader.text(), reader.text(), reader.text()};  // braces fix the order
+}
+
 }  // namespace
 
 void announce(const Operation& operation, bool with_payload, std::string& message) {
@@ -23,22 +27,47 @@ void announce(const Operation& operation, bool with_payload, std::string& messag
   }
 }
 
-void Matcher::add(int rank, std::string_view message, const std::vector<OperationPtr>* own) {
-  Reader reader(message);
-  for (size_t index = 0; !reader.empty(); ++index) {
-    key_ = reader.text();
-    call_.announced = true;
-    call_.signature = reader.text();
-    call_.rows = reader.text();
-    call_.payload = reader.text();
-    add_call(rank, own ? (*own)[index] : nullptr);
+void Matcher::add_round(const std::vector<std::string_view>& messages,
+                        const std::vector<OperationPtr>& own) {
+  if (table_.empty() && in_step(messages)) return on_match_(own[0], calls_);
+  for (int rank = 0; rank < size_; ++rank) {
+    Reader reader(messages[rank]);
+    for (size_t index = 0; !reader.empty(); ++index) {
+      const std::string_view from_here = reader.rest();
+      const std::string_view key = read_call(reader).key;
+      add(rank, key, from_here.substr(0, from_here.size() - reader.rest().size()),
+          rank == rank_ ? own[index] : nullptr);
+    }
   }
 }
 
-Matcher::Table::iterator Matcher::entry_for_key() {
+// The usual round of blocking calls, in which all ranks announce one and the same operation.
+bool Matcher::in_step(const std::vector<std::string_view>& messages) {
+  for (int rank = 0; rank < size_; ++rank) {
+    Reader reader(messages[rank]);
+    if (reader.empty()) return false;
+    calls_[rank] = read_call(reader);
+    if (!reader.empty() || calls_[rank].key != calls_[0].key) return false;
+  }
+  return true;
+}
+
+void Matcher::add(int rank, std::string_view key, std::string_view announcement, OperationPtr own) {
+  const auto position = entry_for(key);
+  Entry& entry = position->second;
+  if (!entry.announcements[rank].empty()) {
+    return entry.repeats.push_back({rank, std::string(announcement), std::move(own)});
+  }
+  entry.announcements[rank] = announcement;
+  if (own) entry.own = std::move(own);
+  if (++entry.announced == size_) match(position);
+}
+
+Matcher::Table::iterator Matcher::entry_for(std::string_view key) {
+  key_ = key;
   if (const auto found = table_.find(key_); found != table_.end()) return found;
   if (spare_entries_.empty()) {
-    return table_.emplace(key_, Entry{std::vector<Call>(size_), 0, nullptr, {}}).first;
+    return table_.emplace(key_, Entry{std::vector<std::string>(size_), 0, nullptr, {}}).first;
   }
   Table::node_type node = std::move(spare_entries_.back());
   spare_entries_.pop_back();
@@ -46,26 +75,23 @@ Matcher::Table::iterator Matcher::entry_for_key() {
   return table_.insert(std::move(node)).position;
 }
 
-// Files call_ under key_.
-void Matcher::add_call(int rank, OperationPtr own) {
-  const auto position = entry_for_key();
+void Matcher::match(Table::iterator position) {
   Entry& entry = position->second;
-  if (entry.calls[rank].announced) return entry.repeats.push_back({rank, call_, std::move(own)});
-  std::swap(entry.calls[rank], call_);
-  if (own) entry.own = std::move(own);
-  if (++entry.announced < size_) return;
-
-  on_match_(entry.own, entry.calls);
+  for (int rank = 0; rank < size_; ++rank) {
+    Reader reader(entry.announcements[rank]);
+    calls_[rank] = read_call(reader);
+  }
+  on_match_(entry.own, calls_);
 
   std::vector<Repeat> repeats = std::move(entry.repeats);
-  for (Call& call : entry.calls) call.announced = false;
+  for (std::string& announcement : entry.announcements) announcement.clear();
   entry.announced = 0;
   entry.own = nullptr;
   Table::node_type node = table_.extract(position);
   if (spare_entries_.size() < kSpareEntries) spare_entries_.push_back(std::move(node));
   for (Repeat& repeat : repeats) {
-    call_ = std::move(repeat.call);
-    add_call(repeat.rank, std::move(repeat.own));
+    add(repeat.rank, Reader(repeat.announcement).text(), repeat.announcement,
+        std::move(repeat.own));
   }
 }
 
@@ -74,7 +100,7 @@ std::vector<int> Matcher::missing_ranks(const Operation& operation) const {
   const auto found = table_.find(operation.key);
   if (found == table_.end()) return missing;
   for (int rank = 0; rank < size_; ++rank) {
-    if (!found->second.calls[rank].announced) missing.push_back(rank);
+    if (found->second.announcements[rank].empty()) missing.push_back(rank);
   }
   return missing;
 }

@@ -11,10 +11,10 @@ namespace ringreduce {
 
 // What one rank announced about one operation.
 struct Call {
-  bool announced = false;
-  std::string signature;
-  std::string rows;     // its first dimensions, where they may differ
-  std::string payload;  // its data, if that was small enough to travel along
+  std::string_view key;
+  std::string_view signature;
+  std::string_view rows;     // its first dimensions, where they may differ
+  std::string_view payload;  // its data, if that was small enough to travel along
 };
 
 // Appends an operation to the message that this rank sends in the next round.
@@ -23,12 +23,14 @@ void announce(const Operation& operation, bool with_payload, std::string& messag
 class Matcher {
  public:
   // Told of each operation that all ranks have announced, with their calls by rank.
-  using Listener = std::function<void(OperationPtr, const std::vector<Call>&)>;
+  using Listener = std::function<void(const OperationPtr&, const std::vector<Call>&)>;
 
-  Matcher(int size, Listener on_match) : size_(size), on_match_(std::move(on_match)) {}
+  Matcher(int rank, int size, Listener on_match)
+      : rank_(rank), size_(size), on_match_(std::move(on_match)), calls_(size) {}
 
-  // Takes one rank's message. With this rank's own come the operations that it announces.
-  void add(int rank, std::string_view message, const std::vector<OperationPtr>* own);
+  // Takes every rank's message of one round, and the operations that this rank's announces.
+  void add_round(const std::vector<std::string_view>& messages,
+                 const std::vector<OperationPtr>& own);
 
   // The ranks that have yet to announce `operation`; none if it is not waiting here.
   std::vector<int> missing_ranks(const Operation& operation) const;
@@ -39,12 +41,12 @@ class Matcher {
  private:
   struct Repeat {
     int rank;
-    Call call;
+    std::string announcement;
     OperationPtr own;
   };
 
   struct Entry {
-    std::vector<Call> calls;
+    std::vector<std::string> announcements;  // by rank; empty until it comes
     int announced = 0;
     OperationPtr own;
     // A rank whose call was refused goes on at once, and may use the name again.
@@ -53,16 +55,18 @@ class Matcher {
 
   using Table = std::unordered_map<std::string, Entry>;
 
-  Table::iterator entry_for_key();
-  void add_call(int rank, OperationPtr own);
+  bool in_step(const std::vector<std::string_view>& messages);
+  void add(int rank, std::string_view key, std::string_view announcement, OperationPtr own);
+  Table::iterator entry_for(std::string_view key);
+  void match(Table::iterator position);
 
-  int size_;
+  const int rank_, size_;
   Listener on_match_;
   Table table_;
   // Reused, so that a steady stream of operations allocates nothing.
   std::vector<Table::node_type> spare_entries_;
+  std::vector<Call> calls_;
   std::string key_;
-  Call call_;
 };
 
 }  // namespace ringreduce

@@ -23,6 +23,7 @@ class Reader {
   explicit Reader(std::string_view bytes) : rest_(bytes) {}
 
   bool empty() const { return rest_.empty(); }
+  std::string_view rest() const { return rest_; }
 
   uint64_t number() {
     uint64_t number = 0;

@@ -33,7 +33,10 @@ class Link {
   size_t packet_bytes() const { return packet_bytes_; }
 
   // The rank `distance` places further round the ring, or back if it is negative.
-  int neighbour(int distance) const { return (rank_ + size_ + distance) % size_; }
+  int neighbour(int distance) const {
+    const int place = rank_ + distance;  // less than one lap away, which saves a division
+    return place < 0 ? place + size_ : place < size_ ? place : place - size_;
+  }
 
   virtual std::optional<Packet> try_acquire() = 0;
   virtual void send(int peer, const Packet& packet) = 0;

@@ -27,7 +27,13 @@ def allreduce(tensor: Any, *, op: ReduceOp = Average, name: str | None = None) -
 
 def allreduce_(tensor: T, *, op: ReduceOp = Average, name: str | None = None) -> T:
     """Like `allreduce`, but write the result into `tensor` and return it."""
-    reduce(world(), tensor, op, name, False, True)
+    # What `reduce` does, unrolled: its two calls would add a fifth to the time of a small array.
+    group = world()
+    outcome = group.engine.allreduce(tensor, op, name, False, True, "")
+    if outcome is None:
+        reduce(group, tensor, op, name, False, True)
+    elif outcome is not tensor:
+        group.finish(outcome, name)
     return tensor
 
 

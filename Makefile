@@ -31,6 +31,9 @@ bench: .venv/.installed build/mpi/mpich/.installed build/mpi/impi-rt/.installed
 	MPI4PY_LIBMPI=$(CURDIR)/build/mpi/mpich/lib $(BIN)/ringreduce bench allreduce --jobs 5
 	MPI4PY_LIBMPI=$(CURDIR)/build/mpi/impi-rt/lib $(BIN)/ringreduce bench allreduce --jobs 5
 	$(BIN)/ringreduce bench allreduce --jobs 5 -np 4
+	for collective in broadcast allgather reducescatter alltoall; do \
+		$(BIN)/ringreduce bench $$collective --jobs 5 --min-bytes 1M || exit; done
+	$(BIN)/ringreduce bench async --jobs 5
 	$(BIN)/ringreduce bench grouped --jobs 5
 	$(BIN)/ringreduce bench memory --jobs 5
 

@@ -13,7 +13,6 @@
 #include "python/bound_engine.h"
 
 namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace ringreduce {
 namespace {
@@ -42,16 +41,11 @@ nb::tuple describe(std::string_view encoded) {
     tensors.append(nb::make_tuple(info(dtype).name, nb::tuple(nb::cast(shape))));
   }
   const Request& request = signature.request;
-  return nb::make_tuple(name_of(request.kind), static_cast<int>(request.op), request.root,
+  return nb::make_tuple(static_cast<int>(request.kind), static_cast<int>(request.op), request.root,
                         request.detail, request.refused, nb::tuple(tensors));
 }
 
 void bind_tickets(nb::module_& module) {
-  nb::enum_<Kind>(module, "Kind")
-      .value("ALLREDUCE", Kind::kAllreduce)
-      .value("BROADCAST", Kind::kBroadcast)
-      .value("ALLGATHER", Kind::kAllgather);
-
   nb::enum_<Status>(module, "Status")
       .value("PENDING", Status::kPending)
       .value("DONE", Status::kDone)
@@ -72,69 +66,114 @@ void bind_tickets(nb::module_& module) {
                      }
                      return calls;
                    })
-      .def("result", [](Ticket& self) { return self.arrays.result(*self.operation); });
+      .def_prop_ro("name",
+                   [](Ticket& self) {
+                     const Operation& operation = *self.operation;
+                     return operation.named ? name_in(operation.key) : std::nullopt;
+                   })
+      .def_ro("group", &Ticket::group)
+      .def_rw("deliver", &Ticket::deliver)
+      .def_rw("watch", &Ticket::watch)
+      .def("collect", &Ticket::collect);
 
   nb::class_<Holdup>(module, "Holdup")
       .def_ro("missing_ranks", &Holdup::missing_ranks)
       .def_ro("silent_rank", &Holdup::silent_rank)
+      .def_ro("silent_rank_relays", &Holdup::silent_rank_relays)
       .def_ro("silent_seconds", &Holdup::silent_seconds)
-      .def_ro("matched", &Holdup::matched)
-      .def_ro("transfer_steps", &Holdup::transfer_steps);
+      .def_ro("stall_reports", &Holdup::stall_reports)
+      .def_prop_ro("open_calls", [](Holdup& self) {
+        nb::list calls;
+        for (const OpenCall& call : self.open_calls) {
+          calls.append(nb::make_tuple(call.rank, call.name, describe(call.signature)));
+        }
+        return calls;
+      });
+}
+
+// `argument` is a reduction's op, a broadcast's root, or an alltoall's checked splits.
+nb::object submit(BoundEngine& self, nb::handle kind_number, nb::handle arrays, int mode,
+                  nb::handle name, nb::handle argument, std::string_view detail, nb::handle group) {
+  Request request{static_cast<Kind>(small_int(kind_number, kKindCount).value())};
+  request.detail = detail;
+  request.joinable =
+      request.kind == Kind::kAllreduce || request.kind == Kind::kBarrier || (mode & kJoinable);
+  std::vector<size_t> splits;
+  if (reduces(request.kind)) {
+    const std::optional<Op> op = op_of(argument);
+    if (!op) return nb::none();
+    request.op = *op;
+  } else if (request.kind == Kind::kBroadcast) {
+    const std::optional<int> root = small_int(argument, self.engine().size());
+    if (!root) return nb::none();
+    request.root = *root;
+  } else if (request.kind == Kind::kAlltoall) {
+    splits = nb::cast<std::vector<size_t>>(argument);
+  }
+  return self.submit(request, std::move(splits), arrays, mode, name, group);
 }
 
 void bind_engine(nb::module_& module) {
+  nb::class_<EngineOptions>(module, "EngineOptions")
+      .def("__init__", [](EngineOptions* self, bool crowded, std::shared_ptr<Timeline> timeline,
+                          bool carries_timeline) {
+        new (self) EngineOptions{crowded, std::move(timeline), carries_timeline};
+      });
+
   nb::class_<BoundEngine>(module, "Engine")
-      .def_static("over_shared_memory",
-                  [](int fd, int rank, int size, bool crowded) {
-                    return new BoundEngine(
-                        shared_memory_transport(map_shared_memory(fd, size), rank, size), crowded);
-                  })
+      .def_static(
+          "over_shared_memory",
+          [](int fd, int rank, int size, std::vector<pid_t> pids, const EngineOptions& options) {
+            return new BoundEngine(
+                shared_memory_transport(map_shared_memory(fd, size), rank, size, std::move(pids)),
+                options);
+          })
       .def_static("over_mpi",
-                  [](std::shared_ptr<MpiCommunicator> comm, int rank, int size, bool crowded) {
-                    return new BoundEngine(mpi_transport(std::move(comm), rank, size), crowded);
+                  [](std::shared_ptr<MpiCommunicator> comm, int rank, int size,
+                     const EngineOptions& options) {
+                    return new BoundEngine(mpi_transport(std::move(comm), rank, size), options);
                   })
+      .def("submit", &submit, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
+           nb::arg().none(), nb::arg(), nb::arg())
       .def(
-          "allreduce",
-          [](BoundEngine& self, nb::handle arrays, nb::handle op, nb::handle name, bool grouped,
-             bool in_place, std::string_view detail) -> nb::object {
-            const std::optional<Op> known = op_of(op);
-            if (!known) return nb::none();
-            return self.run({Kind::kAllreduce, *known, 0, detail}, name, arrays, grouped, in_place);
+          "refuse",
+          [](BoundEngine& self, nb::handle kind, std::optional<std::string_view> name,
+             std::string_view reason) {
+            self.refuse(static_cast<Kind>(small_int(kind, kKindCount).value()), name, reason);
           },
-          nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
-      .def(
-          "broadcast",
-          [](BoundEngine& self, nb::handle arrays, nb::handle root, nb::handle name, bool grouped,
-             bool in_place, std::string_view detail) -> nb::object {
-            const std::optional<int> rank = small_int(root, self.engine().size());
-            if (!rank) return nb::none();
-            return self.run({Kind::kBroadcast, Op::kSum, *rank, detail}, name, arrays, grouped,
-                            in_place);
-          },
-          nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
-      .def(
-          "allgather",
-          [](BoundEngine& self, nb::handle arrays, nb::handle name, bool grouped,
-             std::string_view detail) {
-            return self.run({Kind::kAllgather, Op::kSum, 0, detail}, name, arrays, grouped, false);
-          },
-          nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg())
-      .def("barrier",
-           [](BoundEngine& self) {
-             return self.run({Kind::kBarrier}, nb::none(), nb::tuple(), true, false);
-           })
-      .def("leave",
-           [](BoundEngine& self) {
-             return self.run({Kind::kLeave}, nb::none(), nb::tuple(), true, false);
-           })
-      .def("refuse", &BoundEngine::refuse, nb::arg(), nb::arg().none(), nb::arg())
+          nb::arg(), nb::arg().none(), nb::arg())
       .def("wait", [](BoundEngine& self, Ticket& ticket,
                       double seconds) { return self.wait(*ticket.operation, seconds); })
+      .def("detach",
+           [](BoundEngine& self, Ticket& ticket) {
+             if (!self.engine().detach(*ticket.operation)) return false;
+             ticket.arrays = {};
+             ticket.free_name();
+             return true;
+           })
+      .def("poll", &BoundEngine::poll)
+      .def("free_finished_names", &BoundEngine::free_finished_names)
+      .def("progress", [](BoundEngine& self,
+                          Ticket& ticket) { return self.engine().progress(*ticket.operation); })
       .def("holdup", [](BoundEngine& self,
                         Ticket& ticket) { return self.engine().holdup(*ticket.operation); })
-      .def("probe", [](BoundEngine& self) { self.engine().probe(); })
+      .def("probe", [](BoundEngine& self, bool reporting) { self.engine().probe(reporting); })
       .def("abandon",
            [](BoundEngine& self, const std::string& reason) { self.engine().abandon(reason); });
+}
+
+void bind_timeline(nb::module_& module) {
+  nb::class_<Timeline>(module, "Timeline")
+      .def(nb::init<>())
+      .def("start",
+           [](Timeline& self, int rank, std::string_view label, int64_t origin_ns,
+              bool mark_rounds) {
+             const Clock::time_point origin{std::chrono::nanoseconds(origin_ns)};
+             self.start(rank, label, origin, mark_rounds);
+           })
+      .def("open", &Timeline::open)
+      .def("stop", &Timeline::stop)
+      .def("close", &Timeline::close);
 }
 
 void bind_process(nb::module_& module) {
@@ -143,7 +182,13 @@ void bind_process(nb::module_& module) {
                                          uintptr_t byte_type, int any_source, uintptr_t handle) {
     return open_mpi_communicator({std::move(library), handle_bytes, byte_type, any_source}, handle);
   });
+  module.def("read_process", [](pid_t pid, uintptr_t address, size_t length) {
+    std::string text(length, 0);
+    return read_process(pid, address, text.data(), length) ? nb::bytes(text.data(), length)
+                                                           : nb::bytes("");
+  });
   module.def("end_mpi_at_exit", &end_mpi_at_exit);
+  module.def("end_with_launcher", &end_with_launcher);
   module.def("abort_job_at_exit", &abort_job_at_exit);
 
   nb::class_<Watchdog>(module, "Watchdog")
@@ -165,8 +210,11 @@ NB_MODULE(_native, module) {
   // A failed job exits with its engine still alive, on purpose.
   nb::set_leak_warnings(false);
   bind_tickets(module);
+  bind_timeline(module);
   bind_engine(module);
   bind_process(module);
+  module.attr("LONGEST_NAME") = kLongestName;
+  module.def("convert_floats", &convert_floats);
   module.def("shared_memory_bytes", &shared_memory_bytes);
   module.def("instruction_set", [] { return best_instruction_set().name; });
   module.def("can_send", [](nb::handle dtype) { return native_dtype(dtype).has_value(); });

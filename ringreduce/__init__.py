@@ -5,16 +5,7 @@ Only the names listed here and in `ringreduce.optim` are public.
 
 from ringreduce import optim
 from ringreduce._version import __version__
-from ringreduce.core.collectives import (
-    allgather,
-    allreduce,
-    allreduce_,
-    barrier,
-    broadcast,
-    broadcast_,
-    grouped_allreduce,
-    grouped_allreduce_,
-)
+from ringreduce.core.compression import Compression
 from ringreduce.core.errors import (
     HorovodInternalError,
     MismatchError,
@@ -22,57 +13,118 @@ from ringreduce.core.errors import (
     RingReduceError,
     StallError,
 )
+from ringreduce.core.handles import poll, synchronize
+from ringreduce.core.lifecycle import (
+    add_process_set,
+    init,
+    remove_process_set,
+    shutdown,
+    start_timeline,
+    stop_timeline,
+)
 from ringreduce.core.objects import allgather_object, broadcast_object
 from ringreduce.core.ops import Average, Max, Min, Product, Sum
+from ringreduce.core.process_sets import ProcessSet, global_process_set
+from ringreduce.core.reductions import (
+    allreduce,
+    allreduce_,
+    allreduce_async,
+    allreduce_async_,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    reducescatter,
+    reducescatter_async,
+)
 from ringreduce.core.sharding import shard
+from ringreduce.core.transfers import (
+    allgather,
+    allgather_async,
+    alltoall,
+    alltoall_async,
+    barrier,
+    broadcast,
+    broadcast_,
+    broadcast_async,
+    broadcast_async_,
+    grouped_allgather,
+    grouped_allgather_async,
+)
 from ringreduce.core.world import (
     cross_rank,
     cross_size,
-    init,
     is_initialized,
     local_rank,
     local_size,
     rank,
-    shutdown,
     size,
 )
 from ringreduce.training.broadcasts import broadcast_optimizer_state, broadcast_parameters
 from ringreduce.training.distributed_optimizer import DistributedOptimizer
+from ringreduce.training.joining import join
 
 __all__ = [
     "Average",
+    "Compression",
     "DistributedOptimizer",
     "HorovodInternalError",
     "Max",
     "Min",
     "MismatchError",
+    "ProcessSet",
     "Product",
     "RankLostError",
     "RingReduceError",
     "StallError",
     "Sum",
     "__version__",
+    "add_process_set",
     "allgather",
+    "allgather_async",
     "allgather_object",
     "allreduce",
     "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
     "barrier",
     "broadcast",
     "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "cross_rank",
     "cross_size",
+    "global_process_set",
+    "grouped_allgather",
+    "grouped_allgather_async",
     "grouped_allreduce",
     "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
     "init",
     "is_initialized",
+    "join",
     "local_rank",
     "local_size",
     "optim",
+    "poll",
     "rank",
+    "reducescatter",
+    "reducescatter_async",
+    "remove_process_set",
     "shard",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
+    "synchronize",
 ]

@@ -6,6 +6,7 @@ import pytest
 
 from jobs import BIN, ringrun, run, run_program
 
+TRANSFERS = ["broadcast", "allgather", "reducescatter", "alltoall"]
 BENCH = [BIN / "ringreduce", "bench"]
 
 
@@ -25,12 +26,14 @@ def test_json_of_several_jobs():
     ("options", "row"),
     [
         (["allreduce", "--max-bytes", "4", "--dtype", "bfloat16", "--op", "average"], "4 B"),
+        *[([name, "--min-bytes", "1M", "--max-bytes", "1M"], "1 MiB") for name in TRANSFERS],
+        (["async", "--tensors", "3"], "3 4 KiB"),
         (["grouped", "--tensors", "3"], "3 4 KiB"),
         (["memory", "--bytes", "1M"], "1 MiB"),
     ],
 )
 def test_a_table_under_a_launcher(options, row):
-    setup, _, only_row = run([*ringrun(2), *BENCH, *options]).succeeded().stdout.splitlines()
+    setup, _, only_row, *_ = run([*ringrun(2), *BENCH, *options]).succeeded().stdout.splitlines()
     assert "ranks: 2" in setup
     assert " ".join(only_row.split()).startswith(row)
 

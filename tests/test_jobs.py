@@ -4,9 +4,10 @@ import re
 
 import pytest
 
-from jobs import LINKS, environment, ringrun, run
+from jobs import LINKS, environment, ringrun, run, run_program
 
 RING = ["tests/ranks/test_reductions.py", "tests/ranks/test_spreading.py"]
+OTHERS = [f"tests/ranks/test_{name}.py" for name in ("disagreement", "process_sets", "join")]
 ALL_BUT_HUGE = ["tests/ranks", "--ignore", "tests/ranks/test_huge.py"]
 
 
@@ -35,7 +36,34 @@ def test_larger_rings(ranks, link):
 
 @pytest.mark.parametrize(("ranks", "link"), [(2, "MPI"), (3, "shared memory")])
 def test_mpich(ranks, link):
-    run_suite(ranks, link, "mpich", [*RING, "tests/ranks/test_disagreement.py"])
+    run_suite(ranks, link, "mpich", RING + OTHERS)
+
+
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("ranks", [2, 3, 4, 5])
+def test_random_programs(ranks, link):
+    command = [*ringrun(ranks), "python", "tests/stress.py", "--operations", 1500, "--seed", ranks]
+    result = run(command, environment(RINGREDUCE_TIMEOUT="120", **LINKS[link])).succeeded()
+    assert "all results right" in result.stdout
+
+
+def test_the_same_bits_on_every_run_whatever_the_timing():
+    source = """
+        import random, zlib
+        rr.init()
+        rng = np.random.default_rng(rr.rank())
+        tensors = [rng.choice([1e8, 1, -1e8], 3 * n**2).astype(np.float32) for n in range(50)]
+        handles = []
+        for index in random.sample(range(50), 50):
+            time.sleep(random.choice([0, 0, 0, 0.004]))
+            handles.append(rr.allreduce_async_(tensors[index], op=rr.Sum, name=str(index)))
+        list(map(rr.synchronize, handles))
+        os.write(1, b"%d\\n" % zlib.crc32(np.concatenate(tensors)))
+    """
+    checksums = [
+        each for _ in range(5) for each in run_program(source, 3).succeeded().stdout.split()
+    ]
+    assert checksums == checksums[:1] * 15
 
 
 @pytest.mark.parametrize("link", LINKS)

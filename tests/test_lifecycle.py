@@ -1,14 +1,12 @@
 """How a job starts and ends."""
 
 import os
-import socket
 from pathlib import Path
 
 import pytest
 
 from jobs import LINKS, MPIS, environment, mpiexec, python, ringrun, run, run_program
 
-HOST = socket.gethostname()
 NO_MPI = {"MPI4PY_LIBMPI": "/nonexistent/libmpi.so"}
 
 
@@ -53,9 +51,11 @@ def test_the_launcher_of_another_mpi(launcher, library, name):
 @pytest.mark.parametrize("link", LINKS)
 def test_init_again_after_shutdown(link):
     source = """
+        pair = rr.ProcessSet([0, 2])
         for turn in range(3):
-            rr.init()
-            rr.init()
+            rr.init(process_sets=[pair])
+            rr.init(process_sets=[pair])
+            assert not pair.included() or rr.allreduce(1, op=rr.Sum, process_set=pair) == 2
             assert rr.allreduce(np.full(100_000, turn), op=rr.Sum)[-1] == 3 * turn
             rr.shutdown()
             assert not rr.is_initialized()
@@ -77,57 +77,43 @@ def test_the_program_may_finalize_mpi(mpi):
 
 
 @pytest.mark.parametrize("mpi", MPIS)
-@pytest.mark.parametrize(
-    ("first", "failure"),
-    [("", "1 / 0"), ("", "sys.exit(3)"), ("from mpi4py import MPI", "1 / 0")],
-)
-def test_a_failing_rank_ends_the_job(mpi, first, failure):
-    source = f"{first}\nrr.init()\nif rr.rank() == 1: {failure}\ntime.sleep(600)"
-    result = run_program(source, mpi=mpi).failed()
-    assert result.status == 3 if "exit" in failure else "ZeroDivisionError" in result.stderr
-    assert first or f"rank 1 on {HOST} failed" in result.stderr
-
-
-@pytest.mark.parametrize("link", LINKS)
-def test_a_rank_that_exits_is_named(link):
-    result = run_program("rr.init()\nif rr.rank() == 0: rr.allreduce(1.0)", **LINKS[link]).failed()
-    assert "RankLostError" in result.stderr
-    assert f"rank 1 on {HOST} exited" in result.stderr
-
-
-def test_a_late_rank_is_named_in_one_warning():
+def test_jobs_on_the_programs_own_communicators(mpi):
     source = """
-        rr.init()
-        rr.barrier()
-        if rr.rank() == 1:
-            time.sleep(3)
-        assert rr.allreduce(1, op=rr.Sum, name="loss") == 3
+        from mpi4py import MPI
+        world = MPI.COMM_WORLD
+        half = world.Split(world.rank % 2, key=-world.rank)
+        rr.init(comm=half)
+        rr.init(comm=half)
+        assert (rr.rank(), rr.size()) == (half.rank, half.size)
+        for _ in range(20):
+            # Wildcard receives would steal our messages if we shared the communicator.
+            received = half.irecv()
+            handle = rr.allreduce_async(np.full(100_000, world.rank), op=rr.Sum)
+            half.send("mine", 1 - half.rank)
+            assert world.allreduce(1) == 4 and received.wait() == "mine"
+            assert (rr.synchronize(handle) == [2, 4][world.rank % 2]).all()
+        try:
+            rr.init(comm=world)
+            sys.exit("changed comm")
+        except ValueError:
+            rr.shutdown()
+        if world.rank != 1:
+            rr.init([3, 0, 2])
+            assert rr.allgather(world.rank).tolist() == [3, 0, 2]
     """
-    result = run_program(source, ranks=3, RINGREDUCE_STALL_WARNING="1").succeeded()
-    (warning,) = (line for line in result.stderr.splitlines() if "'loss'" in line)
-    assert f"rank 1 on {HOST} did not make this call" in warning
+    run_program(source, ranks=4, mpi=mpi, **LINKS["MPI"]).succeeded()
 
 
-def test_the_deadline_ends_the_job_even_if_the_error_is_caught():
-    source = """
-        rr.init()
-        if rr.rank() == 1:
-            time.sleep(600)
-        for _ in range(2):
-            try:
-                rr.barrier()
-            except rr.RingReduceError as error:
-                print(type(error).__name__, error)
-    """
-    first, second = run_program(source, RINGREDUCE_TIMEOUT="4").failed().stdout.splitlines()
-    assert first.startswith(f"StallError rank 0 on {HOST} gave up on barrier after 4 s: rank 1 on")
-    assert "communication has failed" in second
+@pytest.mark.parametrize("mpi", MPIS)
+def test_ringrun_runs_a_program_that_uses_only_mpi4py(mpi, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("ours = True")
+    source = "from mpi4py import MPI\nimport sitecustomize\nassert sitecustomize.ours"
+    assert run_program(source, mpi=mpi, PYTHONPATH=str(tmp_path)).succeeded().stderr == ""
 
 
-def test_init_has_a_deadline():
-    source = "time.sleep(600) if os.environ['PMI_RANK'] == '1' else rr.init()"
-    result = run_program(source, mpi="mpich", RINGREDUCE_TIMEOUT="1").failed()
-    assert "gave up after waiting 1 s in init()" in result.stderr
+def test_printing_an_error_through_the_hook_is_no_failure():
+    source = "rr.init()\nsys.excepthook(KeyError, KeyError(), None)\nrr.barrier()"
+    run_program(source).succeeded()
 
 
 SUM_128_MIB = """
@@ -150,7 +136,7 @@ def test_without_room_in_dev_shm(options):
 
 
 def test_without_dev_shm():
-    source = "\n    import ringreduce.core.connect as c; c._SHARED_MEMORY_DIRECTORY = '/absent'"
+    source = "\n    import ringreduce.core.shared_memory as s; s._DIRECTORY = '/absent'"
     result = run_program(source + SUM_128_MIB).succeeded()
     assert result.stderr.count("No such file or directory), so data goes through MPI") == 1
 

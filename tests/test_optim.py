@@ -40,7 +40,7 @@ def test_updates_agree_with_scikit_learn(ours, theirs):
 
 def test_lr_follows_the_global_step_not_the_passes():
     w = np.zeros(())
-    plain = rr.optim.SGD([w], lr=lambda step: 10.0**step)
+    plain = rr.optim.SGD([w], lr=lambda step: np.asarray(10.0**step))
     optimizer = rr.DistributedOptimizer(plain, backward_passes_per_step=2, skip_nonfinite=True)
     for grad in [1, 0, np.inf, 0, 1, 1]:
         optimizer.step([grad])
@@ -156,6 +156,11 @@ FROM_TORCH = type("Mine", (type("SGD", (), {"__module__": "torch.optim.sgd"}),),
         (lambda: sgd().step({"v": [1, 1]}), ValueError, "'v', but no such parameter"),
         (lambda: sgd().step({"w": 1.0}), ValueError, r"has shape \(\)"),
         (lambda: sgd().step({"w": [1j, 1j]}), TypeError, "does not convert"),
+        (lambda: sgd().step({"w": np.ma.ones(2)}), TypeError, "masked"),
+        (lambda: sgd().join(3), TypeError, "cannot copy int"),
+        (lambda: sgd(compression="fp16"), TypeError, "compression must be"),
+        (lambda: sgd(process_set=[0]), TypeError, "must be a ProcessSet"),
+        (lambda: rr.shard((np.ones(3), np.ones(3))), TypeError, "Shard each"),
         (lambda: sgd().step([[1, 1]]), TypeError, "must be a dict"),
         (lambda: setattr(sgd(), "lr", 0.1), AttributeError, "lr"),
         (mixing_samples, ValueError, "to every step"),

@@ -21,6 +21,8 @@ from ringreduce.core.settings import Settings, read_settings
             Settings(stall_warning=0, timeout=7),
         ),
         ({"HOROVOD_LOG_LEVEL": "TRACE"}, Settings(log_level=logging.DEBUG)),
+        ({"HOROVOD_TIMELINE": "Trace.json"}, Settings(timeline="Trace.json")),
+        ({"HOROVOD_TIMELINE": "DYNAMIC"}, Settings()),
         ({"RINGREDUCE_SHARED_MEMORY": "Off"}, Settings(shared_memory=False)),
         ({"RINGREDUCE_REPLICA_CHECK": "raise"}, Settings(replica_check="raise")),
     ],
@@ -37,7 +39,7 @@ def test_a_bad_value_names_its_variable(variable, value):
 
 
 def test_ranks_on_uneven_hosts_in_any_order():
-    rosters = [Roster(rank, "abacab", [0, 1, 0, 3, 0, 1]) for rank in range(6)]
+    rosters = [Roster(rank, range(6), "abacab", [0, 1, 0, 3, 0, 1]) for rank in range(6)]
     local = [(roster.local_rank, roster.local_size) for roster in rosters]
     cross = [(roster.cross_rank, roster.cross_size) for roster in rosters]
     assert local == [(0, 3), (0, 2), (1, 3), (0, 1), (2, 3), (1, 2)]
@@ -45,5 +47,6 @@ def test_ranks_on_uneven_hosts_in_any_order():
 
 
 def test_naming_ranks():
-    roster = Roster(0, "aaabaa", [0, 0, 0, 3, 0, 0])
+    roster = Roster(0, range(6), "aaabaa", [0, 0, 0, 3, 0, 0])
     assert roster.name([5, 3, 2, 1, 0]) == "ranks 0-2, 5 on a and rank 3 on b"
+    assert roster.subset([0, 3, 5]).name([1, 2]) == "rank 3 on b and rank 5 on a"

@@ -29,6 +29,8 @@ class Exchange {
 
   // The peer whose message this rank is waiting for, or -1.
   int awaited_peer() const;
+  // Does that message include others', for which the peer may be waiting in turn?
+  bool awaited_peer_relays() const { return stride_ > 1; }
 
  private:
   bool send_wake_ups();

@@ -17,6 +17,7 @@ void Ring::add_reduction(const Reduction& reduction, const std::byte* input, std
                          size_t count) {
   const auto index = static_cast<uint32_t>(reductions_.size());
   reductions_.push_back(reduction);
+  last_position_ = 2 * link_.size() - 2;
   for (int segment = 0; segment < link_.size(); ++segment) {
     const Range range = segment_of(count, segment, link_.size());
     if (range.count == 0) return;
@@ -25,7 +26,23 @@ void Ring::add_reduction(const Reduction& reduction, const std::byte* input, std
   }
 }
 
+void Ring::add_scatter(const Reduction& reduction, const std::byte* input, std::byte* output,
+                       size_t rows, size_t row_length) {
+  const auto index = static_cast<uint32_t>(reductions_.size());
+  reductions_.push_back(reduction);
+  last_position_ = link_.size() - 1;
+  for (int owner = 0; owner < link_.size(); ++owner) {
+    const Range share = segment_of(rows, owner, link_.size());
+    if (share.count * row_length == 0) return;
+    // A segment's reduction ends one rank before the one that loads it.
+    segments_[(owner + 1) % link_.size()].pieces.push_back(
+        {input + share.first * row_length * reduction.element_bytes(),
+         owner == link_.rank() ? output : nullptr, share.count * row_length, index});
+  }
+}
+
 void Ring::add_spread(int origin, const std::byte* input, std::byte* output, size_t bytes) {
+  last_position_ = 2 * link_.size() - 2;
   if (bytes > 0) segments_[origin].pieces.push_back({input, output, bytes, 0});
 }
 
@@ -35,7 +52,8 @@ void Ring::start() {
   for (int index = 0; index < link_.size(); ++index) {
     if (segments_[index].pieces.empty()) continue;
     // The rank that finishes a segment's reduction already has the result.
-    cursors_left_ += reducing && index != link_.neighbour(1) ? 2 : 1;
+    const bool both_phases = reducing && last_position_ >= link_.size();
+    cursors_left_ += both_phases && index != link_.neighbour(1) ? 2 : 1;
   }
   running_ = true;
 }
@@ -71,7 +89,7 @@ bool Ring::relay() {
   const int position = packet->tag;
   const int origin = link_.neighbour(-((position - first_position_) % link_.size()));
   serve(position, segments_[origin], packet->data);
-  if (position == 2 * link_.size() - 2) {
+  if (position == last_position_) {
     link_.release(*packet);
   } else {
     ++packet->tag;
@@ -95,7 +113,7 @@ uint32_t Ring::serve(int position, Segment& segment, std::byte* packet) {
     const size_t count =
         std::min(piece.count - cursor.element, (link_.packet_bytes() - used) / packed_bytes);
     const size_t offset = cursor.element * element_bytes;
-    std::byte* output = piece.output + offset;
+    std::byte* output = piece.output ? piece.output + offset : nullptr;
     if (folding) {
       reduction->apply(position, piece.input + offset, packet + used, output, count);
     } else if (position > first_position_) {

@@ -1,4 +1,4 @@
-// The pipelined ring, which runs allreduce, allgather and broadcast.
+// The pipelined ring, which runs allreduce, reducescatter, allgather and broadcast.
 //
 // The data is divided into one *segment* for each rank, made of *pieces* of the caller's arrays.
 // Rank s loads segment s into packets, and each packet *hops* from rank to rank. With N ranks:
@@ -6,7 +6,8 @@
 //   reduce   on each of the first N - 1 hops the receiver folds its own input into the packet
 //   spread   on each of the next N - 1 hops the receiver copies the packet to its output
 //
-// An allreduce does both. An allgather only spreads, as does a broadcast, which has one segment.
+// An allreduce does both, and a reducescatter only reduces. An allgather only spreads, as does a
+// broadcast, which has one segment.
 // A rank serves whatever packet arrives, so segments overlap freely, and memory does not grow with
 // the message.
 #pragma once
@@ -23,9 +24,12 @@ class Ring {
   explicit Ring(Link& link);
 
   // Every rank makes the same calls, with its own pointers, and then calls start(). One run holds
-  // reductions or spreads, not both. `input` may equal `output`.
+  // only one of the three. `input` may equal `output`.
   void add_reduction(const Reduction& reduction, const std::byte* input, std::byte* output,
                      size_t count);
+  // `input` has `rows` rows; `output` receives this rank's share of them, as segment_of gives it.
+  void add_scatter(const Reduction& reduction, const std::byte* input, std::byte* output,
+                   size_t rows, size_t row_length);
   void add_spread(int origin, const std::byte* input, std::byte* output, size_t bytes);
   void start();
 
@@ -62,7 +66,7 @@ class Ring {
   const InstructionSet& isa_ = best_instruction_set();
   std::vector<Reduction> reductions_;
   std::vector<Segment> segments_;
-  int first_position_ = 0;
+  int first_position_ = 0, last_position_ = 0;
   int cursors_left_ = 0;
   bool running_ = false;
 };

@@ -21,9 +21,16 @@ void relax_cpu() {
 
 }  // namespace
 
-Patience Patience::choose(bool peers_ring_doorbell, bool crowded) {
+Patience Patience::of_caller(bool peers_ring_doorbell, bool crowded) {
   // Waking a sleeper takes tens of microseconds, so short waits stay awake.
   return {crowded ? 0us : 20us, 1ms, peers_ring_doorbell ? 20ms : 1ms};
+}
+
+Patience Patience::in_background(bool peers_ring_doorbell, bool crowded) {
+  // Yielding to a thread that computes gives away a whole time slice; a sleeper gets it back.
+  Patience patience = of_caller(peers_ring_doorbell, crowded);
+  patience.yield = 0us;
+  return patience;
 }
 
 void Backoff::reset() {
@@ -37,7 +44,7 @@ void Backoff::pause(Clock::time_point now, Clock::time_point deadline) {
   if (now - idle_since_ < patience_.spin) return relax_cpu();
   if (now - idle_since_ < patience_.yield) return static_cast<void>(sched_yield());
   if (listening_) {
-    doorbell_.sleep(rings_seen_, std::min(sleep_, deadline - now));
+    doorbell_.sleep(rings_seen_, std::clamp(deadline - now, kFirstSleep, sleep_));
     sleep_ = std::min(sleep_ * 2, patience_.longest_sleep);
   } else {
     doorbell_.start_listening();

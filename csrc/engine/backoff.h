@@ -15,7 +15,8 @@ struct Patience {
   Clock::duration longest_sleep;
 
   // `crowded`: the host has more ranks than cores, so spinning would keep a peer from running.
-  static Patience choose(bool peers_ring_doorbell, bool crowded);
+  static Patience of_caller(bool peers_ring_doorbell, bool crowded);
+  static Patience in_background(bool peers_ring_doorbell, bool crowded);
 };
 
 class Backoff {

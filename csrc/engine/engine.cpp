@@ -1,5 +1,8 @@
 #include "engine/engine.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "engine/wire.h"
 #include "process/threads.h"
 
@@ -8,20 +11,30 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr auto kNever = Clock::time_point::max();
 // How often an idle rank answers the others.
 constexpr auto kIdleInterval = 100ms;
 // MPI may need several calls before it shows a message that has arrived.
 constexpr int kLooksWhenIdle = 16;
+// Small operations that are left running wait this long for more to fuse with. Otherwise the
+// background thread would take the submitting thread's core for each one.
+constexpr auto kGatherTime = 1ms;
+constexpr size_t kWorthStartingAlone = 256 << 10;
+constexpr size_t kOpenCallsShown = 8;
+
+// A message is these flags, the timeline's events, and then the announcements.
+constexpr uint64_t kLeaving = 1, kReportingStall = 2;
 
 }  // namespace
 
-Engine::Engine(Transport transport, bool crowded)
+Engine::Engine(Transport transport, EngineOptions options)
     : transport_(std::move(transport)),
-      patience_(Patience::choose(transport_.shared_memory, crowded)),
+      options_(std::move(options)),
+      callers_patience_(Patience::of_caller(transport_.shared_memory, options_.crowded)),
+      background_patience_(Patience::in_background(transport_.shared_memory, options_.crowded)),
       exchange_(*transport_.control),
-      matcher_(transport_.control->rank(), size(),
-               [this](const auto& operation, const auto& calls) { on_match(operation, calls); }),
-      executor_(*transport_.data, transport_.shared_memory, crowded,
+      matcher_(transport_.control->rank(), size(), *this),
+      executor_(*transport_.data, transport_.shared_memory, options_.crowded,
                 [this](Operation& operation) { finish(operation, Status::kDone); }),
       messages_(size()),
       background_(start_helper_thread([this] { run_in_background(); })) {}
@@ -29,49 +42,55 @@ Engine::Engine(Transport transport, bool crowded)
 Engine::~Engine() {
   stopping_ = true;
   kick();
-  transport_.doorbell->ring();
   background_.join();
+  transport_.data->forbid_reads();
+  trim_buffers(true);
 }
 
-void Engine::submit(OperationPtr operation) {
+void Engine::submit(OperationPtr operation, bool left_running) {
+  options_.timeline->on_submit(*operation);
+  const bool large = operation->bytes >= kWorthStartingAlone;
   ++pending_count_;
   {
     const std::lock_guard lock(inbox_mutex_);
-    if (operation->key.empty()) operation->key = unnamed_key(unnamed_count_++);
     inbox_.push_back(std::move(operation));
     inbox_filled_.store(true, std::memory_order_relaxed);
+    if (!left_running || (inbox_due_.load() != kNever && !large)) return;
+    inbox_due_ = Clock::now() + (large ? 0ms : kGatherTime);
   }
-  transport_.doorbell->ring();
+  kick();
 }
 
+// Wakes the background thread, in whichever way it sleeps.
 void Engine::kick() {
   {
     const std::lock_guard lock(inbox_mutex_);
     kick_pending_ = true;
   }
   kicked_.notify_one();
+  transport_.doorbell->ring();
 }
 
 bool Engine::wait(const Operation& operation, Clock::duration limit) {
   ++waiter_count_;
-  drive_until([&] { return !operation.pending(); }, Clock::now() + limit);
+  drive_until([&] { return !operation.pending(); }, Clock::now() + limit, false);
   const bool finished = !operation.pending();
   if (--waiter_count_ == 0 && pending_count_ > (finished ? 0 : 1)) kick();
   return finished;
 }
 
 template <class Condition>
-void Engine::drive_until(Condition finished, Clock::time_point deadline) {
-  Backoff backoff(*transport_.doorbell, patience_);
-  while (!finished()) {
-    const bool moved = try_advance();
+void Engine::drive_until(Condition finished, Clock::time_point deadline, bool in_background) {
+  Backoff backoff(*transport_.doorbell, in_background ? background_patience_ : callers_patience_);
+  for (Clock::time_point now; !finished();) {
+    const bool moved = try_advance(!in_background || now >= inbox_due_.load());
     if (finished()) return;
-    const Clock::time_point now = Clock::now();
+    now = Clock::now();
     if (now >= deadline) return;
     if (moved) {
       backoff.reset();
     } else {
-      backoff.pause(now, deadline);
+      backoff.pause(now, in_background ? inbox_due_.load() : deadline);
     }
   }
 }
@@ -79,24 +98,26 @@ void Engine::drive_until(Condition finished, Clock::time_point deadline) {
 void Engine::run_in_background() {
   const auto not_needed = [this] { return stopping_ || waiter_count_ > 0 || pending_count_ == 0; };
   while (!stopping_) {
-    drive_until(not_needed, Clock::time_point::max());
+    drive_until(not_needed, kNever, true);
     {
       std::unique_lock lock(inbox_mutex_);
       const bool kicked = kicked_.wait_for(lock, kIdleInterval, [this] { return kick_pending_; });
       kick_pending_ = false;
       if (kicked) continue;
     }
+    trim_buffers(false);
+    if (options_.carries_timeline && options_.timeline->has_events()) probe(false);
     for (int looks = 0; looks < kLooksWhenIdle && waiter_count_ == 0 && !stopping_;) {
-      looks = try_advance() ? 0 : looks + 1;
+      looks = try_advance(true) ? 0 : looks + 1;
     }
   }
 }
 
-bool Engine::try_advance() {
+bool Engine::try_advance(bool take_inbox) {
   const std::unique_lock lock(driver_mutex_, std::try_to_lock);
   if (!lock) return false;
   try {
-    return advance();
+    return advance(take_inbox);
   } catch (const std::bad_alloc&) {
     fail_all("out of memory");
   } catch (const std::exception& error) {
@@ -105,13 +126,14 @@ bool Engine::try_advance() {
   return true;
 }
 
-bool Engine::advance() {
-  bool moved = false;
+bool Engine::advance(bool take_inbox) {
   if (!failure_.empty() || !lost_ranks_.empty()) {
     settle_after_end();
     return executor_.advance();
   }
-  if (exchange_.done() && (take_submissions() || probe_wanted_ || exchange_.requested())) {
+  if (take_inbox) empty_inbox();
+  bool moved = false;
+  if (exchange_.done() && (has_news() || exchange_.requested())) {
     start_round();
     moved = true;
   }
@@ -122,54 +144,83 @@ bool Engine::advance() {
   return executor_.advance() || moved;
 }
 
-bool Engine::take_submissions() {
-  if (!inbox_filled_.load(std::memory_order_relaxed)) return false;
+void Engine::empty_inbox() {
+  if (!inbox_filled_.load(std::memory_order_relaxed)) return;
   const std::lock_guard lock(inbox_mutex_);
   inbox_filled_.store(false, std::memory_order_relaxed);
+  inbox_due_.store(kNever, std::memory_order_relaxed);
   for (OperationPtr& operation : inbox_) {
-    (operation->kind == Kind::kLeave ? leaving_ : announced_).push_back(std::move(operation));
+    (operation->kind == Kind::kLeave ? leaving_ : unannounced_).push_back(std::move(operation));
   }
   inbox_.clear();
-  return true;
 }
 
-// A message is one byte, set if the rank is leaving, and then its announcements.
+bool Engine::has_news() const {
+  return (!unannounced_.empty() && !matcher_.joining()) || !leaving_.empty() || probe_wanted_;
+}
+
 void Engine::start_round() {
-  message_.assign(1, !leaving_.empty());
+  empty_inbox();
+  Timeline& timeline = *options_.timeline;
+  if (!unannounced_.empty()) timeline.on_round();
+  message_.clear();
+  put_number(message_, !leaving_.empty() * kLeaving | reporting_stall_ * kReportingStall);
+  const bool has_events = options_.carries_timeline && timeline.has_events();
+  put_text(message_, has_events ? timeline.take_events() : std::string());
+
   // Several operations are better fused on the ring.
-  const bool alone = announced_.size() == 1;
-  for (const OperationPtr& operation : announced_) {
-    announce(*operation, alone && executor_.wants_payload(*operation), message_);
+  const bool alone = unannounced_.size() == 1;
+  auto next = unannounced_.begin();
+  for (; next != unannounced_.end() && !matcher_.joining(); ++next) {
+    matcher_.announce(*next, alone && executor_.wants_payload(**next), message_);
   }
+  unannounced_.erase(unannounced_.begin(), next);
   exchange_.start(message_);
-  probe_wanted_ = false;
+  probe_wanted_ = reporting_stall_ = false;
   round_is_new_ = true;
 }
 
 void Engine::finish_round() {
   for (int rank = 0; rank < size(); ++rank) {
-    const std::string_view message = exchange_.message(rank);
-    if (message.at(0)) lost_ranks_.push_back(rank);
-    messages_[rank] = message.substr(1);
+    Reader message(exchange_.message(rank));
+    const uint64_t flags = message.number();
+    if (flags & kLeaving) lost_ranks_.push_back(rank);
+    if (flags & kReportingStall) ++stall_reports_;
+    if (const auto events = message.text(); !events.empty()) options_.timeline->write(events);
+    messages_[rank] = message.rest();
   }
-  matcher_.add_round(messages_, announced_);
-  announced_.clear();
+  matcher_.add_round(messages_);
   executor_.end_round();
 }
 
-void Engine::on_match(const OperationPtr& operation, const std::vector<Call>& calls) {
-  const auto agrees = [&](const Call& call) { return call.signature == operation->signature; };
-  if (std::all_of(calls.begin(), calls.end(), agrees)) {
-    return executor_.add(operation, calls);
+void Engine::on_match(const OperationPtr& own, const std::vector<Call>& calls) {
+  ++matches_;
+  const auto joined = [](const Call& call) { return is_join(call.key); };
+  const std::string_view signature =
+      std::find_if_not(calls.begin(), calls.end(), joined)->signature;
+  const auto agrees = [&](const Call& call) {
+    return joined(call) ? Signature(signature).request.joinable : call.signature == signature;
+  };
+  if (!std::all_of(calls.begin(), calls.end(), agrees)) {
+    if (!own) return;
+    for (const Call& call : calls) own->signatures_by_rank.emplace_back(call.signature);
+    return finish(*own, Status::kMismatch);
   }
-  for (const Call& call : calls) operation->signatures_by_rank.emplace_back(call.signature);
-  finish(*operation, Status::kMismatch);
+  if (!own) {
+    const OperationPtr stand_in = Operation::stand_in(Signature(signature));
+    ++pending_count_;
+    return executor_.add(stand_in, calls);
+  }
+  if (own->refused) return finish(*own, Status::kDone);
+  options_.timeline->on_match(*own);
+  executor_.add(own, calls);
 }
 
 void Engine::finish(Operation& operation, Status status) {
   if (!operation.pending()) return;
   if (status == Status::kRankLost) operation.lost_ranks = lost_ranks_;
   if (status == Status::kFailed) operation.failure = failure_;
+  options_.timeline->on_finish(operation);
   --pending_count_;
   operation.finish(status);
   transport_.doorbell->ring();  // its waiter may be another thread
@@ -178,13 +229,16 @@ void Engine::finish(Operation& operation, Status status) {
 // The round in which a rank leaves is the last. What has matched still runs.
 void Engine::settle_after_end() {
   const bool failed = !failure_.empty();
-  take_submissions();
-  for (const auto& unmatched : {matcher_.take_unmatched(), std::move(announced_)}) {
+  probe_wanted_ = false;
+  if (options_.carries_timeline && options_.timeline->has_events()) {
+    options_.timeline->take_events();  // rank 0 can still write its own
+  }
+  empty_inbox();
+  for (const auto& unmatched : {matcher_.take_unmatched(), std::exchange(unannounced_, {})}) {
     for (const OperationPtr& operation : unmatched) {
       finish(*operation, failed ? Status::kFailed : Status::kRankLost);
     }
   }
-  announced_.clear();
   if (!executor_.idle()) return;
   for (const OperationPtr& leave : leaving_) {
     finish(*leave, failed ? Status::kFailed : Status::kDone);
@@ -194,10 +248,18 @@ void Engine::settle_after_end() {
 
 void Engine::fail_all(const std::string& reason) {
   if (failure_.empty()) failure_ = reason;
+  transport_.data->forbid_reads();
   for (const OperationPtr& operation : executor_.take_unfinished()) {
     finish(*operation, Status::kFailed);
   }
   settle_after_end();
+}
+
+bool Engine::detach(Operation& operation) {
+  const std::lock_guard lock(driver_mutex_);
+  if (executor_.holds(operation)) return false;
+  if (operation.pending()) operation.detach();
+  return true;
 }
 
 void Engine::abandon(const std::string& reason) {
@@ -205,21 +267,35 @@ void Engine::abandon(const std::string& reason) {
   fail_all(reason);
 }
 
-void Engine::probe() {
+void Engine::probe(bool reporting) {
   const std::lock_guard lock(driver_mutex_);
-  probe_wanted_ = exchange_.done();
+  probe_wanted_ = true;
+  reporting_stall_ |= reporting;
+}
+
+uint64_t Engine::progress(const Operation& operation) {
+  const std::lock_guard lock(driver_mutex_);
+  if (round_is_new_) round_noticed_ = Clock::now();
+  round_is_new_ = false;
+  // A join lasts for as long as the others work, and a leave until the transfers are over.
+  if (operation.kind == Kind::kJoin) return matches_ + executor_.steps();
+  const bool transferring = operation.kind == Kind::kLeave || executor_.holds(operation);
+  return transferring ? 1 + executor_.steps() : 0;
 }
 
 Holdup Engine::holdup(const Operation& operation) {
   const std::lock_guard lock(driver_mutex_);
   Holdup holdup;
-  holdup.matched = executor_.holds(operation);
-  holdup.transfer_steps = executor_.steps();
-  if (!holdup.matched) holdup.missing_ranks = matcher_.missing_ranks(operation);
+  if (!executor_.holds(operation)) holdup.missing_ranks = matcher_.missing_ranks(operation);
+  std::vector<int> shown = holdup.missing_ranks;
+  shown.resize(std::min(shown.size(), kOpenCallsShown));
+  holdup.open_calls = matcher_.open_calls(shown);
   holdup.silent_rank = exchange_.awaited_peer();
-  if (round_is_new_) round_noticed_ = Clock::now();
-  round_is_new_ = false;
-  holdup.silent_seconds = std::chrono::duration<double>(Clock::now() - round_noticed_).count();
+  holdup.silent_rank_relays = exchange_.awaited_peer_relays();
+  if (!round_is_new_) {
+    holdup.silent_seconds = std::chrono::duration<double>(Clock::now() - round_noticed_).count();
+  }
+  holdup.stall_reports = stall_reports_;
   return holdup;
 }
 

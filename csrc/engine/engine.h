@@ -13,81 +13,105 @@
 #include "collectives/exchange.h"
 #include "engine/backoff.h"
 #include "engine/executor.h"
+#include "engine/timeline.h"
 
 namespace ringreduce {
 
 // What is holding an operation up.
 struct Holdup {
-  std::vector<int> missing_ranks;  // that have not made this call
-  int silent_rank = -1;            // whose part of the open round has not arrived
-  double silent_seconds = 0;       // how long that round has been open
-  bool matched = false;
-  uint64_t transfer_steps = 0;  // rises while data moves
+  std::vector<int> missing_ranks;    // that have not made this call
+  std::vector<OpenCall> open_calls;  // what the first few of them are waiting in instead
+  int silent_rank = -1;              // whose part of the open round has not arrived
+  bool silent_rank_relays = false;   // it may itself be waiting for another
+  double silent_seconds = 0;         // how long that round has been open
+  uint64_t stall_reports = 0;        // how many any rank has made
+};
+
+struct EngineOptions {
+  bool crowded = false;  // the host has more ranks than cores
+  std::shared_ptr<Timeline> timeline = std::make_shared<Timeline>();
+  bool carries_timeline = false;  // true of the engine that has all of the job's ranks
 };
 
 // Every method may be called from any thread.
-class Engine {
+class Engine final : private Matcher::Listener {
  public:
-  Engine(Transport transport, bool crowded);
+  Engine(Transport transport, EngineOptions options);
   ~Engine();
 
   int size() const { return transport_.control->size(); }
+  size_t pending_count() const { return pending_count_; }
 
-  // Queues an operation. Follow with wait() or, to leave it to the background thread, kick().
+  // Queues an operation. Unless it is `left_running`, the caller must wait() for it next.
   // A Kind::kLeave ends the engine on all ranks: what has not matched by then fails as kRankLost.
-  void submit(OperationPtr operation);
-  void kick();
+  void submit(OperationPtr operation, bool left_running);
 
   // Returns false if the operation is still pending after `limit`.
   bool wait(const Operation& operation, Clock::duration limit);
+  // Does what can be done at once.
+  void poll() { try_advance(true); }
 
+  // A number that changes when something happens that brings the operation closer to its end.
+  uint64_t progress(const Operation& operation);
   Holdup holdup(const Operation& operation);
-  // Starts a round, which a busy rank answers and a frozen one does not.
-  void probe();
+  // Starts a round, which a busy rank answers and a frozen one does not. With `reporting`, the
+  // others learn that this rank has told the user of a stall.
+  void probe(bool reporting);
+
+  // For a caller that stops waiting. Returns false if it is too late, because data is moving.
+  bool detach(Operation& operation);
 
   // Fails all present and future operations, and leaves their memory alone from now on.
   void abandon(const std::string& reason);
 
  private:
   template <class Condition>
-  void drive_until(Condition finished, Clock::time_point deadline);
-  bool try_advance();
-  bool advance();
-  bool take_submissions();
+  void drive_until(Condition finished, Clock::time_point deadline, bool in_background);
+  void kick();
+  void run_in_background();
+  bool try_advance(bool take_inbox);
+  bool advance(bool take_inbox);
+  void empty_inbox();
+  bool has_news() const;
   void start_round();
   void finish_round();
-  void on_match(const OperationPtr& operation, const std::vector<Call>& calls);
+  void on_match(const OperationPtr& own, const std::vector<Call>& calls) override;
+  void on_join_end(Operation& join) override { finish(join, Status::kDone); }
   void finish(Operation& operation, Status status);
   void settle_after_end();
   void fail_all(const std::string& reason);
-  void run_in_background();
 
   Transport transport_;
-  const Patience patience_;
+  const EngineOptions options_;
+  const Patience callers_patience_, background_patience_;
 
   // Held by the thread that drives.
   std::mutex driver_mutex_;
   Exchange exchange_;
   Matcher matcher_;
   Executor executor_;
-  std::vector<OperationPtr> announced_;  // in the open round
+  std::vector<OperationPtr> unannounced_;
   std::vector<OperationPtr> leaving_;
   std::string message_;
   std::vector<std::string_view> messages_;  // of the last round, by rank
   std::vector<int> lost_ranks_;
   std::string failure_;
   bool probe_wanted_ = false;
-  Clock::time_point round_noticed_;  // when holdup() first saw the open round
+  bool reporting_stall_ = false;
+  uint64_t stall_reports_ = 0;
+  uint64_t matches_ = 0;
+  Clock::time_point round_noticed_;  // when progress() first saw the open round
   bool round_is_new_ = false;
 
   // Never held for long, so that submitting does not wait for a transfer.
   std::mutex inbox_mutex_;
   std::vector<OperationPtr> inbox_;
-  uint64_t unnamed_count_ = 0;
   std::condition_variable kicked_;
   bool kick_pending_ = false;
 
   std::atomic<bool> inbox_filled_{false};
+  // When the background thread should announce the inbox, if no caller has by then.
+  std::atomic<Clock::time_point> inbox_due_{Clock::time_point::max()};
   std::atomic<bool> stopping_{false};
   std::atomic<size_t> pending_count_{0};
   std::atomic<int> waiter_count_{0};

@@ -1,7 +1,5 @@
 #include "engine/executor.h"
 
-#include <sys/mman.h>
-
 #include <cstring>
 
 #include "engine/wire.h"
@@ -23,29 +21,38 @@ void copy_bytes(const std::byte* from, std::byte* to, size_t bytes) {
   if (bytes > 0 && from != to) std::memcpy(to, from, bytes);
 }
 
-// Asks for huge pages as NumPy does: page faults would otherwise cost more than the transfer.
-std::byte* allocate(size_t bytes) {
-  constexpr uintptr_t kPage = 4096;
-  void* data = std::malloc(std::max<size_t>(bytes, 1));
-  if (!data) throw std::bad_alloc();
-  if (bytes >= 4 << 20) {
-    const uintptr_t skipped = -reinterpret_cast<uintptr_t>(data) % kPage;
-    madvise(static_cast<char*>(data) + skipped, bytes - skipped, MADV_HUGEPAGE);
-  }
-  return static_cast<std::byte*>(data);
+// The rows that this rank gets from one source, for each tensor in turn. A joined rank sends none.
+size_t next_rows_from(Reader& announced, Kind kind, int rank) {
+  for (int earlier = 0; kind == Kind::kAlltoall && earlier < rank; ++earlier) announced.number();
+  return announced.empty() ? 0 : announced.number();
 }
 
-void allocate_gathered(Operation& operation, const std::vector<Call>& calls) {
-  for (Gathered& gathered : operation.gathered) gathered.row_offsets.assign(1, 0);
-  for (const Call& call : calls) {
-    Reader rows(call.rows);
-    for (Gathered& gathered : operation.gathered) {
-      gathered.row_offsets.push_back(gathered.row_offsets.back() + rows.number());
+void allocate_results(Operation& operation, const std::vector<Call>& calls, int rank) {
+  for (Rows& rows : operation.rows) rows.offsets.assign(1, 0);
+  if (operation.kind == Kind::kReducescatter) {
+    const int size = static_cast<int>(calls.size());
+    for (Rows& rows : operation.rows) {
+      rows.offsets.push_back(segment_of(rows.in_input, rank, size).count);
+    }
+  } else {
+    for (const Call& call : calls) {
+      Reader announced(call.rows);
+      for (Rows& rows : operation.rows) {
+        rows.offsets.push_back(rows.offsets.back() +
+                               next_rows_from(announced, operation.kind, rank));
+      }
     }
   }
-  for (Gathered& gathered : operation.gathered) {
-    gathered.data.reset(allocate(gathered.row_offsets.back() * gathered.row_bytes));
+  for (size_t index = 0; index < operation.rows.size(); ++index) {
+    Rows& rows = operation.rows[index];
+    rows.result =
+        allocate_buffer(rows.offsets.back() * rows.bytes_each, operation.tensors[index].input);
   }
+}
+
+// The others send different data to each rank, which a payload for all would not suit.
+bool travels_as_payload(Kind kind) {
+  return kind != Kind::kReducescatter && kind != Kind::kAlltoall;
 }
 
 struct Block {
@@ -53,12 +60,12 @@ struct Block {
   size_t bytes;
 };
 
-// What `origin` contributes to one tensor, and where a broadcast or allgather puts that.
+// What `origin` contributes to one tensor, and where that goes if it is only copied.
 Block block_from(int origin, const Operation& operation, size_t index) {
-  if (operation.kind == Kind::kAllgather) {
-    const Gathered& gathered = operation.gathered[index];
-    const size_t first = gathered.row_offsets[origin], end = gathered.row_offsets[origin + 1];
-    return {gathered.data.get() + first * gathered.row_bytes, (end - first) * gathered.row_bytes};
+  if (changes_rows(operation.kind)) {
+    const Rows& rows = operation.rows[index];
+    const size_t first = rows.offsets[origin], end = rows.offsets[origin + 1];
+    return {rows.result.get() + first * rows.bytes_each, (end - first) * rows.bytes_each};
   }
   const Tensor& tensor = operation.tensors[index];
   const bool silent = operation.kind == Kind::kBroadcast && origin != operation.root;
@@ -74,11 +81,12 @@ Executor::Executor(Link& link, bool shared_memory, bool crowded, Listener on_don
       largest_payload_(largest_payload(size_, shared_memory && !crowded)),
       on_done_(std::move(on_done)),
       ring_(link),
+      pairwise_(link),
       payloads_(size_) {}
 
 bool Executor::wants_payload(const Operation& operation) const {
   if (operation.kind == Kind::kBroadcast && operation.root != rank_) return false;
-  return operation.bytes <= largest_payload_;
+  return travels_as_payload(operation.kind) && operation.bytes <= largest_payload_;
 }
 
 Reduction Executor::reduction(const Operation& operation, const Tensor& tensor) const {
@@ -86,7 +94,7 @@ Reduction Executor::reduction(const Operation& operation, const Tensor& tensor) 
 }
 
 void Executor::add(const OperationPtr& operation, const std::vector<Call>& calls) {
-  if (operation->kind == Kind::kAllgather) allocate_gathered(*operation, calls);
+  if (changes_rows(operation->kind)) allocate_results(*operation, calls, rank_);
   if (size_ == 1) {
     for (size_t index = 0; index < operation->tensors.size(); ++index) {
       const Block block = block_from(0, *operation, index);
@@ -99,6 +107,10 @@ void Executor::add(const OperationPtr& operation, const std::vector<Call>& calls
 }
 
 bool Executor::try_finish_from_payloads(Operation& operation, const std::vector<Call>& calls) {
+  // A barrier also waits for the transfers before it.
+  if (!travels_as_payload(operation.kind) || (operation.kind == Kind::kBarrier && !idle())) {
+    return false;
+  }
   const size_t tensor_count = operation.tensors.size();
   for (int rank = 0; rank < size_; ++rank) {
     size_t due = 0;
@@ -126,9 +138,10 @@ bool Executor::try_finish_from_payloads(Operation& operation, const std::vector<
 }
 
 void Executor::enqueue(OperationPtr operation) {
-  // Only this kind has the same size on every rank, which an equal decision needs.
-  const bool fusible = operation->kind == Kind::kAllreduce;
-  if (!batch_open_ || !fusible || batches_.back().bytes + operation->bytes > kBatchBytes) {
+  // Only these have the same size on every rank, which an equal decision needs.
+  const bool fusible = !is_uneven(operation->kind);
+  if (!batch_open_ || batches_.back().operations[0]->kind != operation->kind ||
+      batches_.back().bytes + operation->bytes > kBatchBytes) {
     batches_.emplace_back();
   }
   batch_open_ = fusible;
@@ -141,25 +154,54 @@ void Executor::add_to_ring(const Operation& operation) {
     const Tensor& tensor = operation.tensors[index];
     if (operation.kind == Kind::kAllreduce) {
       ring_.add_reduction(reduction(operation, tensor), tensor.input, tensor.output, tensor.count);
-      continue;
-    }
-    for (int origin = 0; origin < size_; ++origin) {
-      const Block block = block_from(origin, operation, index);
-      ring_.add_spread(origin, tensor.input, block.output, block.bytes);
+    } else if (operation.kind == Kind::kReducescatter) {
+      const Rows& rows = operation.rows[index];
+      ring_.add_scatter(reduction(operation, tensor), tensor.input, rows.result.get(),
+                        rows.in_input, rows.bytes_each / info(tensor.dtype).bytes);
+    } else {
+      for (int origin = 0; origin < size_; ++origin) {
+        const Block block = block_from(origin, operation, index);
+        ring_.add_spread(origin, tensor.input, block.output, block.bytes);
+      }
     }
   }
+}
+
+bool Executor::goes_pairwise(const Operation& operation) const {
+  if (operation.kind == Kind::kAlltoall) return true;
+  // A broadcast is quicker on the ring, where the root does half of the copying.
+  if (operation.kind != Kind::kAllgather || operation.tensors.size() != 1) return false;
+  for (int origin = 0; origin < size_; ++origin) {
+    if (pairwise_.offers(block_from(origin, operation, 0).bytes)) return true;
+  }
+  return false;
+}
+
+void Executor::start(const Batch& batch) {
+  const Operation& first = *batch.operations[0];
+  if (!goes_pairwise(first)) {
+    for (const OperationPtr& operation : batch.operations) add_to_ring(*operation);
+    return ring_.start();
+  }
+  const std::byte* input = first.tensors[0].input;
+  for (int peer = 0; peer < size_; ++peer) {
+    const bool split = first.kind == Kind::kAlltoall;
+    const size_t bytes =
+        split ? first.splits[peer] * first.rows[0].bytes_each : block_from(rank_, first, 0).bytes;
+    const Block block = block_from(peer, first, 0);
+    pairwise_.set_blocks(peer, input, bytes, block.output, block.bytes);
+    if (split) input += bytes;
+  }
+  pairwise_.start();
 }
 
 bool Executor::advance() {
   if (batches_.empty()) return false;
   const Batch& batch = batches_.front();
-  if (ring_.done()) {
-    for (const OperationPtr& operation : batch.operations) add_to_ring(*operation);
-    ring_.start();
-  }
-  if (!ring_.advance()) return false;
+  if (!transferring()) start(batch);
+  if (!(ring_.done() ? pairwise_.advance() : ring_.advance())) return false;
   ++steps_;
-  if (ring_.done()) {
+  if (!transferring()) {
     for (const OperationPtr& operation : batch.operations) on_done_(*operation);
     batches_.pop_front();
   }

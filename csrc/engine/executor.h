@@ -2,7 +2,9 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 
+#include "collectives/pairwise.h"
 #include "collectives/ring.h"
 #include "engine/matcher.h"
 
@@ -42,12 +44,16 @@ class Executor {
   bool try_finish_from_payloads(Operation& operation, const std::vector<Call>& calls);
   void enqueue(OperationPtr operation);
   void add_to_ring(const Operation& operation);
+  bool goes_pairwise(const Operation& operation) const;
+  void start(const Batch& batch);
+  bool transferring() const { return !ring_.done() || !pairwise_.done(); }
 
   const int rank_, size_;
   const bool shared_memory_;
   const size_t largest_payload_;
   Listener on_done_;
   Ring ring_;
+  Pairwise pairwise_;
   std::deque<Batch> batches_;
   bool batch_open_ = false;
   uint64_t steps_ = 0;

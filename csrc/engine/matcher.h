@@ -1,11 +1,14 @@
 // Pairs the calls that ranks announce. Every rank feeds its matcher the same announcements in the
 // same order, so all reach the same matches in the same order with no coordinator.
+//
+// A rank that has *joined* is not waited for, until all have joined. If its join has a detail, it
+// is *recalled* for the first unnamed operation with that detail, which it must then submit.
 #pragma once
 
-#include <functional>
 #include <unordered_map>
 
 #include "engine/operation.h"
+#include "engine/wire.h"
 
 namespace ringreduce {
 
@@ -13,29 +16,45 @@ namespace ringreduce {
 struct Call {
   std::string_view key;
   std::string_view signature;
-  std::string_view rows;     // its first dimensions, where they may differ
+  std::string_view rows;     // its first dimensions or splits, where they may differ
   std::string_view payload;  // its data, if that was small enough to travel along
 };
 
-// Appends an operation to the message that this rank sends in the next round.
-void announce(const Operation& operation, bool with_payload, std::string& message);
+// A call that a rank is waiting in.
+struct OpenCall {
+  int rank;
+  std::optional<std::string> name;
+  std::string signature;
+};
 
 class Matcher {
  public:
-  // Told of each operation that all ranks have announced, with their calls by rank.
-  using Listener = std::function<void(const OperationPtr&, const std::vector<Call>&)>;
+  class Listener {
+   public:
+    // The calls are by rank. A rank that has joined shows its join, and has no `own` operation.
+    virtual void on_match(const OperationPtr& own, const std::vector<Call>& calls) = 0;
+    virtual void on_join_end(Operation& join) = 0;
 
-  Matcher(int rank, int size, Listener on_match)
-      : rank_(rank), size_(size), on_match_(std::move(on_match)), calls_(size) {}
+   protected:
+    ~Listener() = default;
+  };
 
-  // Takes every rank's message of one round, and the operations that this rank's announces.
-  void add_round(const std::vector<std::string_view>& messages,
-                 const std::vector<OperationPtr>& own);
+  Matcher(int rank, int size, Listener& listener);
+
+  // Appends an operation to this rank's next message. After a join, nothing more may be announced
+  // until that has ended.
+  void announce(const OperationPtr& operation, bool with_payload, std::string& message);
+  bool joining() const { return own_join_ != nullptr; }
+
+  // Takes every rank's message of one round.
+  void add_round(const std::vector<std::string_view>& messages);
 
   // The ranks that have yet to announce `operation`; none if it is not waiting here.
   std::vector<int> missing_ranks(const Operation& operation) const;
+  // For each of these ranks that has calls unmatched, the earliest.
+  std::vector<OpenCall> open_calls(const std::vector<int>& ranks) const;
 
-  // Forgets everything, and returns this rank's operations that were waiting.
+  // Forgets everything, and returns this rank's operations that had not matched.
   std::vector<OperationPtr> take_unmatched();
 
  private:
@@ -48,6 +67,7 @@ class Matcher {
   struct Entry {
     std::vector<std::string> announcements;  // by rank; empty until it comes
     int announced = 0;
+    uint64_t arrival = 0;
     OperationPtr own;
     // A rank whose call was refused goes on at once, and may use the name again.
     std::vector<Repeat> repeats;
@@ -55,16 +75,30 @@ class Matcher {
 
   using Table = std::unordered_map<std::string, Entry>;
 
-  bool in_step(const std::vector<std::string_view>& messages);
+  bool next_are_in_step();
   void add(int rank, std::string_view key, std::string_view announcement, OperationPtr own);
   Table::iterator entry_for(std::string_view key);
-  void match(Table::iterator position);
+  bool awaits(const Entry& entry, int rank) const;
+  void match_if_ready(Table::iterator position);
+  bool recall_for(std::string_view key, std::string_view signature);
+  void add_join(int rank, std::string_view announcement);
+  void end_own_join(int last_to_join, uint64_t next_number);
 
   const int rank_, size_;
-  Listener on_match_;
+  Listener& listener_;
   Table table_;
+  uint64_t arrivals_ = 0;
+  uint64_t unnamed_count_ = 0;
+  std::vector<OperationPtr> announced_;  // in the open round
+
+  std::vector<std::string> joins_;  // by rank, the announcement while it is joined
+  int joined_count_ = 0;
+  std::vector<int> join_order_;  // a recalled rank keeps its place
+  OperationPtr own_join_;
+
   // Reused, so that a steady stream of operations allocates nothing.
   std::vector<Table::node_type> spare_entries_;
+  std::vector<Reader> readers_;
   std::vector<Call> calls_;
   std::string key_;
 };

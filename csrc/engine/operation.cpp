@@ -1,19 +1,17 @@
 #include "engine/operation.h"
 
+#include <algorithm>
+
 #include "engine/wire.h"
+#include "kernels/identity.h"
 
 namespace ringreduce {
 namespace {
 
-// A named key starts with its kind.
-constexpr char kUnnamed = 0x7F;
+constexpr char kUnnamed = 0x7F;  // in place of the kind
+constexpr uint64_t kRefused = 1, kJoinable = 2;
 
 }  // namespace
-
-const char* name_of(Kind kind) {
-  constexpr const char* kNames[] = {"allreduce", "broadcast", "allgather", "barrier", "shutdown"};
-  return kNames[static_cast<int>(kind)];
-}
 
 std::string unnamed_key(uint64_t number) {
   std::string key(1, kUnnamed);
@@ -21,34 +19,68 @@ std::string unnamed_key(uint64_t number) {
   return key;
 }
 
+std::optional<uint64_t> number_in(std::string_view key) {
+  if (key[0] != kUnnamed) return std::nullopt;
+  return Reader(key.substr(1)).number();
+}
+
+std::optional<std::string_view> name_in(std::string_view key) {
+  if (key[0] == kUnnamed || is_join(key)) return std::nullopt;
+  return key.substr(1);
+}
+
 Operation::Operation(const Request& request, std::optional<std::string_view> name)
-    : kind(request.kind), op(request.op), root(request.root) {
-  if (name) key.assign(1, static_cast<char>(kind)).append(*name);
+    : kind(request.kind),
+      op(request.op),
+      root(request.root),
+      refused(request.refused),
+      named(name.has_value()) {
+  if (name || kind == Kind::kJoin) {
+    key.push_back(static_cast<char>(kind));
+    key.append(name.value_or(""));
+  }
   put_number(signature, static_cast<uint64_t>(kind));
   put_number(signature, static_cast<uint64_t>(op));
   put_number(signature, root);
   put_text(signature, request.detail);
-  put_number(signature, request.refused);
+  put_number(signature, request.refused * kRefused | request.joinable * kJoinable);
 }
 
 void Operation::add_tensor(const void* input, void* output, DType dtype, const intptr_t* shape,
                            int ndim) {
-  const int free_dimensions = kind == Kind::kAllgather && ndim > 0 ? 1 : 0;
+  const int first_compared = is_uneven(kind) && ndim > 0 ? 1 : 0;
   put_number(signature, static_cast<uint64_t>(dtype));
-  put_number(signature, ndim - free_dimensions);
-  size_t count = 1;
-  for (int axis = free_dimensions; axis < ndim; ++axis) {
-    put_number(signature, shape[axis]);
-    count *= shape[axis];
-  }
-  if (kind == Kind::kAllgather) {
-    const size_t rows = ndim > 0 ? shape[0] : 1;
-    gathered.push_back({rows, count * info(dtype).bytes, {}, nullptr});
-    count *= rows;
-  }
-  tensors.push_back(
-      {static_cast<const std::byte*>(input), static_cast<std::byte*>(output), count, dtype});
+  put_number(signature, ndim - first_compared);
+  for (int axis = first_compared; axis < ndim; ++axis) put_number(signature, shape[axis]);
+
+  const size_t row_count = ndim > 0 ? shape[0] : 1;
+  size_t row_length = 1;
+  for (int axis = 1; axis < ndim; ++axis) row_length *= shape[axis];
+  if (changes_rows(kind)) rows.push_back({row_count, row_length * info(dtype).bytes});
+  tensors.push_back({static_cast<const std::byte*>(input), static_cast<std::byte*>(output),
+                     row_count * row_length, dtype});
   bytes += tensors.back().bytes();
+}
+
+OperationPtr Operation::stand_in(const Signature& signature) {
+  auto operation = std::make_shared<Operation>(signature.request, std::nullopt);
+  for (auto [dtype, shape] : signature.tensors) {
+    if (is_uneven(operation->kind)) shape.insert(shape.begin(), 0);
+    operation->add_tensor(nullptr, nullptr, dtype, shape.data(), static_cast<int>(shape.size()));
+    Tensor& tensor = operation->tensors.back();
+    tensor.input = tensor.output =
+        operation->own_memory_.emplace_back(allocate_buffer(tensor.bytes())).get();
+    fill_identity(dtype, operation->op, tensor.output, tensor.count);
+  }
+  return operation;
+}
+
+void Operation::detach() {
+  for (Tensor& tensor : tensors) {
+    std::byte* copy = own_memory_.emplace_back(allocate_buffer(tensor.bytes())).get();
+    std::copy_n(tensor.input, tensor.bytes(), copy);
+    tensor.input = tensor.output = copy;
+  }
 }
 
 Signature::Signature(std::string_view encoded) {
@@ -57,12 +89,14 @@ Signature::Signature(std::string_view encoded) {
   request.op = static_cast<Op>(reader.number());
   request.root = static_cast<int>(reader.number());
   request.detail = reader.text();
-  request.refused = reader.number();
+  const uint64_t flags = reader.number();
+  request.refused = flags & kRefused;
+  request.joinable = flags & kJoinable;
   while (!reader.empty()) {
     TensorType& tensor = tensors.emplace_back();
     tensor.dtype = static_cast<DType>(reader.number());
     tensor.shape.resize(reader.number());
-    for (size_t& extent : tensor.shape) extent = reader.number();
+    for (intptr_t& extent : tensor.shape) extent = reader.number();
   }
 }
 

@@ -2,19 +2,37 @@
 #pragma once
 
 #include <atomic>
-#include <cstdlib>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "engine/buffer.h"
 #include "kernels/types.h"
 
 namespace ringreduce {
 
-enum class Kind : uint8_t { kAllreduce, kBroadcast, kAllgather, kBarrier, kLeave };
-const char* name_of(Kind kind);
+// ringreduce/core/calls.py has the same list.
+enum class Kind : uint8_t {
+  kAllreduce,
+  kBroadcast,
+  kAllgather,
+  kReducescatter,
+  kAlltoall,
+  kBarrier,
+  kJoin,
+  kLeave,
+};
+constexpr int kKindCount = static_cast<int>(Kind::kLeave) + 1;
+
+constexpr bool reduces(Kind kind) {
+  return kind == Kind::kAllreduce || kind == Kind::kReducescatter;
+}
+// May ranks pass different numbers of rows?
+constexpr bool is_uneven(Kind kind) { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
+// Has the result a different number of rows from the input?
+constexpr bool changes_rows(Kind kind) { return is_uneven(kind) || kind == Kind::kReducescatter; }
 
 // What every rank must agree on, apart from the tensors.
 struct Request {
@@ -23,13 +41,14 @@ struct Request {
   int root = 0;
   std::string_view detail = {};  // any further condition, in words for the error message
   bool refused = false;          // this rank rejected its own arguments; `detail` says why
+  bool joinable = false;         // it goes ahead without ranks that have joined
 };
 
 // A signature is a request and its tensors' types and shapes, encoded. Ranks compare the bytes.
 struct Signature {
   struct TensorType {
     DType dtype;
-    std::vector<size_t> shape;  // without the first dimension where ranks may differ in it
+    std::vector<intptr_t> shape;  // without the first dimension where ranks may differ in it
   };
 
   explicit Signature(std::string_view encoded);
@@ -47,16 +66,12 @@ struct Tensor {
   size_t bytes() const { return count * info(dtype).bytes; }
 };
 
-// An allgather's result, whose size is known only once the ranks have been matched.
-struct Gathered {
-  struct Free {
-    void operator()(std::byte* data) const { std::free(data); }
-  };
-
-  size_t rows;  // this rank's
-  size_t row_bytes;
-  std::vector<size_t> row_offsets;  // where each rank's rows start, then the total
-  std::unique_ptr<std::byte, Free> data;
+// Where rows change, the result is allocated once the ranks have been matched.
+struct Rows {
+  size_t in_input;
+  size_t bytes_each;
+  std::vector<size_t> offsets = {};  // where each source's rows start in the result, then the total
+  Buffer result = nullptr;
 };
 
 enum class Status : uint8_t { kPending, kDone, kMismatch, kRankLost, kFailed };
@@ -66,7 +81,13 @@ class Operation {
  public:
   Operation(const Request& request, std::optional<std::string_view> name);
 
+  // What a rank that has joined contributes to others' operation: the identity, or no rows.
+  static std::shared_ptr<Operation> stand_in(const Signature& signature);
+
   void add_tensor(const void* input, void* output, DType dtype, const intptr_t* shape, int ndim);
+
+  // Goes on with copies, so that the caller may have its memory back. Not once data is moving.
+  void detach();
 
   Status status() const { return status_.load(std::memory_order_acquire); }
   bool pending() const { return status() == Status::kPending; }
@@ -75,11 +96,16 @@ class Operation {
   const Kind kind;
   const Op op;
   const int root;
-  std::string key;  // what it is matched by; the engine numbers an unnamed one
+  const bool refused;
+  const bool named;
+  std::string key;  // what it is matched by; the matcher numbers an unnamed one
   std::string signature;
   std::vector<Tensor> tensors;
-  std::vector<Gathered> gathered;
-  size_t bytes = 0;  // of all inputs
+  std::vector<Rows> rows;      // for each tensor, where they change
+  std::vector<size_t> splits;  // an alltoall's rows for each rank
+  size_t bytes = 0;            // of all inputs
+  int last_to_join = -1;       // a join's result; stays -1 if the rank was recalled
+  int timeline_lane = -1;
 
   // Why it did not succeed, by status.
   std::vector<std::string> signatures_by_rank;  // kMismatch
@@ -88,10 +114,15 @@ class Operation {
 
  private:
   std::atomic<Status> status_{Status::kPending};
+  std::vector<Buffer> own_memory_;
 };
 
 using OperationPtr = std::shared_ptr<Operation>;
 
+// A key is a kind and a name, or a number. A join's has an empty name.
 std::string unnamed_key(uint64_t number);
+std::optional<uint64_t> number_in(std::string_view key);
+std::optional<std::string_view> name_in(std::string_view key);
+inline bool is_join(std::string_view key) { return key[0] == static_cast<char>(Kind::kJoin); }
 
 }  // namespace ringreduce

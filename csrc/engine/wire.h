@@ -25,6 +25,11 @@ class Reader {
   bool empty() const { return rest_.empty(); }
   std::string_view rest() const { return rest_; }
 
+  // `last_read` came from a copy of this reader.
+  void skip_past(std::string_view last_read) {
+    rest_.remove_prefix(last_read.data() + last_read.size() - rest_.data());
+  }
+
   uint64_t number() {
     uint64_t number = 0;
     for (int shift = 0;; shift += 7) {

@@ -34,6 +34,9 @@ struct InstructionSet {
   Kernels (*kernels)(DType dtype, Op op, bool wide);
   // Beats memcpy on cache lines that another core wrote last.
   void (*copy)(const std::byte* from, std::byte* to, size_t bytes);
+  // From float32 to a 16-bit float, or back.
+  void (*convert)(DType from_type, const std::byte* from, DType to_type, std::byte* to,
+                  size_t count);
 };
 
 // What this CPU can run, from the scalar reference to the widest. All give the same bits.

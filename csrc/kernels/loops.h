@@ -80,6 +80,28 @@ void copy(const std::byte* from, std::byte* to, size_t bytes) {
   if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
 }
 
+template <class From, class To>
+void convert_all(const std::byte* from, std::byte* to, size_t count) {
+  constexpr size_t kLanes = kLaneCount<float>;
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const auto value = From::template load<kLanes>(from + i * From::kBytes);
+    To::template store<kLanes>(to + i * To::kBytes, with_standard_nan<float>(value));
+  }
+  for (; i < count; ++i) {
+    const float value = From::template load<1>(from + i * From::kBytes);
+    To::template store<1>(to + i * To::kBytes, with_standard_nan<float>(value));
+  }
+}
+
+void convert_floats(DType from_type, const std::byte* from, DType to_type, std::byte* to,
+                    size_t count) {
+  if (from_type == DType::kFloat16) return convert_all<Float16, Plain<float>>(from, to, count);
+  if (from_type == DType::kBFloat16) return convert_all<BFloat16, Plain<float>>(from, to, count);
+  if (to_type == DType::kFloat16) return convert_all<Plain<float>, Float16>(from, to, count);
+  convert_all<Plain<float>, BFloat16>(from, to, count);
+}
+
 // `kParts` scalars make one element: 2 for complex numbers.
 template <class Element, class Partial, size_t kParts>
 struct Loops {

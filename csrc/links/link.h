@@ -48,6 +48,13 @@ class Link {
   // True once all that was sent will arrive with no more calls from this rank.
   virtual bool flush() = 0;
 
+  // Some links can copy straight out of a peer's own memory. That throws if the peer has died, or
+  // has called forbid_reads(), as it must before it frees memory that it offered.
+  virtual bool can_read_peers() const { return false; }
+  virtual void read_peer(int /*peer*/, uintptr_t /*address*/, std::byte* /*to*/, size_t /*bytes*/) {
+  }
+  virtual void forbid_reads() {}
+
  private:
   int rank_, size_;
   size_t packet_bytes_;

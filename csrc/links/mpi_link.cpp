@@ -22,14 +22,16 @@ struct alignas(64) CacheLine {
 
 struct Limits {
   size_t packet_bytes;
-  size_t to_acquire;  // a new packet enters only while this rank holds fewer than this
-  size_t to_receive;  // larger, so that a ring can never fill up and stop
+  // A new packet enters, and a receive starts, only while fewer sends than this are unfinished.
+  // The gap exceeds kReceivesPerPeer, so a ring can never fill up and stop.
+  size_t to_acquire;
+  size_t to_receive;
 };
 
 constexpr size_t kUnlimited = std::numeric_limits<size_t>::max();
 // A control packet is copied out and released at once, so it need never be held back.
 constexpr Limits kControl{32 << 10, 16, kUnlimited};
-constexpr Limits kData{256 << 10, 4, 10};
+constexpr Limits kData{256 << 10, 4, 8};
 constexpr size_t kReceivesPerPeer = 3;
 
 class MpiLink final : public Link {
@@ -39,13 +41,13 @@ class MpiLink final : public Link {
 
   ~MpiLink() override {
     // After a failure MPI may still use the buffers of unfinished messages.
-    if (held() == 0) return;
+    if (free_.size() == buffers_.size()) return;
     for (auto& buffer : buffers_) static_cast<void>(buffer.release());
   }
 
   std::optional<Packet> try_acquire() override {
-    if (held() >= limits_.to_acquire) flush();
-    if (held() >= limits_.to_acquire) return std::nullopt;
+    if (sends_.size() >= limits_.to_acquire) flush();
+    if (sends_.size() >= limits_.to_acquire) return std::nullopt;
     const uint32_t id = take_buffer();
     return Packet{data(id), id, 0, 0};
   }
@@ -59,9 +61,9 @@ class MpiLink final : public Link {
 
   std::optional<Packet> try_receive(int peer) override {
     std::deque<Transfer>& receives = receives_[peer];
-    if (held() >= limits_.to_receive) flush();
+    if (sends_.size() >= limits_.to_receive) flush();
     // Probing first leaves no receive to cancel at the end, and no buffer tied to a quiet peer.
-    while (receives.size() < kReceivesPerPeer && held() < limits_.to_receive &&
+    while (receives.size() < kReceivesPerPeer && sends_.size() < limits_.to_receive &&
            comm_->iprobe(peer, tag_)) {
       Transfer& transfer = receives.emplace_back(Transfer{take_buffer(), 0});
       comm_->irecv(message(transfer.id), sizeof(Header) + packet_bytes(), peer, tag_,
@@ -101,7 +103,6 @@ class MpiLink final : public Link {
     MpiCommunicator::Request request;
   };
 
-  size_t held() const { return buffers_.size() - free_.size(); }
   std::byte* data(uint32_t id) const {
     return reinterpret_cast<std::byte*>(buffers_[id].get()) + sizeof(CacheLine);
   }

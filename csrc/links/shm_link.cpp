@@ -1,6 +1,7 @@
 #include "links/shm_link.h"
 
 #include <sys/mman.h>
+#include <sys/uio.h>
 
 #include <deque>
 #include <system_error>
@@ -29,14 +30,16 @@ struct alignas(128) Counter {
   std::atomic<uint32_t> value;
 };
 
-// Each rank has one region for each link: a ticket counter, a "returned" flag for each packet that
-// it owns, an inbox of notices, and the packets.
+enum : uint32_t { kTickets, kReadsForbidden, kFirstReturned };
+
+// Each rank has one region for each link: a ticket counter, a flag that forbids reads, a
+// "returned" flag for each packet that it owns, an inbox of notices, and the packets.
 struct Layout {
   Layout(int size, uint32_t packets, size_t packet_bytes)
       : packets_per_rank(packets), packet_bytes(packet_bytes) {
     // Room for every packet there is, so that a send never waits.
     while (inbox_slots < size * packets) inbox_slots *= 2;
-    inbox_offset = sizeof(Counter) * (1 + packets);
+    inbox_offset = sizeof(Counter) * (kFirstReturned + packets);
     packets_offset = whole_pages(inbox_offset + inbox_slots * sizeof(Notice));
     region_bytes = packets_offset + packets * packet_bytes;
   }
@@ -55,11 +58,12 @@ size_t doorbell_bytes(int size) { return whole_pages(size * sizeof(Doorbell)); }
 class ShmLink final : public Link {
  public:
   ShmLink(std::shared_ptr<std::byte> memory, size_t offset, const Layout& layout, int rank,
-          int size)
+          int size, std::vector<pid_t> pids)
       : Link(rank, size, layout.packet_bytes),
         memory_(std::move(memory)),
         regions_(memory_.get() + offset),
         layout_(layout),
+        pids_(std::move(pids)),
         arrived_(size) {
     for (uint32_t i = 0; i < layout.packets_per_rank; ++i) free_.push_back(first_own_packet() + i);
   }
@@ -73,7 +77,7 @@ class ShmLink final : public Link {
   }
 
   void send(int peer, const Packet& packet) override {
-    const uint32_t ticket = counters(peer)[0].value.fetch_add(1, std::memory_order_acq_rel);
+    const uint32_t ticket = counters(peer)[kTickets].value.fetch_add(1, std::memory_order_acq_rel);
     Notice& notice = slot(peer, ticket);
     notice.packet = packet.id;
     notice.size = packet.size;
@@ -104,6 +108,20 @@ class ShmLink final : public Link {
   bool has_mail() override { return arrived_count_ > 0 || take_notice(); }
   bool flush() override { return true; }
 
+  bool can_read_peers() const override { return !pids_.empty(); }
+  void forbid_reads() override { counters(rank())[kReadsForbidden].value = 1; }
+
+  void read_peer(int peer, uintptr_t address, std::byte* to, size_t bytes) override {
+    const auto process = [&] { return "process " + std::to_string(pids_[peer]); };
+    if (!read_process(pids_[peer], address, to, bytes)) {
+      throw std::system_error(errno, std::generic_category(), "cannot read from " + process());
+    }
+    // A read-modify-write, which cannot be moved before the copy.
+    if (counters(peer)[kReadsForbidden].value.fetch_add(0) != 0) {
+      throw std::runtime_error(process() + " gave up on the transfer");
+    }
+  }
+
  private:
   bool take_notice() {
     const Notice& notice = slot(rank(), next_ticket_);
@@ -130,7 +148,8 @@ class ShmLink final : public Link {
   Doorbell& doorbell(int owner) const { return reinterpret_cast<Doorbell*>(memory_.get())[owner]; }
 
   std::atomic<uint32_t>& returned(uint32_t id) const {
-    return counters(id / layout_.packets_per_rank)[1 + id % layout_.packets_per_rank].value;
+    return counters(id / layout_.packets_per_rank)[kFirstReturned + id % layout_.packets_per_rank]
+        .value;
   }
 
   Notice& slot(int owner, uint32_t ticket) const {
@@ -146,6 +165,7 @@ class ShmLink final : public Link {
   std::shared_ptr<std::byte> memory_;
   std::byte* regions_;
   Layout layout_;
+  std::vector<pid_t> pids_;
   std::vector<uint32_t> free_;  // a stack, so the next packet used is still in cache
   std::vector<std::deque<Packet>> arrived_;
   size_t arrived_count_ = 0;
@@ -153,6 +173,12 @@ class ShmLink final : public Link {
 };
 
 }  // namespace
+
+bool read_process(pid_t pid, uintptr_t address, void* to, size_t bytes) {
+  const iovec local{to, bytes}, remote{reinterpret_cast<void*>(address), bytes};
+  errno = EFAULT;  // for a short read, which sets none
+  return process_vm_readv(pid, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);
+}
 
 size_t shared_memory_bytes(int size) {
   return doorbell_bytes(size) +
@@ -167,14 +193,17 @@ std::shared_ptr<std::byte> map_shared_memory(int fd, int size) {
   return {static_cast<std::byte*>(memory), [bytes](std::byte* start) { munmap(start, bytes); }};
 }
 
-Transport shared_memory_transport(std::shared_ptr<std::byte> memory, int rank, int size) {
+Transport shared_memory_transport(std::shared_ptr<std::byte> memory, int rank, int size,
+                                  std::vector<pid_t> pids) {
   const Layout control = control_layout(size);
   const size_t control_offset = doorbell_bytes(size);
   const size_t data_offset = control_offset + size * control.region_bytes;
-  return {std::make_unique<ShmLink>(memory, control_offset, control, rank, size),
-          std::make_unique<ShmLink>(memory, data_offset, data_layout(size), rank, size),
-          {memory, reinterpret_cast<Doorbell*>(memory.get()) + rank},
-          true};
+  return {
+      std::make_unique<ShmLink>(memory, control_offset, control, rank, size, std::vector<pid_t>()),
+      std::make_unique<ShmLink>(memory, data_offset, data_layout(size), rank, size,
+                                std::move(pids)),
+      {memory, reinterpret_cast<Doorbell*>(memory.get()) + rank},
+      true};
 }
 
 }  // namespace ringreduce

@@ -1,11 +1,14 @@
 #include "process/exit.h"
 
+#include <poll.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+
+#include "process/threads.h"
 
 namespace ringreduce {
 namespace {
@@ -52,5 +55,15 @@ void end_mpi_at_exit(std::shared_ptr<MpiCommunicator> world, std::string who) {
 }
 
 void abort_job_at_exit() { must_abort = true; }
+
+void end_with_launcher(int pidfd, std::vector<std::string> files) {
+  start_helper_thread([pidfd, files = std::move(files)] {
+    pollfd launcher{pidfd, POLLIN, 0};
+    while (poll(&launcher, 1, -1) < 0 && errno == EINTR) continue;
+    if (!(launcher.revents & POLLIN)) return;
+    for (const std::string& file : files) unlink(file.c_str());
+    kill(getpgrp() == getpid() ? 0 : getpid(), SIGKILL);
+  }).detach();
+}
 
 }  // namespace ringreduce

@@ -1,6 +1,8 @@
 // Ends MPI as the process ends, in the way that its exit status calls for.
 #pragma once
 
+#include <vector>
+
 #include "links/mpi_library.h"
 
 namespace ringreduce {
@@ -12,5 +14,9 @@ void end_mpi_at_exit(std::shared_ptr<MpiCommunicator> world, std::string who);
 
 // Abort even after status 0, because other ranks may never reach MPI_Finalize.
 void abort_job_at_exit();
+
+// Ends this process, and those that it started, once the process that `pidfd` refers to has ended.
+// First removes the files that it would have cleared away.
+void end_with_launcher(int pidfd, std::vector<std::string> files);
 
 }  // namespace ringreduce

@@ -22,7 +22,9 @@ Watchdog::Watchdog(Alarm warning, Alarm failure) {
       return true;
     };
     if (failure.seconds == 0 || warning.seconds < failure.seconds) goes_off(warning);
-    if (goes_off(failure)) _exit(1);
+    if (!goes_off(failure)) return;
+    usleep(100'000);          // for the launcher to read the message
+    kill(getpid(), SIGKILL);  // MPICH's may overlook a process that merely exits
   });
 }
 

@@ -62,8 +62,7 @@ PyArrayObject* as_array(nb::handle object) {
   return reinterpret_cast<PyArrayObject*>(object.ptr());
 }
 
-nb::object new_array(PyArrayObject* like, int ndim, const npy_intp* shape, void* data) {
-  PyArray_Descr* descr = PyArray_DESCR(like);
+nb::object new_array(PyArray_Descr* descr, int ndim, const npy_intp* shape, void* data) {
   Py_INCREF(descr);
   PyObject* array = PyArray_NewFromDescr(&PyArray_Type, descr, ndim, shape, nullptr, data,
                                          data ? NPY_ARRAY_CARRAY : 0, nullptr);
@@ -71,14 +70,15 @@ nb::object new_array(PyArrayObject* like, int ndim, const npy_intp* shape, void*
   return nb::steal(array);
 }
 
-nb::object take_gathered(Gathered& gathered, PyArrayObject* input) {
+nb::object take_result(Rows& rows, PyArrayObject* input) {
   std::vector<npy_intp> shape(PyArray_DIMS(input), PyArray_DIMS(input) + PyArray_NDIM(input));
   shape.resize(std::max<size_t>(shape.size(), 1));
-  shape[0] = gathered.row_offsets.back();
-  std::byte* data = gathered.data.get();
-  nb::capsule owner(data, [](void* memory) noexcept { std::free(memory); });
-  static_cast<void>(gathered.data.release());
-  nb::object array = new_array(input, static_cast<int>(shape.size()), shape.data(), data);
+  shape[0] = rows.offsets.back();
+  std::byte* data = rows.result.get();
+  nb::capsule owner(data, free_buffer);
+  static_cast<void>(rows.result.release());
+  nb::object array =
+      new_array(PyArray_DESCR(input), static_cast<int>(shape.size()), shape.data(), data);
   if (PyArray_SetBaseObject(as_array(array), owner.release().ptr()) < 0) throw nb::python_error();
   return array;
 }
@@ -113,10 +113,12 @@ nb::object Arrays::attach_one(Operation& operation, nb::handle array, bool in_pl
   const std::optional<DType> dtype = dtype_of(PyArray_DESCR(input));
   if (!dtype || !PyArray_IS_C_CONTIGUOUS(input)) return {};
   if (in_place && !PyArray_ISWRITEABLE(input)) return {};
-  if (operation.kind == Kind::kAllreduce && !can_reduce(*dtype, operation.op)) return {};
-  nb::object output = in_place || operation.kind == Kind::kAllgather
-                          ? nb::borrow(array)
-                          : new_array(input, PyArray_NDIM(input), PyArray_DIMS(input), nullptr);
+  if (reduces(operation.kind) && !can_reduce(*dtype, operation.op)) return {};
+  if (operation.kind == Kind::kReducescatter && PyArray_NDIM(input) == 0) return {};
+  nb::object output =
+      in_place || changes_rows(operation.kind)
+          ? nb::borrow(array)
+          : new_array(PyArray_DESCR(input), PyArray_NDIM(input), PyArray_DIMS(input), nullptr);
   operation.add_tensor(PyArray_DATA(input), PyArray_DATA(as_array(output)), *dtype,
                        PyArray_DIMS(input), PyArray_NDIM(input));
   return output;
@@ -144,15 +146,37 @@ bool Arrays::attach(Operation& operation, nb::handle arrays, bool grouped, bool 
 }
 
 nb::object Arrays::result(Operation& operation) {
-  for (size_t index = 0; index < operation.gathered.size(); ++index) {
+  for (size_t index = 0; index < operation.rows.size(); ++index) {
+    Rows& rows = operation.rows[index];
+    if (!rows.result) continue;  // taken before
     if (grouped_) {
-      outputs_[index] = take_gathered(operation.gathered[index], as_array(inputs_[index]));
+      outputs_[index] = take_result(rows, as_array(inputs_[index]));
     } else {
-      outputs_ = take_gathered(operation.gathered[index], as_array(inputs_));
+      outputs_ = take_result(rows, as_array(inputs_));
     }
   }
-  operation.gathered.clear();
-  return outputs_;
+  if (operation.kind != Kind::kAlltoall) return outputs_;
+  nb::list offsets;
+  for (const size_t offset : operation.rows[0].offsets) offsets.append(offset);
+  return nb::make_tuple(outputs_, offsets);
+}
+
+nb::object convert_floats(nb::handle array, nb::handle dtype) {
+  if (!PyArray_CheckExact(array.ptr()) || !PyArray_IS_C_CONTIGUOUS(as_array(array))) {
+    return nb::none();
+  }
+  PyArrayObject* input = as_array(array);
+  const std::optional<DType> from = dtype_of(PyArray_DESCR(input)), to = native_dtype(dtype);
+  const bool narrows = from == DType::kFloat32 && to && is_half(*to);
+  const bool widens = to == DType::kFloat32 && from && is_half(*from);
+  if (!narrows && !widens) return nb::none();
+  const nb::object output = new_array(reinterpret_cast<PyArray_Descr*>(dtype.ptr()),
+                                      PyArray_NDIM(input), PyArray_DIMS(input), nullptr);
+  const StandardFloatMode float_mode;
+  best_instruction_set().convert(*from, static_cast<std::byte*>(PyArray_DATA(input)), *to,
+                                 static_cast<std::byte*>(PyArray_DATA(as_array(output))),
+                                 PyArray_SIZE(input));
+  return output;
 }
 
 }  // namespace ringreduce

@@ -12,6 +12,10 @@ void import_numpy();
 // The native type of a numpy.dtype, if it has one.
 std::optional<DType> native_dtype(nanobind::handle dtype);
 
+// A contiguous float32 array as a 16-bit `dtype`, or the reverse, many times faster than astype.
+// None for anything else.
+nanobind::object convert_floats(nanobind::handle array, nanobind::handle dtype);
+
 // The arrays of one operation, kept alive while the engine may touch them.
 class Arrays {
  public:
@@ -20,7 +24,8 @@ class Arrays {
   // writable and not overlapping. Python converts or explains everything else.
   bool attach(Operation& operation, nanobind::handle arrays, bool grouped, bool in_place);
 
-  // The result of the finished operation: an array, or a list if it was grouped.
+  // The result of the finished operation: an array, or a list if it was grouped. An alltoall
+  // gives a pair, with the row at which each source starts.
   nanobind::object result(Operation& operation);
 
  private:

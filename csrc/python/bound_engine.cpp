@@ -29,46 +29,116 @@ class WithoutGil {
 
 }  // namespace
 
-BoundEngine::BoundEngine(Transport transport, bool crowded)
-    : engine_(std::make_unique<Engine>(std::move(transport), crowded)), pid_(getpid()) {}
+Ticket::~Ticket() {
+  if (operation && operation->pending()) ledger->orphans.emplace_back(operation, std::move(arrays));
+}
+
+void Ticket::free_name() {
+  if (!operation->named) return;
+  const auto taken = ledger->names.find(operation->key);
+  if (taken != ledger->names.end() && taken->second == operation) ledger->names.erase(taken);
+}
+
+nb::object Ticket::collect() {
+  const Status status = operation->status();
+  if (status == Status::kPending) return nb::none();
+  free_name();
+  if (status != Status::kDone) return nb::none();
+  if (operation->kind == Kind::kJoin) return nb::int_(operation->last_to_join);
+  return arrays.result(*operation);
+}
+
+BoundEngine::BoundEngine(Transport transport, EngineOptions options)
+    : engine_(std::make_unique<Engine>(std::move(transport), std::move(options))), pid_(getpid()) {}
 
 BoundEngine::~BoundEngine() {
   // A forked child has no background thread to join.
   if (getpid() != pid_) static_cast<void>(engine_.release());
-  engine_.reset();  // before the arrays go
+  engine_.reset();  // before the orphans go
 }
 
-nb::object BoundEngine::run(const Request& request, nb::handle name, nb::handle arrays,
-                            bool grouped, bool in_place) {
+nb::object BoundEngine::submit(const Request& request, std::vector<size_t> splits,
+                               nb::handle arrays, int mode, nb::handle name, nb::handle group) {
   std::optional<std::string_view> name_text;
   if (!name.is_none()) {
     Py_ssize_t length = 0;
     const char* text = PyUnicode_AsUTF8AndSize(name.ptr(), &length);
-    if (!text) {
-      PyErr_Clear();
-      return nb::none();
-    }
+    if (!text) PyErr_Clear();
+    if (!text || static_cast<size_t>(length) > kLongestName) return nb::none();
     name_text.emplace(text, length);
   }
-  Ticket ticket{std::make_shared<Operation>(request, name_text), {}};
-  Operation& operation = *ticket.operation;
+  sweep_orphans();
+
+  const auto operation = std::make_shared<Operation>(request, name_text);
+  operation->splits = std::move(splits);
+  Arrays attached;
   try {
-    if (!ticket.arrays.attach(operation, arrays, grouped, in_place)) return nb::none();
+    if (!attached.attach(*operation, arrays, mode & kGrouped, mode & kInPlace)) return nb::none();
+    admit(operation);
+  } catch (const nb::builtin_exception& error) {
+    refuse(request.kind, name_text, std::string("ValueError: ") + error.what());
+    throw;
   } catch (const std::exception&) {
     refuse(request.kind, name_text, "MemoryError: no room for the result");
     throw;
   }
 
-  late_.remove_if([](const Ticket& late) { return !late.operation->pending(); });
-  engine_->submit(ticket.operation);
-  if (!wait(operation, kFirstWaitSeconds)) late_.push_back(ticket);
-  if (operation.status() == Status::kDone) return ticket.arrays.result(operation);
+  Ticket ticket(operation, ledger_);
+  ticket.arrays = std::move(attached);
+  engine_->submit(operation, mode & kAsync);
+  if (!(mode & kAsync) && wait(*operation, kFirstWaitSeconds)) {
+    if (nb::object result = ticket.collect(); !result.is_none()) return result;
+  }
+  ticket.group = nb::borrow(group);
   return nb::cast(std::move(ticket));
 }
 
+// Checking and taking the name must be one step, so these two refusals are not left to Python.
+void BoundEngine::admit(const OperationPtr& operation) {
+  const bool carries_data = operation->kind < Kind::kBarrier;
+  if (carries_data && std::max(engine_->pending_count(), ledger_->names.size()) >= kMostInFlight) {
+    throw nb::value_error((std::to_string(kMostInFlight) +
+                           " operations are in flight, which is the limit. Call synchronize on "
+                           "earlier handles first.")
+                              .c_str());
+  }
+  if (operation->named && !ledger_->names.emplace(operation->key, operation).second) {
+    throw nb::value_error(("'" + operation->key.substr(1) +
+                           "' has the same name as another tensor in flight. Call synchronize on "
+                           "that one's handle first, or use another name.")
+                              .c_str());
+  }
+}
+
+void BoundEngine::sweep_orphans() {
+  auto& orphans = ledger_->orphans;
+  if (orphans.size() < orphans_at_next_sweep_) return;
+  // Set aside first: freeing an array can run Python code that comes back here.
+  decltype(Ledger::orphans) finished;
+  for (auto next = orphans.begin(); next != orphans.end();) {
+    const auto orphan = next++;
+    if (!orphan->first->pending()) finished.splice(finished.end(), orphans, orphan);
+  }
+  orphans_at_next_sweep_ = std::max<size_t>(1, 2 * orphans.size());
+}
+
+void BoundEngine::free_finished_names() {
+  auto& names = ledger_->names;
+  for (auto taken = names.begin(); taken != names.end();) {
+    taken = taken->second->pending() ? std::next(taken) : names.erase(taken);
+  }
+  orphans_at_next_sweep_ = 1;
+  sweep_orphans();
+}
+
+void BoundEngine::poll() {
+  const WithoutGil released;
+  engine_->poll();
+}
+
 void BoundEngine::refuse(Kind kind, std::optional<std::string_view> name, std::string_view reason) {
-  engine_->submit(std::make_shared<Operation>(Request{kind, Op::kSum, 0, reason, true}, name));
-  engine_->kick();
+  engine_->submit(std::make_shared<Operation>(Request{kind, Op::kSum, 0, reason, true}, name),
+                  true);
 }
 
 bool BoundEngine::wait(const Operation& operation, double seconds) {

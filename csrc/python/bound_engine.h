@@ -2,39 +2,74 @@
 #pragma once
 
 #include <list>
+#include <unordered_map>
 
 #include "engine/engine.h"
 #include "python/arrays.h"
 
 namespace ringreduce {
 
+constexpr size_t kLongestName = 4096;  // in UTF-8 bytes
+constexpr size_t kMostInFlight = 250'000;
+
+// How a call is made. ringreduce/core/submit.py has the same flags.
+enum Mode : int { kGrouped = 1, kInPlace = 2, kAsync = 4, kJoinable = 8 };
+
+// What outlives a call. Only touched with the GIL.
+struct Ledger {
+  // A name is taken until its result is collected or, once it has finished, until a barrier.
+  std::unordered_map<std::string_view, OperationPtr> names;
+  // The arrays of dropped tickets, which the engine may still be using.
+  std::list<std::pair<OperationPtr, Arrays>> orphans;
+};
+
 // An operation that has been submitted, and the arrays that it needs.
 struct Ticket {
+  Ticket(OperationPtr operation, std::shared_ptr<Ledger> ledger)
+      : operation(std::move(operation)), ledger(std::move(ledger)) {}
+  Ticket(Ticket&&) = default;
+  ~Ticket();
+
+  // Once it has ended: frees its name, and returns its result or, if it failed, None.
+  nanobind::object collect();
+  void free_name();
+
   OperationPtr operation;
+  std::shared_ptr<Ledger> ledger;
   Arrays arrays;
+  // For Python's use.
+  nanobind::object group = nanobind::none();
+  nanobind::object deliver = nanobind::none();
+  nanobind::object watch = nanobind::none();
 };
 
 // Every method needs the GIL.
 class BoundEngine {
  public:
-  BoundEngine(Transport transport, bool crowded);
+  BoundEngine(Transport transport, EngineOptions options);
   ~BoundEngine();
 
-  // Submits a call and waits briefly. Returns the result; or a Ticket, if it is late or has failed;
-  // or None, having done nothing, if the name or the arrays are not plain.
-  nanobind::object run(const Request& request, nanobind::handle name, nanobind::handle arrays,
-                       bool grouped, bool in_place);
+  // Submits a call and, unless it is kAsync, waits briefly. Returns the result; or a Ticket, if it
+  // is kAsync, late or failed; or None, having done nothing, if the arguments are not plain.
+  nanobind::object submit(const Request& request, std::vector<size_t> splits,
+                          nanobind::handle arrays, int mode, nanobind::handle name,
+                          nanobind::handle group);
 
   // Announces that this rank will not take part in a call, without waiting.
   void refuse(Kind kind, std::optional<std::string_view> name, std::string_view reason);
 
   bool wait(const Operation& operation, double seconds);
+  void poll();
+  void free_finished_names();
   Engine& engine() { return *engine_; }
 
  private:
+  void admit(const OperationPtr& operation);
+  void sweep_orphans();
+
   std::unique_ptr<Engine> engine_;
-  // A wait can be interrupted and its ticket dropped while the engine still uses the arrays.
-  std::list<Ticket> late_;
+  std::shared_ptr<Ledger> ledger_ = std::make_shared<Ledger>();
+  size_t orphans_at_next_sweep_ = 1;
   pid_t pid_;
 };
 

@@ -17,12 +17,14 @@ import ringreduce as rr
 from ringreduce import _native
 from ringreduce.bench import measurements, report
 from ringreduce.core import mpi
+from ringreduce.core.compression import dtype_named
 from ringreduce.core.launchers import HOW_TO_GET_MPI, was_launched
 from ringreduce.core.world import world
 from ringreduce.launch.mpiexec import LaunchError, find_launcher, plan_job
 from ringreduce.launch.ringrun import positive_integer
 
 _DTYPES = ["float32", "float64", "float16", "bfloat16", "int8", "int32", "int64"]
+_TRANSFERS = ["broadcast", "allgather", "reducescatter", "alltoall"]
 _OPS = {"sum": rr.Sum, "average": rr.Average}
 
 
@@ -55,17 +57,27 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
             )
         return added
 
-    sweep = add(
-        "allreduce",
-        "in-place allreduce at many sizes, beside MPI_Allreduce and one pass over the array",
-        min_bytes="4",
-        max_bytes="256M",
-    )
-    sweep.add_argument(
-        "--factor", type=positive_integer, default=4, help="from one size to the next (default: 4)"
-    )
+    def add_sweep(name: str, description: str) -> argparse.ArgumentParser:
+        added = add(name, description, min_bytes="4", max_bytes="256M")
+        added.add_argument(
+            "--factor", type=positive_integer, default=4, help="between sizes (default: 4)"
+        )
+        return added
+
+    sweep = add_sweep("allreduce", "in place, beside MPI's and one plain pass over the array")
     sweep.add_argument("--dtype", choices=_DTYPES, default="float32", help="default: float32")
     sweep.add_argument("--op", choices=_OPS, default="sum", help="default: sum")
+    for collective in _TRANSFERS:
+        add_sweep(collective, "of float32, beside MPI's")
+    many = add("async", "many asynchronous allreduces, beside as many of MPI's", bytes="4K")
+    many.add_argument(
+        "--tensors",
+        type=positive_integer,
+        nargs="+",
+        default=[1000, 10000],
+        metavar="N",
+        help="default: 1000 10000",
+    )
     group = add("grouped", "many small tensors in one call, beside one of their total", bytes="4K")
     group.add_argument("--tensors", type=positive_integer, default=200, help="default: 200")
     add("memory", "the peak memory that an in-place allreduce adds to a rank", bytes="1G")
@@ -100,26 +112,28 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
     """Check the options. Nothing is measured until the rows are read."""
     if arguments.benchmark == "grouped":
         return {}, measurements.grouped(arguments.tensors, arguments.bytes)
+    if arguments.benchmark == "async":
+        return {}, measurements.asynchronous(arguments.tensors, arguments.bytes)
     if arguments.benchmark == "memory":
         return {}, measurements.memory(arguments.bytes)
     if arguments.factor < 2 or arguments.min_bytes > arguments.max_bytes:
         raise UsageError("--factor must be 2 or more, and --min-bytes at most --max-bytes.")
-    dtype, op = _dtype(arguments.dtype), _OPS[arguments.op]
-    if not _native.can_reduce(dtype, op):
-        raise UsageError(f"{dtype} cannot be averaged in place. Choose a float type or --op sum.")
     sizes = [arguments.min_bytes]
     while sizes[-1] * arguments.factor <= arguments.max_bytes:
         sizes.append(sizes[-1] * arguments.factor)
+    if arguments.benchmark in _TRANSFERS:
+        return {}, measurements.transfer(arguments.benchmark, sizes)
+    dtype, op = _dtype(arguments.dtype), _OPS[arguments.op]
+    if not _native.can_reduce(dtype, op):
+        raise UsageError(f"{dtype} cannot be averaged in place. Choose a float type or --op sum.")
     return {"dtype": arguments.dtype, "op": arguments.op}, measurements.allreduce(sizes, dtype, op)
 
 
 def _dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        try:
-            import ml_dtypes  # noqa: F401  (it teaches NumPy the name)
-        except ImportError:
-            raise UsageError("bfloat16 needs ml_dtypes. Run `pip install ml_dtypes`.") from None
-    return np.dtype(name)
+    try:
+        return dtype_named(name)
+    except ImportError as error:
+        raise UsageError(error) from None
 
 
 def _measure(name: str, setup: dict[str, str], rows: Iterator[measurements.Row]) -> report.Report:

@@ -7,58 +7,23 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import ringreduce as rr
+from ringreduce.bench.samples import Sample, fill, wrong_on_all_ranks
 from ringreduce.bench.timing import interleave, median_microseconds, median_ratio
 from ringreduce.core.arrays import Array
 from ringreduce.core.ops import ReduceOp
 
 Row: TypeAlias = dict[str, float | None]
 
-# A prime, so that data which lands in the wrong place shows.
-_PERIOD = 13
-
-
-class _Sample:
-    """An array whose reduction is known exactly, in any order and in any type."""
-
-    def __init__(self, size_bytes: int, dtype: np.dtype[Any], op: ReduceOp = rr.Sum) -> None:
-        self.array: Array = np.empty(max(1, size_bytes // dtype.itemsize), dtype)
-        by_rank = np.array([self._pattern(rank) for rank in range(rr.size())])
-        expected = by_rank.mean(axis=0) if op is rr.Average else by_rank.sum(axis=0)
-        # Long enough that filling costs little, short enough to take no memory to speak of.
-        self._input = np.tile(self._pattern(rr.rank()), 4096).astype(dtype)
-        self._expected = np.tile(expected, 4096).astype(dtype)
-        self.fill()
-
-    @staticmethod
-    def _pattern(rank: int) -> Array:
-        # Sums stay below 128, which every type holds, however many ranks there are.
-        return (np.arange(_PERIOD) + 5 * rank) % _PERIOD * (rank < 10)
-
-    def _blocks(self) -> Iterator[Array]:
-        for start in range(0, len(self.array), len(self._input)):
-            yield self.array[start : start + len(self._input)]
-
-    def fill(self) -> None:
-        for block in self._blocks():
-            block[:] = self._input[: len(block)]
-
-    def count_wrong(self) -> int:
-        return sum(int((b != self._expected[: len(b)]).sum()) for b in self._blocks())
-
-
-def _wrong_on_all_ranks(*samples: _Sample) -> int:
-    return int(rr.allreduce(sum(sample.count_wrong() for sample in samples), op=rr.Sum))
-
 
 def allreduce(sizes: list[int], dtype: np.dtype[Any], op: ReduceOp) -> Iterator[Row]:
     for size_bytes in sizes:
-        yield _allreduce_row(_Sample(size_bytes, dtype, op), op)
+        yield _allreduce_row(Sample(size_bytes, dtype, op), op)
 
 
-def _allreduce_row(sample: _Sample, op: ReduceOp) -> Row:
+def _allreduce_row(sample: Sample, op: ReduceOp) -> Row:
     array = sample.array
     rr.allreduce_(array, op=op)
-    wrong = _wrong_on_all_ranks(sample)
+    wrong = wrong_on_all_ranks(sample)
 
     bits = array.view(f"u{min(array.itemsize, 8)}")
     rivals: dict[str, Callable[[], object]] = {
@@ -69,19 +34,22 @@ def _allreduce_row(sample: _Sample, op: ReduceOp) -> Row:
         rivals["mpi"] = _mpi_allreduce(array)
     seconds = interleave(rivals, sample.fill)
 
-    time_us = median_microseconds(seconds["ours"])
-    algorithm_bandwidth = array.nbytes / time_us / 1e3
-    peer = seconds.get("mpi")
+    return _row(array.nbytes, 2 * (rr.size() - 1) / rr.size(), wrong, seconds) | {
+        "pass_us": median_microseconds(seconds["pass"]),
+        "passes": median_ratio(seconds["ours"], seconds["pass"]),
+    }
+
+
+def _row(size_bytes: int, bus_factor: float, wrong: int, seconds: dict[str, list[float]]) -> Row:
+    time_us, peer = median_microseconds(seconds["ours"]), seconds.get("mpi")
     return {
-        "bytes": array.nbytes,
+        "bytes": size_bytes,
         "time_us": time_us,
-        "algbw_gb_s": algorithm_bandwidth,
-        "busbw_gb_s": algorithm_bandwidth * 2 * (rr.size() - 1) / rr.size(),
+        "algbw_gb_s": size_bytes / time_us / 1e3,
+        "busbw_gb_s": size_bytes / time_us / 1e3 * bus_factor,
         "wrong": wrong,
         "mpi_us": median_microseconds(peer) if peer else None,
         "speedup": median_ratio(peer, seconds["ours"]) if peer else None,
-        "pass_us": median_microseconds(seconds["pass"]),
-        "passes": median_ratio(seconds["ours"], seconds["pass"]),
     }
 
 
@@ -95,23 +63,85 @@ def _mpi_allreduce(array: Array) -> Callable[[], object]:
     return lambda: call(in_place, message, total)
 
 
+def transfer(collective: str, sizes: list[int]) -> Iterator[Row]:
+    for size_bytes in sizes:
+        yield _transfer_row(collective, max(1, size_bytes // 4 // rr.size()))
+
+
+def _transfer_row(collective: str, share: int) -> Row:
+    """The size is that of the larger of input and output. MPI's result is the reference."""
+    from mpi4py import MPI
+
+    comm, whole = MPI.COMM_WORLD, share * rr.size()
+    array = Sample(4 * (share if collective == "allgather" else whole), np.dtype(np.float32)).array
+    # MPI writes into an array made beforehand, while our time includes making the result.
+    output = np.empty(share if collective == "reducescatter" else whole, np.float32)
+    sent, received = [array, MPI.FLOAT], [output, MPI.FLOAT]
+    rivals: dict[str, tuple[Callable[[], Any], Callable[[], Any]]] = {
+        "broadcast": (lambda: rr.broadcast_(array, 0), lambda: comm.Bcast(received, 0)),
+        "allgather": (lambda: rr.allgather(array), lambda: comm.Allgather(sent, received)),
+        "alltoall": (lambda: rr.alltoall(array), lambda: comm.Alltoall(sent, received)),
+        "reducescatter": (
+            lambda: rr.reducescatter(array, op=rr.Sum),
+            lambda: comm.Reduce_scatter_block(sent, received),
+        ),
+    }
+    ours, peer = rivals[collective]
+    if collective == "broadcast":
+        output[:] = array
+    peer()
+    wrong = rr.allreduce(int((ours() != output).sum()), op=rr.Sum)
+    seconds = interleave({"ours": ours, "mpi": peer}, lambda: None)
+    bus_factor = 1 if collective == "broadcast" else (rr.size() - 1) / rr.size()
+    return _row(4 * whole, bus_factor, wrong, seconds)
+
+
+def asynchronous(counts: list[int], size_bytes: int) -> Iterator[Row]:
+    for count in counts:
+        yield _asynchronous_row([Sample(size_bytes, np.dtype(np.float32)) for _ in range(count)])
+
+
+def _asynchronous_row(samples: list[Sample]) -> Row:
+    from mpi4py import MPI
+
+    named = [(sample.array, f"layer{index}.weight") for index, sample in enumerate(samples)]
+    messages = [[sample.array, MPI.FLOAT] for sample in samples]
+    blocking, in_place, total = MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, MPI.SUM
+
+    def ours() -> None:
+        for handle in [rr.allreduce_async_(array, op=rr.Sum, name=name) for array, name in named]:
+            rr.synchronize(handle)
+
+    def peer() -> None:
+        for message in messages:
+            blocking(in_place, message, total)
+
+    ours()
+    wrong = wrong_on_all_ranks(*samples)
+    seconds = interleave({"ours": ours, "mpi": peer}, lambda: fill(samples))
+    return {
+        "tensors": len(samples),
+        "bytes": samples[0].array.nbytes,
+        "time_us": median_microseconds(seconds["ours"]),
+        "wrong": wrong,
+        "mpi_us": median_microseconds(seconds["mpi"]),
+        "speedup": median_ratio(seconds["mpi"], seconds["ours"]),
+    }
+
+
 def grouped(count: int, size_bytes: int) -> Iterator[Row]:
     float32 = np.dtype(np.float32)
-    parts = [_Sample(size_bytes, float32) for _ in range(count)]
+    parts = [Sample(size_bytes, float32) for _ in range(count)]
     arrays = [part.array for part in parts]
-    whole = _Sample(sum(array.nbytes for array in arrays), float32)
+    whole = Sample(sum(array.nbytes for array in arrays), float32)
     rr.grouped_allreduce_(arrays, op=rr.Sum)
-    wrong = _wrong_on_all_ranks(*parts)
-
-    def reset() -> None:
-        for sample in (*parts, whole):
-            sample.fill()
+    wrong = wrong_on_all_ranks(*parts)
 
     rivals = {
         "grouped": lambda: rr.grouped_allreduce_(arrays, op=rr.Sum),
         "single": lambda: rr.allreduce_(whole.array, op=rr.Sum),
     }
-    seconds = interleave(rivals, reset)
+    seconds = interleave(rivals, lambda: fill([*parts, whole]))
     yield {
         "tensors": count,
         "bytes": arrays[0].nbytes,
@@ -123,7 +153,7 @@ def grouped(count: int, size_bytes: int) -> Iterator[Row]:
 
 
 def memory(size_bytes: int) -> Iterator[Row]:
-    sample = _Sample(size_bytes, np.dtype(np.float32))
+    sample = Sample(size_bytes, np.dtype(np.float32))
     with open("/proc/self/statm") as statm:
         resident = int(statm.read().split()[1]) * resource.getpagesize()
     rr.allreduce_(sample.array, op=rr.Sum)
@@ -131,5 +161,5 @@ def memory(size_bytes: int) -> Iterator[Row]:
     yield {
         "bytes": sample.array.nbytes,
         "added_mib": rr.allreduce(max(0, peak - resident) / 2**20, op=rr.Max),
-        "wrong": _wrong_on_all_ranks(sample),
+        "wrong": wrong_on_all_ranks(sample),
     }

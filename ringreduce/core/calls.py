@@ -1,5 +1,6 @@
 """Describes collective calls, and how those of different ranks disagree."""
 
+import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,27 +8,53 @@ from ringreduce.core.ops import ReduceOp
 from ringreduce.core.roster import Roster
 
 _VARIANTS_SHOWN = 8
+# What arrays.Staged writes in a call's detail, from last to first.
+_DETAILS = {
+    "prescale": ("Mismatched prescale or postscale factors", "Pass the same on every rank."),
+    "converted": ("Mismatched data types", "Pass the same dtype and compression on every rank."),
+}
+
+
+class Kind(enum.IntEnum):
+    """As in csrc/engine/operation.h."""
+
+    ALLREDUCE = 0
+    BROADCAST = 1
+    ALLGATHER = 2
+    REDUCESCATTER = 3
+    ALLTOALL = 4
+    BARRIER = 5
+    JOIN = 6
+    SHUTDOWN = 7
+
+
+REDUCTIONS = (Kind.ALLREDUCE, Kind.REDUCESCATTER)
+_UNEVEN = (Kind.ALLGATHER, Kind.ALLTOALL)
 
 
 class Call(NamedTuple):
     """One rank's signature for an operation, as the engine reports it."""
 
-    kind: str
+    kind: int
     op: int
     root: int
     detail: str
     refused: bool
     tensors: tuple[tuple[str, tuple[int, ...]], ...]  # dtype and shape
 
-    def describe(self, tensor_index: int | None = None) -> str:
+    def describe(
+        self, roster: Roster, name: str | None = None, tensor_index: int | None = None
+    ) -> str:
         """Of a group, only the tensor at `tensor_index` is spelt out."""
+        text = Kind(self.kind).name.lower() + ("" if name is None else f" {name!r}")
         if self.refused:
-            return f"{self.kind} was refused there with {self.detail}"
-        text = self.kind
-        if self.kind == "allreduce":
-            text += f"({ReduceOp(self.op).name})"
-        elif self.kind == "broadcast":
-            text += f"(root_rank={self.root})"
+            return f"{text} was refused there with {self.detail}"
+        if self.kind == Kind.JOIN:
+            return text
+        if self.kind in REDUCTIONS:
+            text += f" ({ReduceOp(self.op).name})"
+        elif self.kind == Kind.BROADCAST:
+            text += f" (root_rank={roster.job_ranks[self.root]})"
         if len(self.tensors) == 1:
             text += f" of {self._tensor(0)}"
         elif self.tensors:
@@ -38,7 +65,7 @@ class Call(NamedTuple):
 
     def _tensor(self, index: int) -> str:
         dtype, shape = self.tensors[index]
-        if self.kind == "allgather":
+        if self.kind in _UNEVEN:
             return f"{dtype} ({', '.join(['*', *map(str, shape)])})"
         return f"{dtype} {shape}"
 
@@ -48,13 +75,15 @@ def explain_mismatch(calls: Sequence[Call], name: str | None, roster: Roster) ->
     for rank, call in enumerate(calls):
         ranks_by_call.setdefault(call, []).append(rank)
     variants = list(ranks_by_call)
-    columns = zip(*(call.tensors for call in variants), strict=False)
+    active = [call for call in variants if call.kind != Kind.JOIN]
+    columns = zip(*(call.tensors for call in active), strict=False)
     tensor_index = next((i for i, column in enumerate(columns) if len(set(column)) > 1), None)
 
-    cause, fix = _diagnose(variants, tensor_index)
+    cause, fix = _diagnose(active, tensor_index)
     lines = [f"{cause} in {'an unnamed operation' if name is None else f'operation {name!r}'}:"]
     for call in variants[:_VARIANTS_SHOWN]:
-        lines.append(f"  {roster.name(ranks_by_call[call])}: {call.describe(tensor_index)}")
+        described = call.describe(roster, tensor_index=tensor_index)
+        lines.append(f"  {roster.name(ranks_by_call[call])}: {described}")
     if len(variants) > _VARIANTS_SHOWN:
         lines.append(f"  and {len(variants) - _VARIANTS_SHOWN} more variants")
     return "\n".join([*lines, f"Nothing was written. {fix}"])
@@ -67,6 +96,11 @@ def _diagnose(variants: list[Call], tensor_index: int | None) -> tuple[str, str]
     same_calls = "Every rank must make the same collective calls in the same order."
     if any(call.refused for call in variants):
         return "A rank refused its arguments", "Correct the arguments on that rank."
+    if len(variants) == 1:  # the others have joined
+        return "This collective is not supported with Join", (
+            "A rank that has joined takes part only in allreduce and barrier. Make this call "
+            "before the first rank joins, or after join returns."
+        )
     if differ("kind"):
         return "Mismatched collectives", same_calls
     if differ("detail"):
@@ -75,6 +109,9 @@ def _diagnose(variants: list[Call], tensor_index: int | None) -> tuple[str, str]
                 "Every rank must be at the same global step, with the same parameters. After "
                 "loading a checkpoint on one rank, call broadcast_optimizer_state."
             )
+        for marker, diagnosis in _DETAILS.items():
+            if len({marker in c.detail and c.detail.partition(marker)[2] for c in variants}) > 1:
+                return diagnosis
         return "Mismatched calls", same_calls
     if differ("op"):
         return "Mismatched reduction operations", "Pass the same op on every rank."
@@ -84,6 +121,6 @@ def _diagnose(variants: list[Call], tensor_index: int | None) -> tuple[str, str]
         return "Mismatched numbers of tensors", "Pass the same tensors on every rank."
     if len({call.tensors[tensor_index][0] for call in variants}) > 1:
         return "Mismatched data types", "Pass the same dtype on every rank."
-    if variants[0].kind == "allgather":
+    if variants[0].kind in _UNEVEN:
         return "Mismatched tensor shapes", "Only the first dimension may differ between ranks."
     return "Mismatched tensor shapes", "Pass the same shape on every rank."

@@ -3,6 +3,8 @@
 import math
 import numbers
 
+import numpy as np
+
 
 def whole_number(value: object, what: str, minimum: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -12,10 +14,19 @@ def whole_number(value: object, what: str, minimum: int = 0) -> int:
     return int(value)
 
 
-def non_negative(value: object, what: str, below: float = math.inf) -> float:
+def finite(value: object, what: str) -> float:
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{what} must be a number, not {value!r}")
-    if not 0 <= float(value) < below:
-        limit = "finite" if below == math.inf else f"below {below:g}"
-        raise ValueError(f"{what} must be at least 0 and {limit}, not {value}")
+    if not math.isfinite(value):
+        raise ValueError(f"{what} must be finite, not {value}")
     return float(value)
+
+
+def non_negative(value: object, what: str, below: float = math.inf) -> float:
+    number = finite(value, what)
+    if not 0 <= number < below:
+        limit = "" if below == math.inf else f" and below {below:g}"
+        raise ValueError(f"{what} must be at least 0{limit}, not {value}")
+    return number

@@ -2,53 +2,136 @@
 
 import os
 import socket
-import tempfile
-from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, cast
 
 from ringreduce import _native
 from ringreduce._version import __version__
 from ringreduce.core import mpi
 from ringreduce.core.errors import RingReduceError
 from ringreduce.core.group import Group
-from ringreduce.core.notices import logger
 from ringreduce.core.roster import Roster
 from ringreduce.core.settings import Settings
+from ringreduce.core.shared_memory import over_shared_memory
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_SHARED_MEMORY_DIRECTORY = "/dev/shm"
+
+# MPI takes seconds to start even when all is well.
+_LEAST_WARNING_SECONDS = 20
+_LEAST_TIMEOUT_SECONDS = 60
 
 
-def connect_alone(settings: Settings) -> Group:
-    engine = _native.Engine.over_shared_memory(-1, 0, 1, False)
-    return Group(engine, Roster(0, [socket.gethostname()], [0]), settings, "none")
+class Connector:
+    """Makes the groups of one job: first the whole, then any subsets."""
+
+    def __init__(self, comm: "Intracomm | None", settings: Settings) -> None:
+        """Collective over `comm`, which it takes over. None is one rank without MPI."""
+        self.settings = settings
+        self.timeline = _native.Timeline()
+        self._comm = comm
+        self._crowded, self._use_shared_memory = False, settings.shared_memory
+        self.roster = Roster(0, [0], [socket.gethostname()], [0])
+        if comm is not None:
+            self._survey(comm)
+
+    def whole(self) -> Group:
+        return self._connect(None if self._comm is None else self._comm.Dup(), self.roster, True)
+
+    def subset(self, members: Sequence[int]) -> Group | None:
+        """Collective over the job. Ranks pass equal or disjoint lists; None if not a member."""
+        included = self.roster.rank in members
+        comm = None
+        if self._comm is not None:
+            from mpi4py import MPI
+
+            comm = cast("Intracomm", self._comm.Split(members[0] if included else MPI.UNDEFINED))
+        return self._connect(comm, self.roster.subset(members), False) if included else None
+
+    def ranks_of(self, comm: "Intracomm") -> list[int]:
+        """The job's ranks that are in `comm`."""
+        from mpi4py import MPI
+
+        if comm == MPI.COMM_NULL:
+            return []
+        assert self._comm is not None
+        theirs, ours = comm.Get_group(), self._comm.Get_group()
+        ranks = theirs.Translate_ranks(None, ours)
+        theirs.Free()
+        ours.Free()
+        if MPI.UNDEFINED in ranks:
+            raise ValueError("the communicator has processes that are not in the job")
+        return sorted(ranks)
+
+    def close(self) -> None:
+        if self._comm is not None:
+            self._comm.Free()
+
+    def _survey(self, comm: "Intracomm") -> None:
+        from mpi4py import MPI
+
+        host = comm.Split_type(MPI.COMM_TYPE_SHARED)
+        local = (comm.rank, os.sched_getaffinity(0), os.getpid(), _pid_namespace())
+        neighbours, cores, pids, namespaces = zip(*host.allgather(local), strict=True)
+        host.Free()
+        self._crowded = len(neighbours) > len(set().union(*cores))
+        visible = len(set(namespaces)) == 1 and namespaces[0] is not None
+
+        own = (__version__, socket.gethostname(), min(neighbours), self.settings.shared_memory)
+        versions, hostnames, leaders, willing = zip(*comm.allgather(own), strict=True)
+        known_pids = dict(zip(neighbours, pids, strict=True)) if visible else {}
+        self.roster = Roster(comm.rank, range(comm.size), hostnames, leaders, known_pids)
+        self._use_shared_memory = all(willing)
+        _check_versions(versions, self.roster)
+
+    def _connect(self, comm: "Intracomm | None", roster: Roster, whole: bool) -> Group:
+        options = _native.EngineOptions(self._crowded, self.timeline, whole)
+        if comm is None or roster.size == 1:
+            alone = _native.Engine.over_shared_memory(-1, 0, 1, [], options)
+            return Group(alone, comm, roster, self.settings, "none")
+        if roster.local_size == roster.size and self._use_shared_memory:
+            shared = over_shared_memory(comm, roster, options)
+            if shared:
+                return Group(shared, comm, roster, self.settings, "shared memory")
+        from mpi4py import MPI
+
+        comm.Set_errhandler(MPI.ERRORS_RETURN)
+        engine = _native.Engine.over_mpi(
+            mpi.native_communicator(comm), roster.rank, roster.size, options
+        )
+        return Group(engine, comm, roster, self.settings, "MPI")
 
 
-def connect(comm: "Intracomm", settings: Settings) -> Group:
-    """Collective over `comm`, which the group then has to itself."""
-    from mpi4py import MPI
+@contextmanager
+def deadline(what: str, settings: Settings) -> Iterator[None]:
+    """For MPI's own collectives, which cannot be interrupted and cannot tell who is missing."""
+    who = f"ringreduce: process {os.getpid()} on {socket.gethostname()}"
+    hint = f"s in {what} for the other ranks. Check that each is running and calls {what}."
+    warning = settings.stall_warning and max(settings.stall_warning, _LEAST_WARNING_SECONDS)
+    timeout = settings.timeout and max(settings.timeout, _LEAST_TIMEOUT_SECONDS)
+    watchdog = _native.Watchdog(
+        warning,
+        f"{who} has waited {warning:g} {hint}",
+        timeout,
+        f"{who} gave up after waiting {timeout:g} {hint}",
+    )
+    try:
+        yield
+    finally:
+        watchdog.cancel()
 
-    if comm.size == 1:
-        return connect_alone(settings)
-    host = comm.Split_type(MPI.COMM_TYPE_SHARED)
-    neighbours, cores = zip(*host.allgather((comm.rank, os.sched_getaffinity(0))), strict=True)
-    host.Free()
-    crowded = len(neighbours) > len(set().union(*cores))
 
-    own = (__version__, socket.gethostname(), min(neighbours), settings.shared_memory)
-    versions, hostnames, leaders, willing = zip(*comm.allgather(own), strict=True)
-    roster = Roster(comm.rank, hostnames, leaders)
-    _check_versions(versions, roster)
-
-    if roster.local_size == roster.size and all(willing):
-        engine = _over_shared_memory(comm, roster, crowded)
-        if engine:
-            return Group(engine, roster, settings, "shared memory")
-    comm.Set_errhandler(MPI.ERRORS_RETURN)
-    engine = _native.Engine.over_mpi(mpi.native_communicator(comm), comm.rank, comm.size, crowded)
-    return Group(engine, roster, settings, "MPI")
+def _pid_namespace() -> str | None:
+    try:
+        return (
+            os.readlink("/proc/self/ns/pid")
+            if os.readlink("/proc/self") == str(os.getpid())
+            else None
+        )
+    except OSError:
+        return None
 
 
 def _check_versions(versions: tuple[str, ...], roster: Roster) -> None:
@@ -58,50 +141,3 @@ def _check_versions(versions: tuple[str, ...], roster: Roster) -> None:
             for version in sorted(set(versions))
         )
         raise RingReduceError(f"Install the same version of ringreduce everywhere. Found {found}.")
-
-
-def _over_shared_memory(comm: "Intracomm", roster: Roster, crowded: bool) -> _native.Engine | None:
-    """Map one file on all ranks. If any cannot, say so once and return None on all."""
-    size = _native.shared_memory_bytes(roster.size)
-    engine = path = problem = None
-    with ExitStack() as cleanup:
-        if roster.rank == 0:
-            try:
-                path = _reserve(size, cleanup)
-            except OSError as error:
-                problem = error.strerror
-        path = comm.bcast(path)
-        if path:
-            try:
-                fd = os.open(path, os.O_RDWR)
-                cleanup.callback(os.close, fd)
-                engine = _native.Engine.over_shared_memory(fd, roster.rank, roster.size, crowded)
-            except (OSError, RuntimeError) as error:
-                problem = str(error)
-        problems = {rank: text for rank, text in enumerate(comm.allgather(problem)) if text}
-    if not problems:
-        return engine
-    if roster.rank == 0:
-        logger.warning(
-            "%s could not get %.1f MiB of shared memory in %s (%s), so data goes through MPI, "
-            "which is slower. In Docker, raise --shm-size.",
-            roster.name(problems),
-            size / 2**20,
-            _SHARED_MEMORY_DIRECTORY,
-            next(iter(problems.values())),
-        )
-    return None
-
-
-def _reserve(size: int, cleanup: ExitStack) -> str:
-    fd, path = tempfile.mkstemp(prefix="ringreduce-", dir=_SHARED_MEMORY_DIRECTORY)  # owner only
-    cleanup.callback(_remove, path)
-    cleanup.callback(os.close, fd)
-    # A page that was not reserved is a SIGBUS when the file system turns out to be full.
-    os.posix_fallocate(fd, 0, size)
-    return path
-
-
-def _remove(path: str) -> None:
-    with suppress(FileNotFoundError):  # systemd clears /dev/shm when its user logs out
-        os.unlink(path)

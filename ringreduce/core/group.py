@@ -1,29 +1,38 @@
-"""A set of ranks and the engine that runs their operations."""
+"""A set of ranks, the engine that runs their operations, and how those operations end."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ringreduce._native import Engine, Kind, Status, Ticket
-from ringreduce.core import stalls
-from ringreduce.core.calls import Call, explain_mismatch
+from ringreduce._native import LONGEST_NAME, Engine, Status, Ticket
+from ringreduce.core.calls import Call, Kind, explain_mismatch
 from ringreduce.core.errors import MismatchError, RankLostError, RingReduceError, StallError
 from ringreduce.core.roster import Roster
 from ringreduce.core.settings import Settings
+from ringreduce.core.stalls import Watch
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
 
 _REASON_LENGTH = 500
+# Python handles signals between slices.
+_SLICE_SECONDS = 0.05
 
 
 class Group:
-    def __init__(self, engine: Engine, roster: Roster, settings: Settings, link: str) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        comm: "Intracomm | None",
+        roster: Roster,
+        settings: Settings,
+        link: str,
+    ) -> None:
         self.engine = engine
+        self.comm = comm
         self.roster = roster
         self.settings = settings
         self.link = link
-
-    def finish(self, outcome: Any, name: str | None) -> Any:
-        """Turn what an engine call returned into its result, or raise."""
-        return self._redeem(outcome, name) if type(outcome) is Ticket else outcome
 
     @contextmanager
     def refusing(self, kind: Kind, name: str | None = None) -> Iterator[None]:
@@ -32,38 +41,69 @@ class Group:
         If it raises, the call is still announced, as refused. Otherwise the other ranks would
         hang, or pair their call with this rank's next one.
         """
-        _check_name(name)
+        usable_name = None
         try:
+            usable_name = _checked_name(name)
             yield
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"[:_REASON_LENGTH]
-            self.engine.refuse(kind, name, reason.encode(errors="backslashreplace").decode())
+            self.engine.refuse(kind, usable_name, reason.encode(errors="backslashreplace").decode())
             raise
 
-    def _redeem(self, ticket: Ticket, name: str | None) -> Any:
-        what = Call(*ticket.call).describe() + ("" if name is None else f" named {name!r}")
+    def finish(self, outcome: Any) -> Any:
+        """Turn what the engine returned for a blocking call into its result, or raise."""
+        if type(outcome) is not Ticket:
+            return outcome
         try:
-            stalls.wait(self.engine, ticket, what, self.roster, self.settings)
-        except StallError as error:
+            self.wait(outcome)
+        except BaseException:
+            self._let_go(outcome)
+            raise
+        return self.result(outcome)
+
+    def wait(self, ticket: Ticket) -> None:
+        while not self.engine.wait(ticket, _SLICE_SECONDS):
+            self.keep_deadline(ticket)
+
+    def keep_deadline(self, ticket: Ticket) -> None:
+        ticket.watch = ticket.watch or Watch(self.roster, self.settings)
+        try:
+            ticket.watch.check(self.engine, ticket)
+        except (RankLostError, StallError) as error:
             self.engine.abandon(str(error))
             raise
-        if ticket.status is Status.DONE:
-            return ticket.result()
+
+    def result(self, ticket: Ticket) -> Any:
+        """Of an operation that has ended."""
+        if (result := ticket.collect()) is not None:
+            return result
         if ticket.status is Status.MISMATCH:
             calls = [Call(*call) for call in ticket.calls_by_rank]
-            raise MismatchError(explain_mismatch(calls, name, self.roster))
+            raise MismatchError(explain_mismatch(calls, ticket.name, self.roster))
+        what = Call(*ticket.call).describe(self.roster, ticket.name)
         stopped = f"{self.roster.name_self()} cannot complete {what}"
         if ticket.status is Status.RANK_LOST:
             raise RankLostError(
-                f"{stopped}: {self.roster.name(ticket.lost_ranks)} exited or shut down. "
-                "Every rank must make the same number of collective calls and optimizer steps."
+                f"{stopped}: {self.roster.name(ticket.lost_ranks)} has exited or has been shut "
+                "down. If ranks have different numbers of batches, have each call join() or "
+                "optimizer.join() after its last."
             )
         raise RingReduceError(f"{stopped}, because communication has failed: {ticket.failure}")
 
+    def _let_go(self, ticket: Ticket) -> None:
+        """A call that was interrupted must not touch the caller's arrays after it has raised."""
+        try:
+            if not self.engine.detach(ticket):
+                self.wait(ticket)  # all ranks are in it, so it ends soon
+                ticket.collect()
+        except BaseException:
+            self.engine.abandon("a transfer was interrupted")
+            raise
 
-def _check_name(name: object) -> None:
-    # With no usable name there is nothing to announce a refusal under.
+
+def _checked_name(name: object) -> str | None:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a str or None, not {name!r}")
-    if name is not None:
-        name.encode()
+    if name is not None and len(name.encode()) > LONGEST_NAME:
+        raise ValueError(f"name is longer than the limit of {LONGEST_NAME} bytes. Shorten it.")
+    return name

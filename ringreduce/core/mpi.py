@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _MODULE = "mpi4py.MPI"
-_loaded_by_us = False
 
 
 def is_wanted() -> bool:
@@ -54,6 +53,32 @@ def start(before_finalize: Callable[[], None]) -> "Intracomm | None":
     return MPI.COMM_WORLD
 
 
+def own_communicator(
+    everyone: "Intracomm | None", chosen: "Intracomm | list[int] | None"
+) -> "Intracomm | None":
+    """A new communicator over the chosen ranks, so that our messages never meet the program's."""
+    if chosen is None:
+        return None if everyone is None else everyone.Dup()
+    if not isinstance(chosen, list):
+        if not chosen or chosen.Is_inter():
+            raise ValueError("comm must be an intracommunicator that has this process in it")
+        return chosen.Dup()
+    rank, size = (0, 1) if everyone is None else (everyone.rank, everyone.size)
+    if max(chosen) >= size or rank not in chosen:
+        raise ValueError(
+            f"comm is {chosen}, but must have this rank, {rank}, and only ranks below {size}. "
+            "Ranks that are left out do not call init()."
+        )
+    if everyone is None:
+        return None
+    whole = everyone.Get_group()
+    members = whole.Incl(chosen)
+    comm = everyone.Create_group(members)
+    whole.Free()
+    members.Free()
+    return comm
+
+
 def library_name() -> str:
     from mpi4py import MPI
 
@@ -73,22 +98,27 @@ def native_communicator(comm: "Intracomm") -> _native.MpiCommunicator:
 def abort_at_exit() -> None:
     """End the whole job when this process exits, rather than wait for the other ranks."""
     _native.abort_job_at_exit()
-    if _MODULE in sys.modules and not _loaded_by_us:
+    if is_ended_by_mpi4py():
         from mpi4py.run import set_abort_status
 
         # mpi4py would finalize, and so wait, before our native handler runs.
         set_abort_status(1)
 
 
+def is_ended_by_mpi4py() -> bool:
+    return _MODULE in sys.modules and sys.modules["mpi4py"].rc.finalize is not False
+
+
+def will_finalize() -> bool:
+    return _arrange_ending.cache_info().currsize > 0
+
+
 def _load() -> None:
-    global _loaded_by_us
     if _MODULE not in sys.modules:
         import mpi4py
 
         mpi4py.rc.initialize = mpi4py.rc.finalize = False
         import mpi4py.MPI
-
-        _loaded_by_us = True
 
 
 @functools.cache

@@ -7,41 +7,58 @@ from typing import Any
 
 import numpy as np
 
-from ringreduce._native import Kind
-from ringreduce.core.collectives import checked_root
+from ringreduce.core.calls import Kind
 from ringreduce.core.group import Group
-from ringreduce.core.world import world
+from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
+from ringreduce.core.submit import JOINABLE, place_of_root, submit
 
 
-def broadcast_object(obj: Any, root_rank: int = 0, *, name: str | None = None) -> Any:
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    *,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
     """Return `root_rank`'s object: itself there, and a copy elsewhere, where `obj` is ignored."""
-    return spread_object(world(), lambda: obj, root_rank, name, "broadcast_object")
+    return spread_object(group_of(process_set), lambda: obj, root_rank, "broadcast_object", name)
 
 
-def allgather_object(obj: Any, *, name: str | None = None) -> list[Any]:
+def allgather_object(
+    obj: Any, *, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Any]:
     """Return a list with a copy of each rank's object, in rank order."""
-    return gather_objects(world(), obj, name, "allgather_object")
+    return gather_objects(group_of(process_set), obj, "allgather_object", name)
 
 
 def spread_object(
-    group: Group, make: Callable[[], Any], root_rank: int, name: str | None, purpose: str
+    group: Group, make: Callable[[], Any], root_rank: int, purpose: str, name: str | None = None
 ) -> Any:
     """Only the root calls `make`; if that raises, so do the other ranks."""
     with group.refusing(Kind.ALLGATHER, name):
-        root = checked_root(group, root_rank)
-        is_root = group.roster.rank == root
+        is_root = group.roster.rank == place_of_root(group, root_rank)
         obj = make() if is_root else None
         pickled = _pickled(obj) if is_root else b""
     # An allgather, because the other ranks do not know the size.
-    received = _gather_bytes(group, pickled, name, f"{purpose} from root_rank={root}")
+    received = _gather_bytes(group, pickled, 0, name, f"{purpose} from root_rank={root_rank}")
     return obj if is_root else pickle.loads(received)
 
 
-def gather_objects(group: Group, obj: Any, name: str | None, purpose: str) -> list[Any]:
+def gather_objects(
+    group: Group, obj: Any, purpose: str, name: str | None = None, mode: int = 0
+) -> list[Any]:
     with group.refusing(Kind.ALLGATHER, name):
         pickled = _pickled(obj)
-    stream = io.BytesIO(_gather_bytes(group, pickled, name, purpose))
-    return [pickle.load(stream) for _ in range(group.roster.size)]
+    received = _gather_bytes(group, pickled, mode, name, purpose)
+    stream, objects = io.BytesIO(received), []
+    while stream.tell() < len(received):
+        objects.append(pickle.load(stream))
+    return objects
+
+
+def gather_from_active(group: Group, obj: Any, purpose: str) -> dict[int, Any]:
+    """The objects by rank, leaving out the ranks that have joined."""
+    return dict(gather_objects(group, (group.roster.rank, obj), purpose, mode=JOINABLE))
 
 
 def _pickled(obj: Any) -> bytes:
@@ -54,6 +71,8 @@ def _pickled(obj: Any) -> bytes:
         ) from error
 
 
-def _gather_bytes(group: Group, data: bytes, name: str | None, purpose: str) -> memoryview:
-    outcome = group.engine.allgather(np.frombuffer(data, np.uint8), name, False, purpose)
-    return memoryview(group.finish(outcome, name))
+def _gather_bytes(
+    group: Group, data: bytes, mode: int, name: str | None, purpose: str
+) -> memoryview:
+    array = np.frombuffer(data, np.uint8)
+    return memoryview(submit(group, Kind.ALLGATHER, array, mode, name, detail=purpose))

@@ -1,8 +1,9 @@
 """Who is in the job, where each rank runs, and how to name them in a message."""
 
+import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 
@@ -11,10 +12,15 @@ _HOSTS_NAMED = 8
 
 @dataclass(frozen=True)
 class Roster:
+    """Ranks count from 0 within the set of ranks described, and are named as the job knows them."""
+
     rank: int
+    job_ranks: Sequence[int]
     hostnames: Sequence[str]
-    # For each rank, the lowest rank on its host. Two hosts can have the same name.
+    # For each rank, the lowest of the job's ranks on its host. Two hosts can have the same name.
     leaders: Sequence[int]
+    # By the job's rank, the ids of the processes that this one can see.
+    pids: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -42,11 +48,26 @@ class Roster:
             leader for leader, ranks in Counter(self.leaders).items() if ranks > self.local_rank
         ]
 
+    def subset(self, members: Sequence[int]) -> "Roster":
+        """This rank must be among the members."""
+        return Roster(
+            members.index(self.rank),
+            [self.job_ranks[rank] for rank in members],
+            [self.hostnames[rank] for rank in members],
+            [self.leaders[rank] for rank in members],
+            self.pids,
+        )
+
+    def dead_ranks(self) -> list[int]:
+        """Only those on this host can be known."""
+        pids = enumerate(map(self.pids.get, self.job_ranks))
+        return [rank for rank, pid in pids if pid and not os.path.exists(f"/proc/{pid}")]
+
     def name(self, ranks: Iterable[int]) -> str:
         """For example, 'ranks 0-2, 5 on a and rank 3 on b'."""
         by_host: dict[str, list[int]] = {}
         for rank in sorted(ranks):
-            by_host.setdefault(self.hostnames[rank], []).append(rank)
+            by_host.setdefault(self.hostnames[rank], []).append(self.job_ranks[rank])
         parts = [f"{_ranges(members)} on {host}" for host, members in by_host.items()]
         if len(parts) > _HOSTS_NAMED:
             parts[_HOSTS_NAMED:] = [f"ranks on {len(parts) - _HOSTS_NAMED} more hosts"]

@@ -28,6 +28,10 @@ def _seconds(text: str) -> float:
     raise ValueError("a number of seconds, or 0 for none")
 
 
+def _timeline_path(text: str) -> str:
+    return "" if text == "DYNAMIC" else text  # Horovod's word for: only by start_timeline
+
+
 def _one_of(choices: Mapping[str, object]) -> Callable[[str], object]:
     def parse(text: str) -> object:
         if text.lower() not in choices:
@@ -48,6 +52,8 @@ class Settings:
     stall_warning: float = _setting(60.0, _seconds, "HOROVOD_STALL_CHECK_TIME_SECONDS")
     timeout: float = _setting(1800.0, _seconds, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS")
     log_level: int | None = _setting(None, _one_of(_LOG_LEVELS), "HOROVOD_LOG_LEVEL")
+    timeline: str = _setting("", _timeline_path, "HOROVOD_TIMELINE")
+    timeline_mark_cycles: bool = _setting(False, _one_of(_SWITCH), "HOROVOD_TIMELINE_MARK_CYCLES")
     shared_memory: bool = _setting(True, _one_of(_SWITCH))
     replica_check: str = _setting("warn", _one_of({m: m for m in ("warn", "raise", "off")}))
 

@@ -22,6 +22,11 @@ def shard(data: Any, *, shuffle: bool = False, epoch: int = 0, seed: int = 0) ->
     is_count = isinstance(data, numbers.Integral)
     if is_count:
         length = whole_number(data, "the number of samples")
+    elif isinstance(data, tuple) and data and all(getattr(part, "ndim", 0) for part in data):
+        raise TypeError(
+            "data is a tuple of arrays. Shard each on its own, with the same options, which keeps "
+            "them paired; or pass a list, if each array is one sample."
+        )
     elif hasattr(data, "__getitem__") and not isinstance(data, Mapping | str):
         length = len(data)
     else:

@@ -1,69 +1,103 @@
-"""Waits for a late operation: says who is holding it up, and keeps the deadline."""
+"""Watches a late operation: says who is holding it up, and keeps the deadline."""
 
 import time
 
 from ringreduce._native import Engine, Holdup, Ticket
-from ringreduce.core.errors import StallError
+from ringreduce.core.calls import Call
+from ringreduce.core.errors import RankLostError, StallError
 from ringreduce.core.notices import logger
 from ringreduce.core.roster import Roster
 from ringreduce.core.settings import Settings
 
-# Python handles signals between slices.
-_SLICE_SECONDS = 0.05
+_CHECK_SECONDS = 0.04
 _PROBE_SECONDS = 0.25
 # An idle rank answers every 0.1 s.
 _SILENCE_SECONDS = 0.4
+# Waiting ranks take turns to warn, so that the first can tell the others not to.
+_TURN_SECONDS = 0.5
+_TURNS = 4
 
 
-def wait(engine: Engine, ticket: Ticket, what: str, roster: Roster, settings: Settings) -> None:
-    """Return when the operation has ended, in success or not. Only time without progress counts."""
-    progressed_at = probed_at = time.monotonic()
-    transfer_steps = None
-    warned = False
-    while not engine.wait(ticket, _SLICE_SECONDS):
+class Watch:
+    """Only time without progress counts."""
+
+    def __init__(self, roster: Roster, settings: Settings) -> None:
+        self._roster = roster
+        self._settings = settings
+        self._checked_at = self._probed_at = self._progressed_at = time.monotonic()
+        self._progress = 0
+        self._reports_before: int | None = None
+        self._warned = False
+
+    def check(self, engine: Engine, ticket: Ticket) -> None:
+        """Call this often while the operation is pending. It raises if waiting is no use."""
         now = time.monotonic()
-        holdup = engine.holdup(ticket)
-        if holdup.matched and holdup.transfer_steps != transfer_steps:
-            transfer_steps, progressed_at = holdup.transfer_steps, now
-        waited = now - progressed_at
-        if 0 < settings.timeout <= waited:
+        if now - self._checked_at < _CHECK_SECONDS:
+            return
+        self._checked_at = now
+        if (progress := engine.progress(ticket)) != self._progress:
+            self._progress, self._progressed_at = progress, now
+            self._reports_before, self._warned = None, False
+        if self._reports_before is None:
+            self._reports_before = engine.holdup(ticket).stall_reports
+
+        waited = now - self._progressed_at
+        if 0 < self._settings.timeout <= waited:
             raise StallError(
-                f"{roster.name_self()} gave up on {what} after {settings.timeout:g} s: "
-                f"{_explain(holdup, roster)} RINGREDUCE_TIMEOUT sets this deadline."
+                f"{self._roster.name_self()} gave up after {self._settings.timeout:g} s in "
+                f"{self._explain(ticket, engine.holdup(ticket))} RINGREDUCE_TIMEOUT sets this "
+                "deadline."
             )
-        if not warned and 0 < settings.stall_warning <= waited:
-            warned = True
-            if _should_speak(holdup, roster):
-                logger.warning(
-                    "%s has waited %g s in %s: %s",
-                    roster.name_self(),
-                    settings.stall_warning,
-                    what,
-                    _explain(holdup, roster),
-                )
-        if now - max(probed_at, progressed_at) >= _PROBE_SECONDS:
-            engine.probe()
-            probed_at = now
+        if not self._warned and 0 < self._settings.stall_warning <= waited:
+            self._warn_in_turn(engine, ticket, waited)
+        if now - max(self._probed_at, self._progressed_at) >= _PROBE_SECONDS:
+            self._check_for_deaths(ticket)
+            engine.probe(False)
+            self._probed_at = now
+
+    def _check_for_deaths(self, ticket: Ticket) -> None:
+        """A launcher should end the job when a rank dies, but some do not always."""
+        if dead := self._roster.dead_ranks():
+            call = Call(*ticket.call).describe(self._roster, ticket.name)
+            raise RankLostError(
+                f"{self._roster.name_self()} cannot complete {call}: {self._roster.name(dead)} has "
+                "died. Look for its last output, or for the out-of-memory killer in `dmesg`."
+            )
+
+    def _warn_in_turn(self, engine: Engine, ticket: Ticket, waited: float) -> None:
+        holdup, rank = engine.holdup(ticket), self._roster.rank
+        turn = min(_TURNS, rank - sum(missing < rank for missing in holdup.missing_ranks))
+        if waited < self._settings.stall_warning + turn * _TURN_SECONDS:
+            return
+        self._warned = True
+        if holdup.stall_reports == self._reports_before:
+            engine.probe(True)
+            who = self._roster.name_self()
+            logger.warning("%s has waited %.0f s in %s", who, waited, self._explain(ticket, holdup))
+
+    def _explain(self, ticket: Ticket, holdup: Holdup) -> str:
+        call = Call(*ticket.call).describe(self._roster, ticket.name)
+        return f"{call}: {_cause(holdup, self._roster)}"
 
 
-def _is_silent(holdup: Holdup) -> bool:
-    return holdup.silent_rank >= 0 and holdup.silent_seconds >= _SILENCE_SECONDS
-
-
-def _should_speak(holdup: Holdup, roster: Roster) -> bool:
-    """Where all waiting ranks know the same, only the lowest speaks."""
-    return _is_silent(holdup) or set(range(roster.rank)) <= set(holdup.missing_ranks)
-
-
-def _explain(holdup: Holdup, roster: Roster) -> str:
-    if holdup.missing_ranks and not _is_silent(holdup):
-        return (
-            f"{roster.name(holdup.missing_ranks)} did not make this call. Every rank must make the "
-            "same collective calls; look for one under a condition, or for slow work on that rank."
+def _cause(holdup: Holdup, roster: Roster) -> str:
+    silent = holdup.silent_rank >= 0
+    if holdup.missing_ranks and not (silent and holdup.silent_seconds >= _SILENCE_SECONDS):
+        missing = f"{roster.name(holdup.missing_ranks)} did not make this call"
+        if not holdup.open_calls:
+            return (
+                f"{missing}. Look for slow work there, or for a collective that only some ranks "
+                "reach. If ranks have different numbers of batches, call join()."
+            )
+        instead = "".join(
+            f"; {roster.name([rank])} is in {Call(*call).describe(roster, name)}"
+            for rank, name, call in holdup.open_calls
         )
-    if holdup.silent_rank >= 0:
+        return f"{missing}{instead}. Every rank must make the same calls, with the same names."
+    if silent:
+        relay = ", or a rank that it is waiting for," if holdup.silent_rank_relays else ""
         return (
-            f"{roster.name([holdup.silent_rank])} does not answer. Check whether that process is "
-            "stopped or swapping, and whether its host can be reached."
+            f"{roster.name([holdup.silent_rank])}{relay} does not answer. Check whether that "
+            "process is stopped or swapping, and whether its host can be reached."
         )
     return "all ranks made the call, but no data moves. Check the network between the hosts."

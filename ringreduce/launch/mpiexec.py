@@ -11,13 +11,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ringreduce.core.launchers import HOW_TO_GET_MPI
+from ringreduce.core.launchers import HOW_TO_GET_MPI, PARENT_VARIABLE
 from ringreduce.launch.cores import usable_cores
 
 # mpiexec reads a lone ":" and some options even after the program's name, so the command goes
 # past it in a variable.
 _COMMAND_VARIABLE = "_RINGREDUCE_COMMAND"
-_RUN_COMMAND = ["/bin/sh", "-c", f'eval "exec ${_COMMAND_VARIABLE}"']
+_STARTUP = Path(__file__).with_name("startup")
 _LONGEST_COMMAND = 120_000  # Linux allows a variable 128 KiB
 
 
@@ -45,6 +45,7 @@ class Plan:
 def plan_job(ranks: int, command: Sequence[str], environ: Mapping[str, str]) -> Plan:
     """How to run `command` as `ranks` ranks on this host."""
     env = dict(environ)
+    env.pop(PARENT_VARIABLE, None)
     # As if the environment that ringrun came from were activated.
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
     _check_program(command[0], env["PATH"])
@@ -64,15 +65,17 @@ def plan_job(ranks: int, command: Sequence[str], environ: Mapping[str, str]) -> 
             f"the command is longer than {_LONGEST_COMMAND} bytes. Put its arguments in a file."
         )
     # Pinned to one core, a rank could not use its threads.
-    options = []
+    options, rank = [], ["/bin/sh", str(_STARTUP / "report_kill.sh")]
     if launcher.flavor is Flavor.OPEN_MPI:
         options = ["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]
+        rank = ["/bin/sh", "-c", f'eval "exec ${_COMMAND_VARIABLE}"']
         if ranks > cores:
             env.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
     else:
         env.setdefault("I_MPI_PIN", "0")
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), env.get("PYTHONPATH")]))
     env["PATH"] += os.pathsep + str(launcher.path.parent)  # for its helper programs
-    return Plan([str(launcher.path), *options, "-n", str(ranks), *_RUN_COMMAND], env)
+    return Plan([str(launcher.path), *options, "-n", str(ranks), *rank], env)
 
 
 def find_launcher(environ: Mapping[str, str]) -> Launcher | None:

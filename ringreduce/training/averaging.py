@@ -4,14 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ringreduce._native import Kind
-from ringreduce.core.arrays import Array
-from ringreduce.core.collectives import reduce
+from ringreduce.core.arrays import Array, working_dtype
+from ringreduce.core.calls import Kind
+from ringreduce.core.compression import Compression
 from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
-from ringreduce.core.objects import gather_objects
-from ringreduce.core.ops import ReduceOp, Sum
-from ringreduce.training.parameters import Parameters, working_dtype
+from ringreduce.core.objects import gather_from_active
+from ringreduce.core.ops import Sum
+from ringreduce.core.staging import Arithmetic
+from ringreduce.core.submit import GROUPED, IN_PLACE, submit
+from ringreduce.training.parameters import Parameters
 from ringreduce.training.window import Window, scaled
 
 
@@ -25,6 +27,10 @@ class Census:
     check_replicas: bool
 
 
+def census_detail(params: Parameters, global_step: int) -> str:
+    return f"optimizer at global step {global_step} with {params.summary()}"
+
+
 def take_census(
     group: Group, params: Parameters, window: Window, global_step: int, check_replicas: bool
 ) -> Census:
@@ -33,14 +39,13 @@ def take_census(
     present = [grad is not None for grad in window.grads] or [False] * len(params.keys)
     own = [active, weighted, window.samples or 0, window.passes > 1, check_replicas, *present]
     counts = np.array(own, np.int64)
-    detail = f"optimizer at global step {global_step} with {params.summary()}"
-    reduce(group, counts, Sum, None, False, True, detail)
+    submit(group, Kind.ALLREDUCE, counts, IN_PLACE, None, Sum, census_detail(params, global_step))
 
     active_ranks, weighted_ranks, samples, accumulating_ranks, checking_ranks = counts[:5].tolist()
     if 0 < weighted_ranks < active_ranks:
-        omitted = gather_objects(group, active and not weighted, None, "use of samples")
+        omitted = gather_from_active(group, active and not weighted, "use of samples")
         raise MismatchError(
-            f"{group.roster.name(np.flatnonzero(omitted).tolist())} called step() without samples "
+            f"{group.roster.name(filter(omitted.get, omitted))} called step() without samples "
             f"at global step {global_step}, and other ranks with. Pass it on every rank or on none."
         )
     return Census(
@@ -52,7 +57,7 @@ def take_census(
 
 
 def combine(
-    group: Group, params: Parameters, window: Window, census: Census, op: ReduceOp
+    group: Group, params: Parameters, window: Window, census: Census, how: Arithmetic
 ) -> list[Array | None]:
     """Collective. Returns new arrays, equal on all ranks; None where no rank has a gradient."""
     weight = 1.0
@@ -69,11 +74,12 @@ def combine(
             return np.zeros(param.shape, dtype)
         return grad.astype(dtype, copy=False) if weight == 1 else scaled(grad, weight)
 
+    plain = how.op if how.compression is Compression.none else how  # skips staging
     combined: list[Array | None] = [None] * len(params.keys)
     with np.errstate(all="ignore"):
         with group.refusing(Kind.ALLREDUCE):
             contributions = [contribution(index) for index in census.used]
-        results = reduce(group, contributions, op, None, True, False, "gradients")
+        results = submit(group, Kind.ALLREDUCE, contributions, GROUPED, None, plain, "gradients")
         for index, result in zip(census.used, results, strict=True):
             combined[index] = result.astype(params.arrays[index].dtype, copy=False)
     return combined

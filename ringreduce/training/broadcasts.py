@@ -2,30 +2,42 @@
 
 from typing import Any
 
-from ringreduce._native import Kind
-from ringreduce.core.collectives import spread
+from ringreduce.core.calls import Kind
+from ringreduce.core.group import Group
 from ringreduce.core.objects import spread_object
-from ringreduce.core.world import world
+from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
+from ringreduce.core.submit import GROUPED, IN_PLACE, submit
 from ringreduce.training.parameters import Arrays, Parameters
 
 
-def broadcast_parameters(params: Arrays, root_rank: int = 0) -> None:
+def broadcast_parameters(
+    params: Arrays, root_rank: int = 0, *, process_set: ProcessSet = global_process_set
+) -> None:
     """Overwrite each rank's `params`, a dict or a list of arrays, with those of `root_rank`."""
-    group = world()
+    spread_parameters(group_of(process_set), params, root_rank)
+
+
+def spread_parameters(group: Group, params: Arrays, root_rank: int) -> None:
     with group.refusing(Kind.BROADCAST):
         flat = Parameters(params)
-    spread(group, flat.arrays, root_rank, None, True, True, flat.summary())
+    submit(group, Kind.BROADCAST, flat.arrays, GROUPED | IN_PLACE, None, root_rank, flat.summary())
 
 
-def broadcast_optimizer_state(optimizer: Any, root_rank: int = 0) -> None:
+def has_state(thing: object) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def broadcast_optimizer_state(
+    optimizer: Any, root_rank: int = 0, *, process_set: ProcessSet = global_process_set
+) -> None:
     """Load `root_rank`'s optimizer state on every rank: the global step, options and buffers."""
-    group = world()
+    group = group_of(process_set)
     with group.refusing(Kind.ALLGATHER):
-        if not (hasattr(optimizer, "state_dict") and hasattr(optimizer, "load_state_dict")):
+        if not has_state(optimizer):
             raise TypeError(
                 f"{type(optimizer).__name__} has no state_dict and load_state_dict. Pass the "
                 "DistributedOptimizer, or an optimizer that has both."
             )
-    state = spread_object(group, optimizer.state_dict, root_rank, None, "optimizer state")
+    state = spread_object(group, optimizer.state_dict, root_rank, "optimizer state")
     # On the root too, so that all ranks drop their accumulated passes together.
     optimizer.load_state_dict(state)

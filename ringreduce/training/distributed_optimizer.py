@@ -5,12 +5,18 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from ringreduce._native import Kind
+from ringreduce.core.calls import Kind
 from ringreduce.core.checks import whole_number
+from ringreduce.core.compression import Compression, Compressor
 from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
+from ringreduce.core.objects import spread_object
 from ringreduce.core.ops import Average, ReduceOp, Sum
-from ringreduce.core.world import world
+from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
+from ringreduce.core.staging import Arithmetic
+from ringreduce.training import joining
+from ringreduce.training.averaging import census_detail
+from ringreduce.training.broadcasts import has_state, spread_parameters
 from ringreduce.training.optimizer import Optimizer
 from ringreduce.training.parameters import Arrays, Parameters
 from ringreduce.training.state import seal, unseal
@@ -28,32 +34,51 @@ class DistributedOptimizer:
 
     Args:
         op: `Average` or `Sum`, over ranks.
+        compression: how gradients travel.
         backward_passes_per_step: how many calls of `step` are summed into one update.
         skip_nonfinite: skip an update on all ranks if a gradient on any has a NaN or an infinity.
+        process_set: the ranks that train together.
     """
 
     # So that `opt.lr = 0.01`, which would do nothing, raises. Set it on `opt.optimizer`.
-    __slots__ = ("__weakref__", "_counter", "_optimizer", "_passes_per_step", "_policy", "_window")
+    __slots__ = (
+        "__weakref__",
+        "_calls",
+        "_counter",
+        "_optimizer",
+        "_passes_per_step",
+        "_policy",
+        "_process_set",
+        "_window",
+    )
 
     def __init__(
         self,
         optimizer: Any,
         *,
         op: ReduceOp = Average,
+        compression: Compressor = Compression.none,
         backward_passes_per_step: int = 1,
         skip_nonfinite: bool = False,
+        process_set: ProcessSet = global_process_set,
     ) -> None:
         _check_wrappable(optimizer)
+        if not isinstance(process_set, ProcessSet):
+            raise TypeError(f"process_set must be a ProcessSet, not {process_set!r}")
+        self._process_set = process_set
         self._optimizer = optimizer
         self._passes_per_step = whole_number(
             backward_passes_per_step, "backward_passes_per_step", minimum=1
         )
-        self._policy = UpdatePolicy(op, skip_nonfinite)
+        self._policy = UpdatePolicy(Arithmetic(op, compression), skip_nonfinite)
         self._window = Window()
+        self._calls = 0  # of step(), since the last update
         # Our own optimizers hold the step, for their schedules; two copies of it could disagree.
         self._counter = (
             optimizer if isinstance(optimizer, Optimizer) else SimpleNamespace(global_step=0)
         )
+        params = Parameters(optimizer.params)
+        joining.register(self, f"{params.summary()} {[array.shape for array in params.arrays]}")
 
     @property
     def optimizer(self) -> Any:
@@ -77,8 +102,10 @@ class DistributedOptimizer:
         gradient. `samples` is the size of the batch that `grads` is the mean over. With it, uneven
         batches give the gradient that one process would get on all of them joined.
         """
-        group = world()
-        if self._window.passes + 1 < self._passes_per_step:
+        group = group_of(self._process_set)
+        if self._calls + 1 < self._passes_per_step:
+            # Even if it is refused, or this rank's updates would come one call after the others'.
+            self._calls += 1
             self._window = self._add_pass(Parameters(self._optimizer.params), grads, samples, True)
             return False
         with group.refusing(Kind.ALLREDUCE):
@@ -89,41 +116,93 @@ class DistributedOptimizer:
 
     def flush(self) -> bool:
         """Apply the passes accumulated so far, if any rank has some. Every rank must call this."""
-        group = world()
+        group = group_of(self._process_set)
         with group.refusing(Kind.ALLREDUCE):
             params = Parameters(self._optimizer.params)
             self._window.check_parameters(params)
             learning_rate = self._learning_rate()
         return self._update(group, params, self._window, learning_rate)
 
+    def join(self, *stateful: Any) -> int:
+        """Call this on every rank after its last batch. Returns the last rank to do so.
+
+        Until then this rank serves the others' updates, adding its accumulated passes to the next.
+        Then the parameters, the optimizer's state, the global step and each of `stateful` are
+        copied from that last rank. Those may be other DistributedOptimizers, dicts or lists of
+        arrays, or objects with `state_dict` and `load_state_dict`.
+        """
+        group = group_of(self._process_set)
+        for thing in stateful:
+            if not (has_state(thing) or isinstance(thing, Mapping | list | tuple)):
+                raise TypeError(
+                    f"join cannot copy {type(thing).__name__} objects. Pass a dict or a list of "
+                    "arrays, or an object with state_dict and load_state_dict."
+                )
+        next_update = census_detail(Parameters(self._optimizer.params), self.global_step)
+        # Other ranks may be between updates, so accumulated passes wait for their next one.
+        last = joining.wait_for_all(group, recall_for=next_update if self._window.passes else "")
+        while last is None:
+            self.flush()
+            last = joining.wait_for_all(group)
+
+        joining.equalize_steps(self._process_set, last)
+        for thing in (self, *stateful):
+            if isinstance(thing, DistributedOptimizer):
+                thing._copy_from(group, last)
+            elif has_state(thing):
+                _copy_state(group, thing, last)
+            else:
+                spread_parameters(group, thing, last)
+        self.flush()  # passes after which no rank made an update
+        return last
+
     def state_dict(self) -> dict[str, Any]:
         """The step counts and the wrapped optimizer's state, the same on every rank.
 
         Accumulated passes belong to one rank and are left out: `flush` first to keep them.
         """
-        save = getattr(self._optimizer, "state_dict", lambda: None)
-        return seal(_KIND, self.global_step, skipped_steps=self.skipped_steps, optimizer=save())
+        state = seal(_KIND, self.global_step, skipped_steps=self.skipped_steps, optimizer=None)
+        if has_state(self._optimizer):
+            state["optimizer"] = self._optimizer.state_dict()
+        elif (lr := self._learning_rate()) is not None:
+            state["lr"] = lr
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore, on this rank, what `state_dict` returned. Accumulated passes are dropped."""
         global_step, skipped, wrapped = unseal(state, _KIND, "skipped_steps", "optimizer")
         skipped = whole_number(skipped, "skipped_steps")
-        if (wrapped is not None) != hasattr(self._optimizer, "load_state_dict"):
+        if (wrapped is not None) != has_state(self._optimizer):
             raise ValueError(
                 f"the state was not saved around a {type(self._optimizer).__name__}, or that class "
                 "has only one of state_dict and load_state_dict"
             )
         if wrapped is not None:
             self._optimizer.load_state_dict(wrapped)
+        elif "lr" in state and self._learning_rate() not in (None, state["lr"]):
+            self._optimizer.lr = state["lr"]
+        self._set_counts(global_step, skipped)
+        self._window, self._calls = Window(), 0
+
+    def _counts(self) -> tuple[int, int]:
+        return self.global_step, self.skipped_steps
+
+    def _set_counts(self, global_step: int, skipped_steps: int) -> None:
         self._counter.global_step = global_step
-        self._policy.restart(skipped)
-        self._window = Window()
+        self._policy.restart(skipped_steps)
+
+    def _copy_from(self, group: Group, source: int) -> None:
+        """Unlike loading, this keeps the passes that are accumulating."""
+        spread_parameters(group, self._optimizer.params, source)
+        accumulating = self._window, self._calls
+        _copy_state(group, self, source)
+        self._window, self._calls = accumulating
 
     def _add_pass(
         self, params: Parameters, grads: Arrays, samples: int | None, kept: bool
     ) -> Window:
         if samples is not None:
-            if self._policy.op is Sum:
+            if self._policy.how.op is Sum:
                 raise ValueError("samples weights an average. Leave it out, or use op=Average.")
             samples = whole_number(samples, "samples")
         return self._window.plus(params, params.match(grads), samples, kept=kept)
@@ -137,18 +216,22 @@ class DistributedOptimizer:
     def _update(
         self, group: Group, params: Parameters, window: Window, learning_rate: float | None
     ) -> bool:
-        step, before = self.global_step, self._window
-        self._window = Window()
+        step, before = self.global_step, (self._window, self._calls)
+        self._window, self._calls = Window(), 0
         try:
             grads = self._policy.gradients(group, params, window, step, learning_rate)
         except MismatchError:
-            self._window = before  # as on a rank that refused its arguments
+            self._window, self._calls = before  # as on a rank that refused its arguments
             raise
         if grads is None:
             return False
         self._optimizer.step(params.pack(grads))
         self._counter.global_step = step + 1
         return True
+
+
+def _copy_state(group: Group, thing: Any, source: int) -> None:
+    thing.load_state_dict(spread_object(group, thing.state_dict, source, "state"))
 
 
 def _check_wrappable(optimizer: Any) -> None:
@@ -167,4 +250,3 @@ def _check_wrappable(optimizer: Any) -> None:
             f"the optimizer needs `params` and `step(grads)`, which {type(optimizer).__name__} "
             "does not have. Try ringreduce.optim.SGD(params, lr=0.1)."
         )
-    Parameters(optimizer.params)

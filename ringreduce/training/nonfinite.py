@@ -6,7 +6,8 @@ import numpy as np
 
 from ringreduce.core.arrays import Array
 from ringreduce.core.group import Group
-from ringreduce.core.objects import gather_objects
+from ringreduce.core.objects import gather_from_active
+from ringreduce.training.findings import Finding
 
 
 def explain_nonfinite(
@@ -14,17 +15,17 @@ def explain_nonfinite(
     keys: Sequence[object],
     combined: Sequence[Array | None],
     own: Sequence[Array | None],
-) -> str | None:
+) -> Finding | None:
     """Say what is wrong, or return None. `combined` is the same on all ranks, so they agree."""
     bad = [index for index, grad in enumerate(combined) if not _is_finite(grad)]
     if not bad:
         return None
     first = bad[0]
-    at_fault = gather_objects(group, bool(own) and not _is_finite(own[first]), None, "overflow")
-    ranks = np.flatnonzero(at_fault).tolist()
+    at_fault = gather_from_active(group, bool(own) and not _is_finite(own[first]), "overflow")
+    ranks = list(filter(at_fault.get, at_fault))
     cause = f"is not finite for {group.roster.name(ranks)}" if ranks else "overflowed when combined"
     others = f" ({len(bad) - 1} more parameters are affected)" if len(bad) > 1 else ""
-    return f"the gradient of parameter {keys[first]!r} {cause}{others}"
+    return Finding(f"the gradient of parameter {keys[first]!r} {cause}{others}", min(at_fault))
 
 
 def _is_finite(grad: Array | None) -> bool:

@@ -5,9 +5,9 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
-from ringreduce.core.arrays import Array
+from ringreduce.core.arrays import Array, working_dtype
 from ringreduce.core.checks import non_negative
-from ringreduce.training.parameters import Arrays, Parameters, working_dtype
+from ringreduce.training.parameters import Arrays, Parameters
 from ringreduce.training.state import seal, unseal
 
 LearningRate: TypeAlias = float | Callable[[int], float]

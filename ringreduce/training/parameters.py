@@ -6,18 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ringreduce.core.arrays import Array
+from ringreduce.core.arrays import Array, is_float, refuse_masked
 
 Arrays: TypeAlias = Mapping[Any, Any] | Sequence[Any]
-
-
-def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "fc" or dtype.name == "bfloat16"
-
-
-def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The type to compute in: 16 bits are too few for sums and squares."""
-    return np.dtype(np.float32) if dtype.itemsize == 2 else dtype
 
 
 class Parameters:
@@ -80,7 +71,10 @@ class Parameters:
 def _matched(key: object, param: Array, entry: Any) -> Array | None:
     if entry is None:
         return None
-    grad: Array = entry if type(entry) is type(param) else np.asarray(entry)
+    grad: Array = entry
+    if type(entry) is not type(param):
+        refuse_masked(entry, f"the gradient of parameter {key!r}")
+        grad = np.asarray(entry)
     if grad.shape != param.shape:
         raise ValueError(
             f"the gradient of parameter {key!r} has shape {grad.shape}, but the parameter has "

@@ -4,8 +4,10 @@ from ringreduce.core.arrays import Array
 from ringreduce.core.errors import MismatchError, RingReduceError
 from ringreduce.core.group import Group
 from ringreduce.core.notices import logger
-from ringreduce.core.ops import Average, ReduceOp, Sum, checked_op
+from ringreduce.core.ops import Average, Sum
+from ringreduce.core.staging import Arithmetic
 from ringreduce.training.averaging import combine, take_census
+from ringreduce.training.findings import Finding
 from ringreduce.training.nonfinite import explain_nonfinite
 from ringreduce.training.parameters import Parameters
 from ringreduce.training.replicas import explain_drift
@@ -16,10 +18,10 @@ _MOST_SKIPS_IN_A_ROW = 100
 
 
 class UpdatePolicy:
-    def __init__(self, op: ReduceOp, skip_nonfinite: bool) -> None:
-        self.op = checked_op(op)
-        if self.op not in (Average, Sum):
-            raise ValueError(f"gradients are combined by Average or Sum, not by {self.op.name}")
+    def __init__(self, how: Arithmetic, skip_nonfinite: bool) -> None:
+        self.how = how.checked()
+        if self.how.op not in (Average, Sum):
+            raise ValueError(f"gradients are combined by Average or Sum, not by {self.how.op.name}")
         self._skip_nonfinite = skip_nonfinite
         self._drift_reported = False
         self.restart(skipped_steps=0)
@@ -45,7 +47,7 @@ class UpdatePolicy:
             return None
         if census.check_replicas:
             self._check_replicas(group, params, global_step, learning_rate)
-        combined = combine(group, params, window, census, self.op)
+        combined = combine(group, params, window, census, self.how)
         if self._skip_nonfinite and (
             fault := explain_nonfinite(group, params.keys, combined, window.grads)
         ):
@@ -63,22 +65,22 @@ class UpdatePolicy:
         self, group: Group, params: Parameters, global_step: int, learning_rate: float | None
     ) -> None:
         if drift := explain_drift(group, params, learning_rate):
-            message = f"The replicas are not equal at global step {global_step}. {drift}"
+            message = f"The replicas are not equal at global step {global_step}. {drift.text}"
             if group.settings.replica_check == "raise":
                 raise MismatchError(message)
             self._drift_reported = True
-            if group.roster.rank == 0:
+            if group.roster.rank == drift.reporter:
                 logger.warning("%s", message)
         self._checked_at = global_step
 
-    def _skip(self, group: Group, global_step: int, fault: str) -> None:
+    def _skip(self, group: Group, global_step: int, fault: Finding) -> None:
         self.skipped_steps += 1
         self._skips_in_a_row += 1
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
             raise RingReduceError(
                 f"{self._skips_in_a_row} updates in a row were skipped at global step "
-                f"{global_step}; in the last, {fault}. Lower the learning rate or the loss scale, "
-                "and check the data for NaN."
+                f"{global_step}; in the last, {fault.text}. Lower the learning rate or the loss "
+                "scale, and check the data for NaN."
             )
-        if group.roster.rank == 0:
-            logger.warning("skipped an update at global step %d: %s", global_step, fault)
+        if group.roster.rank == fault.reporter:
+            logger.warning("skipped an update at global step %d: %s", global_step, fault.text)

@@ -5,8 +5,8 @@ from itertools import zip_longest
 
 import numpy as np
 
-from ringreduce.core.arrays import Array
-from ringreduce.training.parameters import Parameters, working_dtype
+from ringreduce.core.arrays import Array, working_dtype
+from ringreduce.training.parameters import Parameters
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 // Whole engines, with ranks as threads, over shared memory and over the MPI link.
 #include "engine/engine.h"
 
+#include <unistd.h>
+
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include "check.h"
 #include "fake_mpi.h"
@@ -17,19 +20,22 @@ namespace {
 struct Rank {
   int rank, size;
   Engine& engine;
+  bool left_running = false;
+  std::vector<size_t> next_splits = {};
 
   template <class T>
   OperationPtr submit(const Request& request, std::optional<std::string_view> name,
                       std::vector<T>& data, DType dtype) {
     auto operation = std::make_shared<Operation>(request, name);
     const auto length = static_cast<intptr_t>(data.size());
+    operation->splits = std::exchange(next_splits, {});
     operation->add_tensor(data.data(), data.data(), dtype, &length, 1);
-    engine.submit(operation);
+    engine.submit(operation, left_running);
     return operation;
   }
 
   OperationPtr sum(std::vector<int64_t>& data, std::optional<std::string_view> name = {}) {
-    return submit({Kind::kAllreduce}, name, data, DType::kInt64);
+    return submit({Kind::kAllreduce, Op::kSum, 0, "", false, true}, name, data, DType::kInt64);
   }
 
   Status wait(const OperationPtr& operation) {
@@ -39,7 +45,7 @@ struct Rank {
 
   Status run(Kind kind) {
     const auto operation = std::make_shared<Operation>(Request{kind}, std::nullopt);
-    engine.submit(operation);
+    engine.submit(operation, left_running);
     return wait(operation);
   }
 
@@ -59,17 +65,20 @@ struct Rank {
   }
 };
 
+enum LinkUnderTest { kShared, kSharedAndReadable, kMpi };
+
 void on_ranks(std::initializer_list<int> sizes, const std::function<void(Rank)>& body) {
   for (const int size : sizes) {
-    for (const bool shared : {true, false}) {
+    for (const auto link : {kShared, kSharedAndReadable, kMpi}) {
+      const std::vector<pid_t> pids(link == kSharedAndReadable ? size : 0, getpid());
       FakeNetwork network(size);
       const auto memory = map_shared_memory(-1, size);
       std::vector<std::thread> threads;
       for (int rank = 0; rank < size; ++rank) {
         threads.emplace_back([&, rank] {
-          Engine engine(shared ? shared_memory_transport(memory, rank, size)
-                               : mpi_transport(network.communicator(rank), rank, size),
-                        true);
+          Engine engine(link != kMpi ? shared_memory_transport(memory, rank, size, pids)
+                                     : mpi_transport(network.communicator(rank), rank, size),
+                        {true});
           body({rank, size, engine});
           CHECK((Rank{rank, size, engine}.run(Kind::kLeave)) == Status::kDone);
         });
@@ -114,13 +123,83 @@ TEST(engine_gathers_uneven_rows) {
       auto data = self.input(rows(self.rank));
       const auto operation = self.submit({Kind::kAllgather}, {}, data, DType::kInt64);
       CHECK(self.wait(operation) == Status::kDone);
-      const auto* result = reinterpret_cast<int64_t*>(operation->gathered[0].data.get());
+      const auto* result = reinterpret_cast<int64_t*>(operation->rows[0].result.get());
       for (int rank = 0; rank < self.size; ++rank) {
         const auto expected = Rank::input_of(rank, rows(rank));
         CHECK(std::equal(expected.begin(), expected.end(), result));
         result += expected.size();
       }
     }
+  });
+}
+
+TEST(engine_scatters) {
+  on_ranks({1, 2, 3, 5}, [](Rank self) {
+    for (const size_t count : kCounts) {
+      auto data = self.input(count);
+      const auto operation = self.submit({Kind::kReducescatter}, {}, data, DType::kInt64);
+      CHECK(self.wait(operation) == Status::kDone);
+      const Range share = segment_of(count, self.rank, self.size);
+      const auto* result = reinterpret_cast<int64_t*>(operation->rows[0].result.get());
+      for (size_t i = 0; i < share.count; ++i) {
+        CHECK(result[i] == static_cast<int64_t>(share.first + i + 1) * ((1 << self.size) - 1));
+      }
+    }
+  });
+}
+
+TEST(engine_sends_all_to_all) {
+  on_ranks({1, 2, 3, 6}, [](Rank self) {
+    for (size_t turn = 0; turn < std::size(kCounts); ++turn) {
+      const auto rows = [&](int from, int to) {
+        return kCounts[(turn + 3 * from + turn * to) % std::size(kCounts)] / 2;
+      };
+      std::vector<int64_t> data;
+      for (int to = 0; to < self.size; ++to) {
+        self.next_splits.push_back(rows(self.rank, to));
+        const auto block = Rank::input_of(self.rank + 6 * to, rows(self.rank, to));
+        data.insert(data.end(), block.begin(), block.end());
+      }
+      const auto operation = self.submit({Kind::kAlltoall}, {}, data, DType::kInt64);
+      CHECK(self.wait(operation) == Status::kDone);
+      const auto* result = reinterpret_cast<int64_t*>(operation->rows[0].result.get());
+      for (int from = 0; from < self.size; ++from) {
+        const auto expected = Rank::input_of(from + 6 * self.rank, rows(from, self.rank));
+        CHECK(std::equal(expected.begin(), expected.end(), result));
+        result += expected.size();
+      }
+    }
+  });
+}
+
+TEST(engine_serves_others_after_joining) {
+  on_ranks({1, 2, 4}, [](Rank self) {
+    for (const size_t count : {3, 70'000}) {
+      for (int batch = 0; batch < self.rank; ++batch) {
+        std::vector<int64_t> ones(count, 1);
+        CHECK(self.wait(self.sum(ones)) == Status::kDone && ones.back() == self.size - 1 - batch);
+      }
+      const auto join = std::make_shared<Operation>(Request{Kind::kJoin}, std::nullopt);
+      self.engine.submit(join, true);
+      auto data = self.input(count);
+      const auto held_back = self.sum(data);
+      CHECK(self.wait(join) == Status::kDone && join->last_to_join == self.size - 1);
+      CHECK(self.wait(held_back) == Status::kDone && self.is_sum(data));
+    }
+  });
+}
+
+TEST(engine_lets_go_of_detached_memory) {
+  on_ranks({2}, [](Rank self) {
+    auto data = self.input(5000);
+    OperationPtr early;
+    if (self.rank == 0) {
+      early = self.sum(data, "x");
+      CHECK(!self.engine.wait(*early, 1ms) && self.engine.detach(*early));
+      data = std::vector<int64_t>();
+    }
+    self.run(Kind::kBarrier);
+    CHECK(self.wait(early ? early : self.sum(data, "x")) == Status::kDone && self.is_sum(data));
   });
 }
 
@@ -139,9 +218,9 @@ TEST(engine_matches_names_in_any_order_with_the_same_bits) {
     std::iota(order.begin(), order.end(), 0);
     std::shuffle(order.begin(), order.end(), random);
     std::vector<OperationPtr> operations;
+    self.left_running = true;
     for (const size_t i : order) {
       operations.push_back(self.submit(average, std::to_string(i), together[i], DType::kFloat32));
-      self.engine.kick();
       std::this_thread::sleep_for(random() % 200 * 1us);
     }
     for (const auto& operation : operations) CHECK(self.wait(operation) == Status::kDone);
@@ -175,7 +254,7 @@ TEST(engine_survives_mismatches_and_refusals) {
     for (int turn = 0; turn < 3; ++turn) {
       if (self.rank == 1) {
         const Request refused{Kind::kAllreduce, Op::kSum, 0, "no", true};
-        self.engine.submit(std::make_shared<Operation>(refused, "x"));
+        self.engine.submit(std::make_shared<Operation>(refused, "x"), true);
       } else {
         CHECK(self.wait(self.sum(data, "x")) == Status::kMismatch);
       }

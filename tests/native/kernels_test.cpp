@@ -81,6 +81,23 @@ TEST(kernels_convert_every_half_float_alike) {
   }
 }
 
+TEST(kernels_convert_like_the_scalar_ones) {
+  constexpr size_t kCount = 100'003;
+  std::mt19937_64 random(4);
+  for (const DType half : {DType::kFloat16, DType::kBFloat16}) {
+    for (const auto& [from, to] : {std::pair{half, DType::kFloat32}, {DType::kFloat32, half}}) {
+      const Bytes input = random_elements(random, from, kCount);
+      Bytes expected;
+      for (const InstructionSet* set : available_instruction_sets()) {
+        Bytes output(kCount * info(to).bytes);
+        set->convert(from, input.data(), to, output.data(), kCount);
+        if (expected.empty()) expected = output;
+        CHECK(output == expected);
+      }
+    }
+  }
+}
+
 TEST(kernels_copy_any_length) {
   std::mt19937_64 random(3);
   for (const InstructionSet* set : available_instruction_sets()) {

@@ -78,7 +78,24 @@ def test_different_row_shapes():
 
 def test_conversion_for_an_average_hides_no_difference():
     own = np.ones(3, np.int32 if ODD_ONE else np.float64)
-    assert_mismatch(lambda: rr.allreduce(own), "Mismatched", "float64", "int32")
+    assert_mismatch(lambda: rr.allreduce(own), "data types", "float64", "int32")
+
+
+def test_different_scales_and_compression():
+    own, scale = np.ones(3), 2 if ODD_ONE else 3
+    call = lambda: rr.allreduce_(own, prescale_factor=scale)  # noqa: E731
+    assert_mismatch(call, "prescale", "prescale 3.0", "prescale 2.0")
+    compression = rr.Compression.fp16 if ODD_ONE else rr.Compression.none
+    call = lambda: rr.allreduce_(own, compression=compression)  # noqa: E731
+    assert_mismatch(call, "data types", "float64", "float16")
+    assert (own == 1).all()
+
+
+@pytest.mark.parametrize("name", [7, "x" * 4097])
+def test_a_bad_name_on_one_rank_takes_its_number(name):
+    with pytest.raises((TypeError, ValueError) if ODD_ONE else rr.MismatchError, match="name"):
+        rr.allreduce(1, name=name if ODD_ONE else None)
+    assert_job_still_works()
 
 
 @pytest.mark.parametrize("name", [None, "g"])

@@ -1,11 +1,12 @@
 """Random calls, checked against NumPy."""
 
+import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
 
 import ringreduce as rr
 
-from support import DTYPES, RANK, SIZE, assert_reduced, for_all, inputs, ops_for
+from support import DTYPES, HALVES, RANK, SIZE, assert_reduced, for_all, inputs, ops_for
 
 LAYOUTS = ["c", "fortran", "reversed", "strided"]
 SHAPES = st.lists(st.integers(0, 6), max_size=4).map(tuple) | st.tuples(
@@ -47,6 +48,22 @@ def test_grouped_allreduce():
             assert result is tensor if in_place else np.array_equal(tensor, values[RANK])
 
     for_all(st.one_of(calls(op, in_place) for op in OPS for in_place in (0, 1)), check, 120)
+
+
+def test_inexact_sums_are_within_the_rounding_bound():
+    def check(example):
+        dtype, op, shape, seed = example
+        rng = np.random.default_rng(seed)
+        values = rng.normal(size=(SIZE, *shape)) * 10.0 ** rng.integers(-2, 3, (SIZE, *shape))
+        everyone = values.astype(dtype)
+        exact = everyone.astype(np.longdouble) / (SIZE if op is rr.Average else 1)
+        limits = ml_dtypes.finfo(dtype)
+        bound = SIZE * (float(limits.eps) * abs(exact).sum(0) + float(limits.smallest_subnormal))
+        result = rr.allreduce(np.asarray(everyone[RANK]), op=op).astype(np.float64)
+        assert (abs(result - exact.sum(0)) <= bound).all()
+
+    dtypes = st.sampled_from([*HALVES, np.float32, np.float64])
+    for_all(st.tuples(dtypes, st.sampled_from(OPS[:2]), SHAPES, st.integers(0, 99)), check, 40)
 
 
 def test_broadcast():

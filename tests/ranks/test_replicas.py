@@ -1,6 +1,7 @@
 """Keeping ranks' models and optimizers equal, and noticing when they are not."""
 
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -85,6 +86,24 @@ def test_a_bad_gradient_on_one_rank_loses_nothing():
         optimizer.step([[5.0, 5.0] if RANK == 1 else 5.0])
     assert optimizer.step([2.0])
     assert (optimizer.global_step, w) == (1, -3)
+
+
+@several_ranks
+def test_a_refused_pass_keeps_its_place_in_the_update():
+    w, optimizer = one_weight(op=rr.Sum, backward_passes_per_step=2)
+    if RANK == 1:
+        with pytest.raises(ValueError, match="has shape"):
+            optimizer.step([[5.0, 5.0]])
+    else:
+        optimizer.step([1.0])
+    assert optimizer.step([10.0])
+    assert w == 1 - 11 * SIZE
+
+
+def test_the_lr_of_an_optimizer_with_no_state_is_broadcast():
+    own = types.SimpleNamespace(params=[], step=print, lr=RANK + 0.5)
+    rr.broadcast_optimizer_state(rr.DistributedOptimizer(own))
+    assert own.lr == 0.5
 
 
 @several_ranks

@@ -1,0 +1,40 @@
+"""Following asynchronous calls to their end."""
+
+from typing import Any, TypeAlias
+
+from ringreduce._native import Status, Ticket
+
+Handle: TypeAlias = Ticket
+
+
+def poll(handle: Handle) -> bool:
+    """Has the operation ended, so that `synchronize` will not wait? The deadline holds here too."""
+    _check(handle)
+    if handle.status is Status.PENDING:
+        handle.group.engine.poll()
+    if handle.status is not Status.PENDING:
+        return True
+    handle.group.keep_deadline(handle)
+    return False
+
+
+def synchronize(handle: Handle) -> Any:
+    """Wait for the operation, and return or raise what its blocking form would."""
+    if type(handle) is not Ticket:
+        _check(handle)
+    result = handle.collect()
+    if result is None:
+        handle.group.wait(handle)
+        result = handle.group.result(handle)
+    if handle.deliver is None:
+        return result
+    delivered = handle.deliver(result)
+    handle.deliver = lambda _: delivered  # a second call must not write in place again
+    return delivered
+
+
+def _check(handle: object) -> None:
+    if not isinstance(handle, Ticket):
+        raise TypeError(
+            f"handle must be what an asynchronous call returned, not {type(handle).__name__}"
+        )

@@ -1,0 +1,152 @@
+"""The public calls that begin, reshape and end the job."""
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, cast
+
+from ringreduce import _native
+from ringreduce.core import children, exits, mpi, notices
+from ringreduce.core.calls import Kind
+from ringreduce.core.connect import Connector, deadline
+from ringreduce.core.job import Job
+from ringreduce.core.launchers import was_launched
+from ringreduce.core.objects import gather_objects
+from ringreduce.core.process_sets import (
+    ProcessSet,
+    checked_ranks,
+    global_process_set,
+    is_communicator,
+)
+from ringreduce.core.settings import Settings, read_settings
+from ringreduce.core.submit import signal
+from ringreduce.core.world import is_initialized, world
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_job: Job | None = None
+_comm_given: Any = None
+
+
+def init(
+    comm: "Intracomm | Iterable[int] | None" = None,
+    process_sets: Iterable[ProcessSet] | str | None = None,
+) -> None:
+    """Join the job. Every rank calls this before anything else; calling it again is harmless.
+
+    Without a launcher the job has one rank, and needs no MPI.
+
+    Args:
+        comm: an mpi4py communicator, or a list of ranks of MPI's world, to make the job of.
+        process_sets: sets to register, the same on every rank. More can be added at any time.
+    """
+    global _comm_given
+    if comm is not None and not is_communicator(comm):
+        comm = checked_ranks(comm, "comm")
+    sets = _checked_sets(process_sets)
+    if not is_initialized():
+        _start(comm, read_settings(os.environ))
+        _comm_given = comm
+    elif comm is not None and comm != _comm_given and _job is not None:
+        raise ValueError(
+            "ringreduce is running on other ranks. Call shutdown() before changing comm."
+        )
+    for process_set in sets if _job is not None else ():
+        if process_set.process_set_id is None:
+            add_process_set(process_set)
+
+
+def shutdown() -> None:
+    """Leave the job; collectives that need this rank then raise RankLostError. Runs at exit."""
+    global _job
+    job, _job = _job, None
+    if job is not None:
+        job.close()
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """Register a set of ranks and return it. Every rank of the job calls this, member or not."""
+    job = _current_job()
+    with job.world.refusing(Kind.ALLGATHER):
+        added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
+    job.add(added)
+    return added
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Undo `add_process_set`, on every rank. False for the global set or an unregistered one."""
+    return _current_job().remove(process_set)
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Record all operations in a Chrome trace, which rank 0 writes. Every rank calls this."""
+    _current_job().recording.start(file_path, mark_cycles)
+
+
+def stop_timeline() -> None:
+    """End the recording, if there is one. Every rank calls this."""
+    _current_job().recording.stop()
+
+
+def _current_job() -> Job:
+    if _job is None:
+        signal(world(), Kind.BARRIER)  # raises, for want of init() or because this is a child
+    return cast(Job, _job)
+
+
+def _checked_sets(process_sets: Any) -> list[ProcessSet]:
+    if process_sets is None or process_sets == "dynamic":  # in Horovod, that allows adding later
+        return []
+    sets = list(process_sets) if isinstance(process_sets, Iterable) else [None]
+    if not all(isinstance(each, ProcessSet) for each in sets):
+        raise TypeError(f"process_sets must be a list of ProcessSet, not {process_sets!r}")
+    return cast(list[ProcessSet], sets)
+
+
+def _start(comm: Any, settings: Settings) -> None:
+    global _job
+    notices.configure(settings.log_level)
+    if inherited := children.inherited_group(settings):
+        global_process_set._group = inherited
+        return
+    exits.watch_exit(shutdown, _abandon)
+    with deadline("init()", settings):
+        everyone = mpi.start(before_finalize=shutdown) if mpi.is_wanted() else None
+        _job = job = Job(Connector(mpi.own_communicator(everyone, comm), settings))
+    roster = job.world.roster
+    if was_launched():
+        children.tell_future_children(roster)
+    if everyone is not None and everyone.size > 1:
+        exits.end_with_launcher()
+        if roster.size == everyone.size:
+            exits.unlink_mpich_memory()
+    notices.logger.info(
+        "%s is in a job of %d; link: %s; kernels: %s",
+        roster.name_self(),
+        roster.size,
+        job.world.link,
+        _native.instruction_set(),
+    )
+    # Rank 0's variables decide, since a launcher may not pass them to every host.
+    wanted = (settings.timeline, settings.timeline_mark_cycles)
+    path, mark_cycles = gather_objects(job.world, wanted, "init")[0]
+    if path:
+        job.recording.start(path, mark_cycles)
+
+
+def _abandon() -> str:
+    if _job is None:
+        return f"process {os.getpid()}"
+    for group in _job.groups():
+        group.engine.abandon("the program has failed")
+    return _job.world.roster.name_self()
+
+
+def _after_fork() -> None:
+    global _job
+    job, _job = _job, None
+    for group in job.groups() if job else ():
+        children.disconnect(group)
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,78 @@
+"""Links the ranks of one host through a file in /dev/shm."""
+
+import os
+import tempfile
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ringreduce import _native
+from ringreduce.core.notices import logger
+from ringreduce.core.roster import Roster
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_DIRECTORY = "/dev/shm"
+
+
+def over_shared_memory(
+    comm: "Intracomm", roster: Roster, options: _native.EngineOptions
+) -> _native.Engine | None:
+    """Map one file on all ranks. If any cannot, say so once and return None on all."""
+    size = _native.shared_memory_bytes(roster.size)
+    pids = _readable_pids(comm)
+    engine = path = problem = None
+    with ExitStack() as cleanup:
+        if roster.rank == 0:
+            try:
+                path = _reserve(size, cleanup)
+            except OSError as error:
+                problem = error.strerror
+        path = comm.bcast(path)
+        if path:
+            try:
+                fd = os.open(path, os.O_RDWR)
+                cleanup.callback(os.close, fd)
+                engine = _native.Engine.over_shared_memory(
+                    fd, roster.rank, roster.size, pids, options
+                )
+            except (OSError, RuntimeError) as error:
+                problem = str(error)
+        problems = {rank: text for rank, text in enumerate(comm.allgather(problem)) if text}
+    if not problems:
+        return engine
+    if roster.rank == 0:
+        logger.warning(
+            "%s could not get %.1f MiB of shared memory in %s (%s), so data goes through MPI, "
+            "which is slower. In Docker, raise --shm-size.",
+            roster.name(problems),
+            size / 2**20,
+            _DIRECTORY,
+            next(iter(problems.values())),
+        )
+    return None
+
+
+def _readable_pids(comm: "Intracomm") -> list[int]:
+    """Every rank's process id, or none unless all may read each other's memory."""
+    # A random token, since in another container the id may be some other process's.
+    token = np.frombuffer(os.urandom(16), np.uint8)
+    everyone = comm.allgather((os.getpid(), token.ctypes.data, token.tobytes()))
+    readable = all(_native.read_process(pid, at, len(text)) == text for pid, at, text in everyone)
+    return [pid for pid, _, _ in everyone] if all(comm.allgather(readable)) else []
+
+
+def _reserve(size: int, cleanup: ExitStack) -> str:
+    fd, path = tempfile.mkstemp(prefix="ringreduce-", dir=_DIRECTORY)  # owner only
+    cleanup.callback(_remove, path)
+    cleanup.callback(os.close, fd)
+    # A page that was not reserved is a SIGBUS when the file system turns out to be full.
+    os.posix_fallocate(fd, 0, size)
+    return path
+
+
+def _remove(path: str) -> None:
+    with suppress(FileNotFoundError):  # systemd clears /dev/shm when its user logs out
+        os.unlink(path)

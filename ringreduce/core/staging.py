@@ -1,0 +1,142 @@
+"""Makes plain arrays for the engine out of a call's tensors, and results out of what it returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ringreduce import _native
+from ringreduce.core.arrays import Array, converted, like, native_order, view_of, working_dtype
+from ringreduce.core.checks import finite
+from ringreduce.core.compression import Compression, Compressor, checked_compressor
+from ringreduce.core.ops import Average, ReduceOp, checked_op
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """A reduction: prescale, compress, combine by `op`, decompress, postscale."""
+
+    op: ReduceOp
+    compression: Compressor = Compression.none
+    prescale: float = 1.0
+    postscale: float = 1.0
+
+    def checked(self) -> "Arithmetic":
+        return Arithmetic(
+            checked_op(self.op),
+            checked_compressor(self.compression),
+            finite(self.prescale, "prescale_factor"),
+            finite(self.postscale, "postscale_factor"),
+        )
+
+    @property
+    def scales(self) -> bool:
+        return self.prescale != 1 or self.postscale != 1
+
+    def result_dtype(self, dtype: np.dtype[Any], what: str, in_place: bool) -> np.dtype[Any]:
+        if dtype.kind in "iu" and (self.op is Average or self.scales):
+            if in_place:
+                raise TypeError(
+                    f"{what} has dtype {dtype}, which cannot hold an average or a scaled result. "
+                    "Pass op=ringreduce.Sum with no scale, or use the form without the underscore, "
+                    "which returns float64."
+                )
+            return np.dtype(np.float64)
+        if not _native.can_reduce(dtype, self.op):
+            usable = " and ".join(op.name for op in ReduceOp if _native.can_reduce(dtype, op))
+            raise TypeError(
+                f"{what} has dtype {dtype}, which takes only the ops {usable}, not {self.op.name}. "
+                "Pass one of those, or convert it with astype."
+            )
+        if dtype.kind == "b" and self.scales:
+            raise TypeError(f"{what} has dtype bool, which cannot be scaled. Convert it first.")
+        return dtype
+
+
+class _Part:
+    """One tensor. It is copied only if it has to be."""
+
+    def __init__(
+        self, tensor: Any, what: str, in_place: bool, arithmetic: Arithmetic | None
+    ) -> None:
+        self.tensor = tensor
+        self.view = view_of(tensor, what, in_place)
+        self.own_dtype = self._result_dtype = native_order(self.view.dtype)
+        self._arithmetic = arithmetic
+        if arithmetic is None:
+            self.array = converted(self.view, self.own_dtype)
+            return
+        dtype = self._result_dtype = arithmetic.result_dtype(self.own_dtype, what, in_place)
+        array = converted(self.view, working_dtype(dtype) if arithmetic.scales else dtype)
+        compressed, self._context = arithmetic.compression.compress(
+            _scaled(array, arithmetic.prescale)
+        )
+        sent = view_of(compressed, f"{what}, once compressed,", in_place)
+        self.array = converted(sent, native_order(sent.dtype))
+        if not _native.can_reduce(self.array.dtype, arithmetic.op):
+            raise TypeError(f"{what} was compressed to {sent.dtype}, which this op does not take")
+
+    def restored(self, result: Array) -> Array:
+        if self._arithmetic is None:
+            return result
+        result = self._arithmetic.compression.decompress(result, self._context)
+        return converted(_scaled(result, self._arithmetic.postscale), self._result_dtype)
+
+
+def _scaled(array: Array, factor: float) -> Array:
+    if factor == 1:
+        return array
+    with np.errstate(all="ignore"):
+        return np.asarray(array * factor)
+
+
+class Staged:
+    """The tensors of one call."""
+
+    def __init__(
+        self, tensors: Any, *, grouped: bool, in_place: bool, arithmetic: Arithmetic | None = None
+    ) -> None:
+        if grouped and not isinstance(tensors, Sequence):
+            raise TypeError(f"tensors must be a list of arrays, not {type(tensors).__name__}")
+        self._grouped = grouped
+        self._in_place = in_place
+        self._parts = [
+            _Part(tensor, f"tensor {index}" if grouped else "the tensor", in_place, arithmetic)
+            for index, tensor in enumerate(tensors if grouped else [tensors])
+        ]
+        self.arrays = [part.array for part in self._parts]
+        if in_place:
+            self._copy_overlapping()
+
+        # What staging would hide from the comparison between ranks.
+        changed: dict[str, list[int]] = {}
+        for index, part in enumerate(self._parts):
+            if part.array.dtype != part.own_dtype:
+                changed.setdefault(part.own_dtype.name, []).append(index)
+        self.details = [
+            f"converted from {dtype}"
+            + ("" if len(indices) == len(self._parts) else f": tensors {indices}")
+            for dtype, indices in changed.items()
+        ]
+        if arithmetic and arithmetic.scales:
+            self.details.append(f"prescale {arithmetic.prescale}, postscale {arithmetic.postscale}")
+
+    def _copy_overlapping(self) -> None:
+        """Otherwise the ring would read what it has already written for another tensor."""
+        end = 0
+        for start, index in sorted((a.ctypes.data, i) for i, a in enumerate(self.arrays)):
+            if start < end:
+                self.arrays[index] = self.arrays[index].copy()
+            else:
+                end = start + self.arrays[index].nbytes
+
+    def deliver(self, arrays: list[Array]) -> Any:
+        """Give the results back in the form that the tensors came in."""
+        results = [part.restored(array) for part, array in zip(self._parts, arrays, strict=True)]
+        delivered = []
+        for part, result in zip(self._parts, results, strict=True):
+            if self._in_place and result is not part.view:
+                part.view[...] = result
+            delivered.append(part.tensor if self._in_place else like(part.tensor, result))
+        return delivered if self._grouped else delivered[0]

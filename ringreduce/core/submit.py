@@ -1,0 +1,84 @@
+"""The one path by which collectives on arrays reach the engine.
+
+The engine takes plain arrays and answers None to anything else. Only then are the arguments
+examined, and converted or refused.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ringreduce._native import Ticket
+from ringreduce.core.calls import REDUCTIONS, Kind
+from ringreduce.core.checks import whole_number
+from ringreduce.core.group import Group
+from ringreduce.core.staging import Arithmetic, Staged
+
+# A call's mode, as in csrc/python/bound_engine.h.
+GROUPED = 1
+IN_PLACE = 2
+ASYNC = 4
+JOINABLE = 8  # it goes ahead without ranks that have joined, as an allreduce always does
+
+
+def submit(
+    group: Group,
+    kind: Kind,
+    tensors: Any,
+    mode: int,
+    name: str | None = None,
+    argument: Any = None,
+    detail: str = "",
+) -> Any:
+    """Return the result, or a Ticket if the mode is ASYNC.
+
+    `argument` is a reduction's op or Arithmetic, or a broadcast's root among the job's ranks.
+    `detail` is any further condition that the ranks must agree on.
+    """
+    if kind is not Kind.BROADCAST or group.roster.job_ranks[-1] == group.roster.size - 1:
+        outcome = group.engine.submit(kind, tensors, mode, name, argument, detail, group)
+        if outcome is not None:
+            return outcome if mode & ASYNC else group.finish(outcome)
+
+    with group.refusing(kind, name):
+        arithmetic = None
+        if kind in REDUCTIONS:
+            arithmetic = argument if isinstance(argument, Arithmetic) else Arithmetic(argument)
+            arithmetic = arithmetic.checked()
+            argument = arithmetic.op
+        elif kind is Kind.BROADCAST:
+            argument = place_of_root(group, argument)
+        staged = Staged(
+            tensors,
+            grouped=bool(mode & GROUPED),
+            in_place=bool(mode & IN_PLACE),
+            arithmetic=arithmetic,
+        )
+        if kind is Kind.REDUCESCATTER and any(array.ndim == 0 for array in staged.arrays):
+            raise ValueError("reducescatter divides the first dimension, and a scalar has none")
+    detail = "; ".join(filter(None, [detail, *staged.details]))
+    outcome = group.engine.submit(
+        kind, staged.arrays, mode | GROUPED, name, argument, detail, group
+    )
+    return delivered(group, outcome, mode, staged.deliver)
+
+
+def delivered(group: Group, outcome: Any, mode: int, deliver: Callable[[Any], Any]) -> Any:
+    """Pass the engine's result through `deliver`: now or, if ASYNC, in `synchronize`."""
+    if not mode & ASYNC:
+        return deliver(group.finish(outcome))
+    ticket: Ticket = outcome
+    ticket.deliver = deliver
+    return ticket
+
+
+def signal(group: Group, kind: Kind, mode: int = 0, detail: str = "") -> Any:
+    """A collective with no data."""
+    return submit(group, kind, (), mode | GROUPED, detail=detail)
+
+
+def place_of_root(group: Group, root_rank: object) -> int:
+    root, ranks = whole_number(root_rank, "root_rank"), group.roster.job_ranks
+    if root not in ranks:
+        valid = f"0 to {ranks[-1]}" if ranks[-1] == len(ranks) - 1 else list(ranks)
+        raise ValueError(f"invalid root rank {root}: the ranks are {valid}")
+    return ranks.index(root)

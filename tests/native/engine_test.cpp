@@ -21,14 +21,13 @@ struct Rank {
   int rank, size;
   Engine& engine;
   bool left_running = false;
-  std::vector<size_t> next_splits = {};
 
   template <class T>
   OperationPtr submit(const Request& request, std::optional<std::string_view> name,
-                      std::vector<T>& data, DType dtype) {
+                      std::vector<T>& data, DType dtype, std::vector<size_t> splits = {}) {
     auto operation = std::make_shared<Operation>(request, name);
     const auto length = static_cast<intptr_t>(data.size());
-    operation->splits = std::exchange(next_splits, {});
+    operation->splits = std::move(splits);
     operation->add_tensor(data.data(), data.data(), dtype, &length, 1);
     engine.submit(operation, left_running);
     return operation;
@@ -155,12 +154,13 @@ TEST(engine_sends_all_to_all) {
         return kCounts[(turn + 3 * from + turn * to) % std::size(kCounts)] / 2;
       };
       std::vector<int64_t> data;
+      std::vector<size_t> splits;
       for (int to = 0; to < self.size; ++to) {
-        self.next_splits.push_back(rows(self.rank, to));
+        splits.push_back(rows(self.rank, to));
         const auto block = Rank::input_of(self.rank + 6 * to, rows(self.rank, to));
         data.insert(data.end(), block.begin(), block.end());
       }
-      const auto operation = self.submit({Kind::kAlltoall}, {}, data, DType::kInt64);
+      const auto operation = self.submit({Kind::kAlltoall}, {}, data, DType::kInt64, splits);
       CHECK(self.wait(operation) == Status::kDone);
       const auto* result = reinterpret_cast<int64_t*>(operation->rows[0].result.get());
       for (int from = 0; from < self.size; ++from) {

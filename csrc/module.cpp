@@ -144,13 +144,7 @@ void bind_engine(nb::module_& module) {
           nb::arg(), nb::arg().none(), nb::arg())
       .def("wait", [](BoundEngine& self, Ticket& ticket,
                       double seconds) { return self.wait(*ticket.operation, seconds); })
-      .def("detach",
-           [](BoundEngine& self, Ticket& ticket) {
-             if (!self.engine().detach(*ticket.operation)) return false;
-             ticket.arrays = {};
-             ticket.free_name();
-             return true;
-           })
+      .def("let_go", &BoundEngine::let_go)
       .def("poll", &BoundEngine::poll)
       .def("free_finished_names", &BoundEngine::free_finished_names)
       .def("progress", [](BoundEngine& self,
@@ -213,6 +207,7 @@ NB_MODULE(_native, module) {
   bind_timeline(module);
   bind_engine(module);
   bind_process(module);
+  module.attr("BAD_NAME") = kBadName;
   module.attr("LONGEST_NAME") = kLongestName;
   module.def("convert_floats", &convert_floats);
   module.def("shared_memory_bytes", &shared_memory_bytes);

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobs import LINKS, MPIS, environment, ringrun, run
+from jobs import LINKS, MPIS, environment, ringrun, run, run_program
 
 SCRIPT = """
 import multiprocessing, os, subprocess, sys
@@ -49,3 +49,15 @@ def test_children_know_their_rank_and_disturb_nothing(mpi, link, tmp_path):
     command = [*ringrun(2), "python", tmp_path / "train.py"]
     result = run(command, environment(mpi, **LINKS[link]), timeout=120).succeeded()
     assert "ringreduce" not in result.stderr
+
+
+def test_a_child_started_before_init_does_not_become_the_rank():
+    source = """
+        import multiprocessing
+        child = multiprocessing.get_context("spawn").Process(target=rr.init)
+        child.start()
+        child.join()
+        rr.init()
+        assert child.exitcode == 1 and rr.allreduce(1, op=rr.Sum) == 2
+    """
+    assert "Call init() in the rank first" in run_program(source).succeeded().stderr

@@ -100,6 +100,16 @@ def test_other_threads_do_not_keep_a_failed_job_alive():
     assert f"rank 1 on {HOST} failed, and its other threads" in run_program(source).failed().stderr
 
 
+def test_a_child_does_not_keep_a_failed_job_alive():
+    source = """
+        import multiprocessing
+        rr.init()
+        multiprocessing.Process(target=time.sleep, args=[600]).start()
+        assert rr.rank() == 0
+    """
+    assert f"rank 1 on {HOST} failed with status 1" in run_program(source).failed().stderr
+
+
 @pytest.mark.parametrize("mpi", MPIS)
 def test_a_killed_rank_is_named(mpi, folder):
     source = f"import signal\nrr.init()\n{RECORD_PID}\nrr.barrier()\n"
@@ -154,16 +164,17 @@ def test_no_rank_outlives_its_launcher(mpi, blow, folder):
         assert launcher.wait(60) != 0
 
 
-def test_an_interrupted_call_leaves_the_array_alone_and_keeps_its_place():
-    source = """
+@pytest.mark.parametrize("seconds", [0.04, 0.5])
+def test_an_interrupted_call_leaves_the_array_alone_and_keeps_its_place(seconds):
+    source = f"""
         import signal
         from mpi4py import MPI
         rr.init()
         array = np.ones(100_000)
         if rr.rank() == 0:
             signal.signal(signal.SIGALRM, signal.default_int_handler)
-            signal.setitimer(signal.ITIMER_REAL, 0.5)
             try:
+                signal.setitimer(signal.ITIMER_REAL, {seconds})
                 rr.allreduce_(array, op=rr.Sum)
             except KeyboardInterrupt:
                 array[:] = 100
@@ -174,6 +185,30 @@ def test_an_interrupted_call_leaves_the_array_alone_and_keeps_its_place():
         assert (array == [100, 2][rr.rank()]).all()
     """
     run_program(source).succeeded()
+
+
+@pytest.mark.parametrize(
+    ("slip", "name"),
+    [("rr.allreduce(1, name=7)", None), ("rr.allreduce_async(1, name='g')", "g")],
+)
+def test_a_bad_name_on_one_rank_never_shifts_later_calls(slip, name):
+    source = f"""
+        rr.init()
+        first = rr.allreduce_async(1, name="g")
+        try:
+            rr.rank() and {slip}
+        except (TypeError, ValueError):
+            pass
+        rr.synchronize(first)
+        for step in range(3):
+            try:
+                print(rr.allreduce(step, name={name!r}))
+            except rr.MismatchError:
+                pass
+    """
+    result = run_program(source).failed()
+    assert result.stdout == ""
+    assert f"rank 1 on {HOST}: allreduce was refused there with a bad name" in result.stderr
 
 
 def warnings_in(result):

@@ -9,6 +9,7 @@ namespace {
 
 // After this long, Python takes over the wait, to handle signals and keep the deadline.
 constexpr double kFirstWaitSeconds = 0.05;
+constexpr double kLastWaitSeconds = 3;
 
 class WithoutGil {
  public:
@@ -76,7 +77,9 @@ nb::object BoundEngine::submit(const Request& request, std::vector<size_t> split
     if (!attached.attach(*operation, arrays, mode & kGrouped, mode & kInPlace)) return nb::none();
     admit(operation);
   } catch (const nb::builtin_exception& error) {
-    refuse(request.kind, name_text, std::string("ValueError: ") + error.what());
+    const bool taken = operation->named && ledger_->names.count(operation->key) > 0;
+    refuse(request.kind, name_text,
+           std::string(taken ? kBadName : "") + "ValueError: " + error.what());
     throw;
   } catch (const std::exception&) {
     refuse(request.kind, name_text, "MemoryError: no room for the result");
@@ -86,8 +89,15 @@ nb::object BoundEngine::submit(const Request& request, std::vector<size_t> split
   Ticket ticket(operation, ledger_);
   ticket.arrays = std::move(attached);
   engine_->submit(operation, mode & kAsync);
-  if (!(mode & kAsync) && wait(*operation, kFirstWaitSeconds)) {
-    if (nb::object result = ticket.collect(); !result.is_none()) return result;
+  if (!(mode & kAsync)) {
+    if (wait(*operation, kFirstWaitSeconds)) {
+      if (nb::object result = ticket.collect(); !result.is_none()) return result;
+    } else if (PyErr_CheckSignals() < 0) {
+      // Left to Python, the handler would raise before the caller has the ticket to let go of.
+      nb::python_error raised;
+      let_go(ticket);
+      throw raised;
+    }
   }
   ticket.group = nb::borrow(group);
   return nb::cast(std::move(ticket));
@@ -108,6 +118,19 @@ void BoundEngine::admit(const OperationPtr& operation) {
                            "that one's handle first, or use another name.")
                               .c_str());
   }
+}
+
+void BoundEngine::let_go(Ticket& ticket) {
+  Operation& operation = *ticket.operation;
+  // If data is moving then all ranks are in the call, and it ends soon unless one has frozen.
+  while (!engine_->detach(operation)) {
+    const uint64_t before = engine_->progress(operation);
+    if (!wait(operation, kLastWaitSeconds) && engine_->progress(operation) == before) {
+      engine_->abandon("a transfer was interrupted");
+    }
+  }
+  ticket.arrays = {};
+  ticket.free_name();
 }
 
 void BoundEngine::sweep_orphans() {

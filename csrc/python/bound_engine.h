@@ -11,6 +11,8 @@ namespace ringreduce {
 
 constexpr size_t kLongestName = 4096;  // in UTF-8 bytes
 constexpr size_t kMostInFlight = 250'000;
+// Starts the reason of a refusal for which it cannot be known what call the others meant.
+constexpr const char* kBadName = "a bad name, ";
 
 // How a call is made. ringreduce/core/submit.py has the same flags.
 enum Mode : int { kGrouped = 1, kInPlace = 2, kAsync = 4, kJoinable = 8 };
@@ -59,6 +61,8 @@ class BoundEngine {
   void refuse(Kind kind, std::optional<std::string_view> name, std::string_view reason);
 
   bool wait(const Operation& operation, double seconds);
+  // For a blocking call that is interrupted: on return, its arrays are no longer touched.
+  void let_go(Ticket& ticket);
   void poll();
   void free_finished_names();
   Engine& engine() { return *engine_; }

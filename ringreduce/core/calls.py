@@ -106,8 +106,9 @@ def _diagnose(variants: list[Call], tensor_index: int | None) -> tuple[str, str]
     if differ("detail"):
         if all("global step" in call.detail for call in variants):
             return "Mismatched optimizers", (
-                "Every rank must be at the same global step, with the same parameters. After "
-                "loading a checkpoint on one rank, call broadcast_optimizer_state."
+                "Every rank must step the same optimizer, at the same global step, with the same "
+                "parameters. After loading a checkpoint on one rank, call "
+                "broadcast_optimizer_state."
             )
         for marker, diagnosis in _DETAILS.items():
             if len({marker in c.detail and c.detail.partition(marker)[2] for c in variants}) > 1:

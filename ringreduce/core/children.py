@@ -6,12 +6,13 @@ would corrupt the job. So they can ask about their parent's rank, and every coll
 
 import json
 import os
+import sys
 from typing import Any, NoReturn, cast
 
 from ringreduce._native import Engine
 from ringreduce.core.errors import RingReduceError
 from ringreduce.core.group import Group
-from ringreduce.core.launchers import PARENT_VARIABLE
+from ringreduce.core.launchers import PARENT_VARIABLE, was_launched
 from ringreduce.core.roster import Roster
 from ringreduce.core.settings import Settings
 
@@ -42,6 +43,16 @@ def tell_future_children(roster: Roster) -> None:
 def inherited_group(settings: Settings) -> Group | None:
     """In a process that a rank has started, a group with that rank's roster and no engine."""
     if PARENT_VARIABLE not in os.environ:
+        multiprocessing = sys.modules.get("multiprocessing")
+        if (
+            multiprocessing
+            and was_launched()
+            and multiprocessing.current_process().name != "MainProcess"
+        ):
+            raise RingReduceError(
+                f"process {os.getpid()} is a child that a rank started before it called init(), "
+                "so it would take that rank's place. Call init() in the rank first."
+            )
         return None
     pid, rank, hostname, leaders = json.loads(os.environ[PARENT_VARIABLE])
     if pid == os.getpid():

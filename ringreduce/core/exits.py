@@ -18,6 +18,9 @@ from ringreduce.core.launchers import launcher_pid, was_launched
 
 _SECONDS_FOR_THE_LOST_RANK = 0.75
 _SECONDS_FOR_OTHER_THREADS = 2
+_SECONDS_FOR_EXIT_HANDLERS = 60
+
+_watchdogs: list[_native.Watchdog] = []
 
 
 @functools.cache
@@ -43,7 +46,7 @@ def watch_exit(leave: Callable[[], None], abandon: Callable[[], str]) -> None:
         who = abandon()
         if mpi.is_ended_by_mpi4py():  # so our exit handler will not get to say it
             print(f"ringreduce: {who} failed; ending the job", file=sys.stderr, flush=True)
-        _do_not_wait_for_threads(who)
+        _do_not_linger(who)
 
     sys.excepthook = on_uncaught
     atexit.register(leave)
@@ -70,9 +73,19 @@ def _mapped_files(prefix: str) -> list[str]:
     return re.findall(rf"/dev/shm/{prefix}\S+$", mapped, re.MULTILINE)
 
 
-def _do_not_wait_for_threads(who: str) -> None:
-    """Python joins the other threads before it exits, and the job would wait with it."""
+def _do_not_linger(who: str) -> None:
+    """Python waits for other threads and for children before it exits, and the job would too."""
+
+    def limit(seconds: float, what: str) -> None:
+        text = f"ringreduce: {who} failed, and its {what} have not ended; ending the job"
+        _watchdogs[:] = [_native.Watchdog(0, "", seconds, text)]
+
+    def after_the_threads() -> None:
+        limit(_SECONDS_FOR_EXIT_HANDLERS, "exit handlers")
+        if multiprocessing := sys.modules.get("multiprocessing"):
+            for child in multiprocessing.active_children():
+                child.terminate()
+
     if was_launched():
-        text = f"ringreduce: {who} failed, and its other threads have not ended; ending the job"
-        watchdog = _native.Watchdog(0, "", _SECONDS_FOR_OTHER_THREADS, text)
-        atexit.register(watchdog.cancel)  # runs first, so exit handlers can take their time
+        limit(_SECONDS_FOR_OTHER_THREADS, "other threads")
+        atexit.register(after_the_threads)  # the last to be registered runs first

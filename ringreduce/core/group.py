@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ringreduce._native import LONGEST_NAME, Engine, Status, Ticket
+from ringreduce._native import BAD_NAME, LONGEST_NAME, Engine, Status, Ticket
 from ringreduce.core.calls import Call, Kind, explain_mismatch
 from ringreduce.core.errors import MismatchError, RankLostError, RingReduceError, StallError
 from ringreduce.core.roster import Roster
@@ -41,12 +41,12 @@ class Group:
         If it raises, the call is still announced, as refused. Otherwise the other ranks would
         hang, or pair their call with this rank's next one.
         """
-        usable_name = None
+        usable_name, prefix = None, BAD_NAME
         try:
-            usable_name = _checked_name(name)
+            usable_name, prefix = _checked_name(name), ""
             yield
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}"[:_REASON_LENGTH]
+            reason = f"{prefix}{type(error).__name__}: {error}"[:_REASON_LENGTH]
             self.engine.refuse(kind, usable_name, reason.encode(errors="backslashreplace").decode())
             raise
 
@@ -57,7 +57,7 @@ class Group:
         try:
             self.wait(outcome)
         except BaseException:
-            self._let_go(outcome)
+            self.engine.let_go(outcome)
             raise
         return self.result(outcome)
 
@@ -79,7 +79,12 @@ class Group:
             return result
         if ticket.status is Status.MISMATCH:
             calls = [Call(*call) for call in ticket.calls_by_rank]
-            raise MismatchError(explain_mismatch(calls, ticket.name, self.roster))
+            message = explain_mismatch(calls, ticket.name, self.roster)
+            if any(call.refused and call.detail.startswith(BAD_NAME) for call in calls):
+                # Carrying on could pair each later call with the wrong one, unnoticed.
+                message += " The job cannot go on, since that may not have been meant as this call."
+                self.engine.abandon(message)
+            raise MismatchError(message)
         what = Call(*ticket.call).describe(self.roster, ticket.name)
         stopped = f"{self.roster.name_self()} cannot complete {what}"
         if ticket.status is Status.RANK_LOST:
@@ -89,16 +94,6 @@ class Group:
                 "optimizer.join() after its last."
             )
         raise RingReduceError(f"{stopped}, because communication has failed: {ticket.failure}")
-
-    def _let_go(self, ticket: Ticket) -> None:
-        """A call that was interrupted must not touch the caller's arrays after it has raised."""
-        try:
-            if not self.engine.detach(ticket):
-                self.wait(ticket)  # all ranks are in it, so it ends soon
-                ticket.collect()
-        except BaseException:
-            self.engine.abandon("a transfer was interrupted")
-            raise
 
 
 def _checked_name(name: object) -> str | None:

@@ -3,7 +3,7 @@
 import time
 
 from ringreduce._native import Engine, Holdup, Ticket
-from ringreduce.core.calls import Call
+from ringreduce.core.calls import Call, Kind
 from ringreduce.core.errors import RankLostError, StallError
 from ringreduce.core.notices import logger
 from ringreduce.core.roster import Roster
@@ -77,13 +77,15 @@ class Watch:
 
     def _explain(self, ticket: Ticket, holdup: Holdup) -> str:
         call = Call(*ticket.call).describe(self._roster, ticket.name)
-        return f"{call}: {_cause(holdup, self._roster)}"
+        return f"{call}: {_cause(holdup, self._roster, ticket.call[0] == Kind.JOIN)}"
 
 
-def _cause(holdup: Holdup, roster: Roster) -> str:
+def _cause(holdup: Holdup, roster: Roster, joining: bool) -> str:
     silent = holdup.silent_rank >= 0
     if holdup.missing_ranks and not (silent and holdup.silent_seconds >= _SILENCE_SECONDS):
         missing = f"{roster.name(holdup.missing_ranks)} did not make this call"
+        if joining and not holdup.open_calls:
+            return f"{missing}, nor any other. Look for slow work there, or for a missing join()."
         if not holdup.open_calls:
             return (
                 f"{missing}. Look for slow work there, or for a collective that only some ranks "

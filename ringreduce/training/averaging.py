@@ -27,26 +27,26 @@ class Census:
     check_replicas: bool
 
 
-def census_detail(params: Parameters, global_step: int) -> str:
-    return f"optimizer at global step {global_step} with {params.summary()}"
+def census_detail(number: int, params: Parameters, global_step: int) -> str:
+    return f"optimizer {number} at global step {global_step} with {params.summary()}"
 
 
 def take_census(
-    group: Group, params: Parameters, window: Window, global_step: int, check_replicas: bool
+    group: Group, params: Parameters, window: Window, detail: str, check_replicas: bool
 ) -> Census:
-    """Collective. Raises MismatchError unless all ranks are at the same step."""
+    """Collective. Raises MismatchError unless all ranks give the same `census_detail`."""
     active, weighted = window.passes > 0, window.samples is not None
     present = [grad is not None for grad in window.grads] or [False] * len(params.keys)
     own = [active, weighted, window.samples or 0, window.passes > 1, check_replicas, *present]
     counts = np.array(own, np.int64)
-    submit(group, Kind.ALLREDUCE, counts, IN_PLACE, None, Sum, census_detail(params, global_step))
+    submit(group, Kind.ALLREDUCE, counts, IN_PLACE, None, Sum, detail)
 
     active_ranks, weighted_ranks, samples, accumulating_ranks, checking_ranks = counts[:5].tolist()
     if 0 < weighted_ranks < active_ranks:
         omitted = gather_from_active(group, active and not weighted, "use of samples")
         raise MismatchError(
             f"{group.roster.name(filter(omitted.get, omitted))} called step() without samples "
-            f"at global step {global_step}, and other ranks with. Pass it on every rank or on none."
+            f"({detail}), and other ranks with. Pass it on every rank or on none."
         )
     return Census(
         samples=samples if weighted_ranks else None,

@@ -45,6 +45,7 @@ class DistributedOptimizer:
         "__weakref__",
         "_calls",
         "_counter",
+        "_number",
         "_optimizer",
         "_passes_per_step",
         "_policy",
@@ -73,6 +74,7 @@ class DistributedOptimizer:
         self._policy = UpdatePolicy(Arithmetic(op, compression), skip_nonfinite)
         self._window = Window()
         self._calls = 0  # of step(), since the last update
+        self._number: int | None = None
         # Our own optimizers hold the step, for their schedules; two copies of it could disagree.
         self._counter = (
             optimizer if isinstance(optimizer, Optimizer) else SimpleNamespace(global_step=0)
@@ -103,6 +105,7 @@ class DistributedOptimizer:
         batches give the gradient that one process would get on all of them joined.
         """
         group = group_of(self._process_set)
+        self._numbered(group)
         if self._calls + 1 < self._passes_per_step:
             # Even if it is refused, or this rank's updates would come one call after the others'.
             self._calls += 1
@@ -117,6 +120,7 @@ class DistributedOptimizer:
     def flush(self) -> bool:
         """Apply the passes accumulated so far, if any rank has some. Every rank must call this."""
         group = group_of(self._process_set)
+        self._numbered(group)
         with group.refusing(Kind.ALLREDUCE):
             params = Parameters(self._optimizer.params)
             self._window.check_parameters(params)
@@ -138,9 +142,12 @@ class DistributedOptimizer:
                     f"join cannot copy {type(thing).__name__} objects. Pass a dict or a list of "
                     "arrays, or an object with state_dict and load_state_dict."
                 )
-        next_update = census_detail(Parameters(self._optimizer.params), self.global_step)
+        next_update = ""
+        if self._window.passes:
+            params = Parameters(self._optimizer.params)
+            next_update = census_detail(self._numbered(group), params, self.global_step)
         # Other ranks may be between updates, so accumulated passes wait for their next one.
-        last = joining.wait_for_all(group, recall_for=next_update if self._window.passes else "")
+        last = joining.wait_for_all(group, recall_for=next_update)
         while last is None:
             self.flush()
             last = joining.wait_for_all(group)
@@ -181,14 +188,18 @@ class DistributedOptimizer:
             self._optimizer.load_state_dict(wrapped)
         elif "lr" in state and self._learning_rate() not in (None, state["lr"]):
             self._optimizer.lr = state["lr"]
-        self._set_counts(global_step, skipped)
-        self._window, self._calls = Window(), 0
+        self._set_counts(joining.Counts(global_step, skipped, 0, self._number))
+        self._window = Window()
 
-    def _counts(self) -> tuple[int, int]:
-        return self.global_step, self.skipped_steps
+    def _numbered(self, group: Group) -> int:
+        self._number = self._number or joining.next_number(group)
+        return self._number
 
-    def _set_counts(self, global_step: int, skipped_steps: int) -> None:
-        self._counter.global_step = global_step
+    def _counts(self) -> joining.Counts:
+        return joining.Counts(self.global_step, self.skipped_steps, self._calls, self._number)
+
+    def _set_counts(self, counts: joining.Counts) -> None:
+        self._counter.global_step, skipped_steps, self._calls, self._number = counts
         self._policy.restart(skipped_steps)
 
     def _copy_from(self, group: Group, source: int) -> None:
@@ -219,7 +230,9 @@ class DistributedOptimizer:
         step, before = self.global_step, (self._window, self._calls)
         self._window, self._calls = Window(), 0
         try:
-            grads = self._policy.gradients(group, params, window, step, learning_rate)
+            grads = self._policy.gradients(
+                group, self._numbered(group), params, window, step, learning_rate
+            )
         except MismatchError:
             self._window, self._calls = before  # as on a rank that refused its arguments
             raise

@@ -1,8 +1,8 @@
 """Lets ranks that have run out of data serve the others until those have too."""
 
 import weakref
-from collections import Counter
-from typing import Protocol
+from collections import Counter, defaultdict
+from typing import NamedTuple, Protocol
 
 from ringreduce.core.calls import Kind
 from ringreduce.core.group import Group
@@ -11,24 +11,41 @@ from ringreduce.core.process_sets import ProcessSet, global_process_set, group_o
 from ringreduce.core.submit import signal
 
 
+class Counts(NamedTuple):
+    """What must be equal on all ranks for an optimizer to carry on."""
+
+    global_step: int
+    skipped_steps: int
+    calls: int  # of step(), since the last update
+    number: int | None
+
+
 class Stepper(Protocol):
     """An optimizer, as `join` sees it."""
 
     _process_set: ProcessSet
 
-    def _counts(self) -> tuple[int, int]: ...
-    def _set_counts(self, global_step: int, skipped_steps: int) -> None: ...
+    def _counts(self) -> Counts: ...
+    def _set_counts(self, counts: Counts) -> None: ...
 
 
-# Keyed by what the optimizer trains, and by how many such came before it. That is the same on all
-# ranks, even if one has made other optimizers or collected its garbage later.
+# Keyed by what the optimizer trains, and by how many such came before it: the best way to pair
+# one that has no number yet, whatever else a rank has made and whenever it collects its garbage.
 _live: "weakref.WeakValueDictionary[tuple[str, int], Stepper]" = weakref.WeakValueDictionary()
 _made: Counter[str] = Counter()
+_used: defaultdict[tuple[int, ...], int] = defaultdict(int)  # by the ranks that train together
 
 
 def register(optimizer: Stepper, model: str) -> None:
     _live[model, _made[model]] = optimizer
     _made[model] += 1
+
+
+def next_number(group: Group) -> int:
+    """Tells optimizers over like models apart. Given at first use, since one rank may make more."""
+    ranks = tuple(group.roster.job_ranks)
+    _used[ranks] += 1
+    return _used[ranks]
 
 
 def join(*, process_set: ProcessSet = global_process_set) -> int:
@@ -54,11 +71,17 @@ def wait_for_all(group: Group, recall_for: str = "") -> int | None:
 
 def equalize_steps(process_set: ProcessSet, source: int) -> None:
     own = {key: each for key, each in _live.items() if each._process_set is process_set}
-    counts = spread_object(
-        group_of(process_set),
-        lambda: {key: optimizer._counts() for key, optimizer in own.items()},
+    group = group_of(process_set)
+    ranks = tuple(group.roster.job_ranks)
+    _used[ranks], counts = spread_object(
+        group,
+        lambda: (_used[ranks], {key: optimizer._counts() for key, optimizer in own.items()}),
         source,
         "global steps",
     )
-    for key in own.keys() & counts.keys():
-        own[key]._set_counts(*counts[key])
+    by_number = {optimizer._counts().number: optimizer for optimizer in own.values()}
+    for key, theirs in counts.items():
+        if theirs.number and theirs.number in by_number:
+            by_number[theirs.number]._set_counts(theirs)
+        elif key in own and own[key]._counts().number is None:  # this rank had no data for it
+            own[key]._set_counts(theirs)

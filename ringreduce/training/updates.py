@@ -6,7 +6,7 @@ from ringreduce.core.group import Group
 from ringreduce.core.notices import logger
 from ringreduce.core.ops import Average, Sum
 from ringreduce.core.staging import Arithmetic
-from ringreduce.training.averaging import combine, take_census
+from ringreduce.training.averaging import census_detail, combine, take_census
 from ringreduce.training.findings import Finding
 from ringreduce.training.nonfinite import explain_nonfinite
 from ringreduce.training.parameters import Parameters
@@ -34,15 +34,15 @@ class UpdatePolicy:
     def gradients(
         self,
         group: Group,
+        number: int,
         params: Parameters,
         window: Window,
         global_step: int,
         learning_rate: float | None,
     ) -> list[Array | None] | None:
         """Collective. Return the gradients to apply, or None if there is to be no update."""
-        census = take_census(
-            group, params, window, global_step, self._check_due(group, global_step)
-        )
+        detail = census_detail(number, params, global_step)
+        census = take_census(group, params, window, detail, self._check_due(group, global_step))
         if not census.used:
             return None
         if census.check_replicas:

@@ -91,13 +91,6 @@ def test_different_scales_and_compression():
     assert (own == 1).all()
 
 
-@pytest.mark.parametrize("name", [7, "x" * 4097])
-def test_a_bad_name_on_one_rank_takes_its_number(name):
-    with pytest.raises((TypeError, ValueError) if ODD_ONE else rr.MismatchError, match="name"):
-        rr.allreduce(1, name=name if ODD_ONE else None)
-    assert_job_still_works()
-
-
 @pytest.mark.parametrize("name", [None, "g"])
 def test_a_refusal_on_one_rank_raises_on_the_others(name):
     own = np.ones(4, np.float32)

@@ -102,6 +102,35 @@ def test_accumulation_equals_one_process_with_other_calls_between(seed):
         assert_same_bits_everywhere(w)
 
 
+@only_on(2)
+def test_passes_go_to_their_own_optimizer_among_twins():
+    (a, first), (b, second) = (one_weight(backward_passes_per_step=2) for _ in range(2))
+    for _ in range(RANK + 1):
+        first.step([1.0])
+        second.step([100.0])
+    second.join(first)
+    first.flush()
+    assert (a, b) == (-1.5, -150)
+
+
+def test_accumulation_is_in_phase_after_a_bare_join():
+    w, optimizer = one_weight(op=rr.Sum, backward_passes_per_step=2)
+    for _ in range(3):
+        for _ in range(3 + RANK):
+            optimizer.step([1.0])
+            rr.allreduce(1.0)
+        rr.join()
+    optimizer.flush()
+    assert RANK != LAST or w == -3 * sum(range(3, 3 + SIZE))
+
+
+def test_an_optimizer_made_on_one_rank_only_disturbs_nothing():
+    spare = [rr.DistributedOptimizer(rr.optim.SGD([np.zeros(11)], 1)) for _ in range(RANK + 1)]
+    assert spare[-1].step([np.ones(11)])
+    assert spare[-1].join() in range(SIZE)
+    assert spare[-1].step([np.ones(11)])
+
+
 def test_join_copies_what_it_is_given():
     class Scheduler:
         ticks = 0

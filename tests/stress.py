@@ -6,6 +6,7 @@ Ranks agree on the operations. Each picks its own order, threads, pauses and way
 """
 
 import argparse
+import ctypes
 import itertools
 import random
 import resource
@@ -129,6 +130,7 @@ def join_unevenly(shared):
 
 
 def resident_mib():
+    ctypes.CDLL(None).malloc_trim(0)  # or free memory that glibc keeps would look like a leak
     with open("/proc/self/statm") as statm:
         return int(statm.read().split()[1]) * resource.getpagesize() / 2**20
 

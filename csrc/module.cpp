@@ -74,7 +74,9 @@ void bind_tickets(nb::module_& module) {
       .def_ro("group", &Ticket::group)
       .def_rw("deliver", &Ticket::deliver)
       .def_rw("watch", &Ticket::watch)
-      .def("collect", &Ticket::collect);
+      .def("collect", &Ticket::collect)
+      .def("collect_if_plain",
+           [](Ticket& self) { return self.deliver.is_none() ? self.collect() : nb::none(); });
 
   nb::class_<Holdup>(module, "Holdup")
       .def_ro("missing_ranks", &Holdup::missing_ranks)

@@ -30,6 +30,8 @@ class Ticket:
     watch: Any
     def collect(self) -> Any:
         """The result, or None if it is pending or has failed."""
+    def collect_if_plain(self) -> Any:
+        """The same, but None also if there is a `deliver`."""
 
 class Holdup:
     missing_ranks: list[int]

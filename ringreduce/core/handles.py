@@ -22,10 +22,11 @@ def synchronize(handle: Handle) -> Any:
     """Wait for the operation, and return or raise what its blocking form would."""
     if type(handle) is not Ticket:
         _check(handle)
-    result = handle.collect()
-    if result is None:
+    if (result := handle.collect_if_plain()) is not None:
+        return result
+    if handle.status is Status.PENDING:
         handle.group.wait(handle)
-        result = handle.group.result(handle)
+    result = handle.group.result(handle)
     if handle.deliver is None:
         return result
     delivered = handle.deliver(result)

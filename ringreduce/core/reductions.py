@@ -4,8 +4,7 @@ Those with `_async` return a handle for `poll` and `synchronize`. Until the oper
 leave its tensors alone.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from ringreduce._native import Ticket
 from ringreduce.core.calls import Kind
@@ -15,304 +14,80 @@ from ringreduce.core.process_sets import ProcessSet, global_process_set, group_o
 from ringreduce.core.staging import Arithmetic
 from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE, submit
 
-_ALL, _SCATTER = Kind.ALLREDUCE, Kind.REDUCESCATTER
 _NONE, _ONE = Compression.none, 1.0
 
 
-def _reduce(
-    kind: Kind,
-    mode: int,
-    tensors: Any,
-    op: ReduceOp,
-    name: str | None,
-    compression: Compressor,
-    prescale: float,
-    postscale: float,
-    process_set: ProcessSet,
-) -> Any:
-    # The usual call goes straight to the engine: each Python call on the way would add a tenth to
-    # the time of a small array.
-    group = getattr(process_set, "_group", None) or group_of(process_set)
-    if compression is _NONE and prescale is _ONE and postscale is _ONE:
-        outcome = group.engine.submit(kind, tensors, mode, name, op, "", group)
-        if outcome is not None:
-            return outcome if mode & ASYNC or type(outcome) is not Ticket else group.finish(outcome)
-    return submit(
-        group, kind, tensors, mode, name, Arithmetic(op, compression, prescale, postscale)
-    )
+class _Reduction(Protocol):
+    def __call__(
+        self,
+        tensor: Any,
+        /,
+        *,
+        op: ReduceOp = Average,
+        name: str | None = None,
+        compression: Compressor = _NONE,
+        prescale_factor: float = _ONE,
+        postscale_factor: float = _ONE,
+        process_set: ProcessSet = global_process_set,
+    ) -> Any: ...
 
 
-def allreduce(
-    tensor: Any,
-    *,
-    op: ReduceOp = Average,
-    name: str | None = None,
-    compression: Compressor = _NONE,
-    prescale_factor: float = _ONE,
-    postscale_factor: float = _ONE,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Combine `tensor` over all ranks, element by element, and return the result on each.
+def _form(kind: Kind, mode: int, doc: str) -> _Reduction:
+    """Each form is a whole function, not a wrapper around a shared one: every Python call on the
+    way to the engine adds a tenth to the time of a small array."""
+    blocking = not mode & ASYNC
 
-    An array gives a new array, and a scalar gives a scalar. The average of integers is float64.
-    """
-    return _reduce(
-        _ALL, 0, tensor, op, name, compression, prescale_factor, postscale_factor, process_set
-    )
+    def call(
+        tensor: Any,
+        /,
+        *,
+        op: ReduceOp = Average,
+        name: str | None = None,
+        compression: Compressor = _NONE,
+        prescale_factor: float = _ONE,
+        postscale_factor: float = _ONE,
+        process_set: ProcessSet = global_process_set,
+    ) -> Any:
+        group = getattr(process_set, "_group", None) or group_of(process_set)
+        if compression is _NONE and prescale_factor is _ONE and postscale_factor is _ONE:
+            outcome = group.engine.submit(kind, tensor, mode, name, op, "", group)
+            if outcome is not None:
+                return group.finish(outcome) if blocking and type(outcome) is Ticket else outcome
+        arithmetic = Arithmetic(op, compression, prescale_factor, postscale_factor)
+        return submit(group, kind, tensor, mode, name, arithmetic)
 
-
-def allreduce_(
-    tensor: Any,
-    *,
-    op: ReduceOp = Average,
-    name: str | None = None,
-    compression: Compressor = _NONE,
-    prescale_factor: float = _ONE,
-    postscale_factor: float = _ONE,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Like `allreduce`, but write the result into `tensor` and return it."""
-    # The start of _reduce again, because for the smallest arrays even that one call shows.
-    group = getattr(process_set, "_group", None)
-    if group and compression is _NONE and prescale_factor is _ONE and postscale_factor is _ONE:
-        outcome = group.engine.submit(_ALL, tensor, IN_PLACE, name, op, "", group)
-        if outcome is not None:
-            return tensor if outcome is tensor else group.finish(outcome)
-    return _reduce(
-        _ALL,
-        IN_PLACE,
-        tensor,
-        op,
-        name,
-        compression,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-    )
+    prefix = "grouped_" if mode & GROUPED else ""
+    suffix = ("" if blocking else "_async") + ("_" if mode & IN_PLACE else "")
+    call.__name__ = call.__qualname__ = f"{prefix}{kind.name.lower()}{suffix}"
+    call.__doc__ = doc
+    return call
 
 
-def allreduce_async(
-    tensor: Any,
-    *,
-    op: ReduceOp = Average,
-    name: str | None = None,
-    compression: Compressor = _NONE,
-    prescale_factor: float = _ONE,
-    postscale_factor: float = _ONE,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Start an `allreduce`."""
-    return _reduce(
-        _ALL, ASYNC, tensor, op, name, compression, prescale_factor, postscale_factor, process_set
-    )
+allreduce = _form(
+    Kind.ALLREDUCE,
+    0,
+    "Combine `tensor` over all ranks, element by element, and return the result on each.\n\n"
+    "An array gives a new array, and a scalar gives a scalar. The average of integers is float64.",
+)
+allreduce_ = _form(Kind.ALLREDUCE, IN_PLACE, "Like `allreduce`, but into `tensor`; return that.")
+allreduce_async = _form(Kind.ALLREDUCE, ASYNC, "Start an `allreduce`.")
+allreduce_async_ = _form(Kind.ALLREDUCE, ASYNC | IN_PLACE, "Start an `allreduce_`.")
 
+grouped_allreduce = _form(Kind.ALLREDUCE, GROUPED, "An `allreduce` of each in a list, fused.")
+grouped_allreduce_ = _form(Kind.ALLREDUCE, GROUPED | IN_PLACE, "An `allreduce_` of each, fused.")
+grouped_allreduce_async = _form(Kind.ALLREDUCE, GROUPED | ASYNC, "Start a `grouped_allreduce`.")
+grouped_allreduce_async_ = _form(
+    Kind.ALLREDUCE, GROUPED | ASYNC | IN_PLACE, "Start a `grouped_allreduce_`."
+)
 
-def allreduce_async_(
-    tensor: Any,
-    *,
-    op: ReduceOp = Average,
-    name: str | None = None,
-    compression: Compressor = _NONE,
-    prescale_factor: float = _ONE,
-    postscale_factor: float = _ONE,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Start an `allreduce_`. The result is in `tensor` once `synchronize` has returned."""
-    return _reduce(
-        _ALL,
-        ASYNC | IN_PLACE,
-        tensor,
-        op,
-        name,
-        compression,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-    )
-
-
-def grouped_allreduce(
-    tensors: Sequence[Any],
-    *,
-    op: ReduceOp = Average,
-    name: str | None = None,
-    compression: Compressor = _NONE,
-    prescale_factor: float = _ONE,
-    postscale_factor: float = _ONE,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Reduce several tensors in one transfer, with the results that `allreduce` gives for each."""
-    return _reduce(
-        _ALL,
-        GROUPED,
-        tensors,
-        op,
-        name,
-        compression,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-    )
-
-
-def grouped_allreduce_(
-    tensors: Sequence[Any],
-    *,
-    op: ReduceOp = Average,
-    name: str | None = None,
-    compression: Compressor = _NONE,
-    prescale_factor: float = _ONE,
-    postscale_factor: float = _ONE,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Like `grouped_allreduce`, but write the results into `tensors` and return those."""
-    return _reduce(
-        _ALL,
-        GROUPED | IN_PLACE,
-        tensors,
-        op,
-        name,
-        compression,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-    )
-
-
-def grouped_allreduce_async(
-    tensors: Sequence[Any],
-    *,
-    op: ReduceOp = Average,
-    name: str | None = None,
-    compression: Compressor = _NONE,
-    prescale_factor: float = _ONE,
-    postscale_factor: float = _ONE,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Start a `grouped_allreduce`."""
-    return _reduce(
-        _ALL,
-        GROUPED | ASYNC,
-        tensors,
-        op,
-        name,
-        compression,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-    )
-
-
-def grouped_allreduce_async_(
-    tensors: Sequence[Any],
-    *,
-    op: ReduceOp = Average,
-    name: str | None = None,
-    compression: Compressor = _NONE,
-    prescale_factor: float = _ONE,
-    postscale_factor: float = _ONE,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Start a `grouped_allreduce_`."""
-    return _reduce(
-        _ALL,
-        GROUPED | ASYNC | IN_PLACE,
-        tensors,
-        op,
-        name,
-        compression,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-    )
-
-
-def reducescatter(
-    tensor: Any,
-    *,
-    op: ReduceOp = Average,
-    name: str | None = None,
-    compression: Compressor = _NONE,
-    prescale_factor: float = _ONE,
-    postscale_factor: float = _ONE,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Combine `tensor` over all ranks, and return this rank's share of the rows.
-
-    If they do not divide evenly, the first ranks get one more.
-    """
-    return _reduce(
-        _SCATTER, 0, tensor, op, name, compression, prescale_factor, postscale_factor, process_set
-    )
-
-
-def reducescatter_async(
-    tensor: Any,
-    *,
-    op: ReduceOp = Average,
-    name: str | None = None,
-    compression: Compressor = _NONE,
-    prescale_factor: float = _ONE,
-    postscale_factor: float = _ONE,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Start a `reducescatter`."""
-    return _reduce(
-        _SCATTER,
-        ASYNC,
-        tensor,
-        op,
-        name,
-        compression,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-    )
-
-
-def grouped_reducescatter(
-    tensors: Sequence[Any],
-    *,
-    op: ReduceOp = Average,
-    name: str | None = None,
-    compression: Compressor = _NONE,
-    prescale_factor: float = _ONE,
-    postscale_factor: float = _ONE,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """A `reducescatter` of each tensor, in one transfer."""
-    return _reduce(
-        _SCATTER,
-        GROUPED,
-        tensors,
-        op,
-        name,
-        compression,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-    )
-
-
-def grouped_reducescatter_async(
-    tensors: Sequence[Any],
-    *,
-    op: ReduceOp = Average,
-    name: str | None = None,
-    compression: Compressor = _NONE,
-    prescale_factor: float = _ONE,
-    postscale_factor: float = _ONE,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Start a `grouped_reducescatter`."""
-    return _reduce(
-        _SCATTER,
-        GROUPED | ASYNC,
-        tensors,
-        op,
-        name,
-        compression,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-    )
+reducescatter = _form(
+    Kind.REDUCESCATTER,
+    0,
+    "Combine `tensor` over all ranks, and return this rank's share of the rows.\n\n"
+    "If they do not divide evenly, the first ranks get one more.",
+)
+reducescatter_async = _form(Kind.REDUCESCATTER, ASYNC, "Start a `reducescatter`.")
+grouped_reducescatter = _form(Kind.REDUCESCATTER, GROUPED, "A `reducescatter` of each, fused.")
+grouped_reducescatter_async = _form(
+    Kind.REDUCESCATTER, GROUPED | ASYNC, "Start a `grouped_reducescatter`."
+)

@@ -19,6 +19,8 @@ constexpr int kLooksWhenIdle = 16;
 // Small operations that are left running wait this long for more to fuse with. Otherwise the
 // background thread would take the submitting thread's core for each one.
 constexpr auto kGatherTime = 1ms;
+// This many within that time is a caller who does nothing else, and is left to finish.
+constexpr size_t kBurst = 256;
 constexpr size_t kWorthStartingAlone = 256 << 10;
 constexpr size_t kOpenCallsShown = 8;
 
@@ -55,7 +57,13 @@ void Engine::submit(OperationPtr operation, bool left_running) {
     const std::lock_guard lock(inbox_mutex_);
     inbox_.push_back(std::move(operation));
     inbox_filled_.store(true, std::memory_order_relaxed);
-    if (!left_running || (inbox_due_.load() != kNever && !large)) return;
+    if (!left_running) return;
+    if (inbox_due_.load() != kNever && !large) {
+      if (inbox_.size() % kBurst != 0) return;
+      const Clock::time_point now = Clock::now();
+      if (now < inbox_due_.load()) inbox_due_ = now + kGatherTime;
+      return;
+    }
     inbox_due_ = Clock::now() + (large ? 0ms : kGatherTime);
   }
   kick();

@@ -19,6 +19,7 @@ bool Pairwise::offers(size_t bytes) const {
 void Pairwise::set_blocks(int peer, const std::byte* to_send, size_t bytes_sent, std::byte* to_fill,
                           size_t bytes_received) {
   const bool own = peer == link_.rank();
+  if (own && to_send == to_fill) bytes_sent = 0;  // the root of a broadcast in place
   outgoing_[peer] = {to_send, bytes_sent, !own && offers(bytes_sent)};
   incoming_[peer] = {to_fill, bytes_received, !own && offers(bytes_received)};
   receipts_left_ += outgoing_[peer].receipt_due + incoming_[peer].receipt_due;

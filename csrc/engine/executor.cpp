@@ -169,8 +169,8 @@ void Executor::add_to_ring(const Operation& operation) {
 
 bool Executor::goes_pairwise(const Operation& operation) const {
   if (operation.kind == Kind::kAlltoall) return true;
-  // A broadcast is quicker on the ring, where the root does half of the copying.
-  if (operation.kind != Kind::kAllgather || operation.tensors.size() != 1) return false;
+  // The ring's two copies win only between cores that share a cache, and are twice as slow if not.
+  if (reduces(operation.kind) || operation.tensors.size() != 1) return false;
   for (int origin = 0; origin < size_; ++origin) {
     if (pairwise_.offers(block_from(origin, operation, 0).bytes)) return true;
   }
@@ -179,7 +179,7 @@ bool Executor::goes_pairwise(const Operation& operation) const {
 
 void Executor::start(const Batch& batch) {
   const Operation& first = *batch.operations[0];
-  if (!goes_pairwise(first)) {
+  if (batch.operations.size() > 1 || !goes_pairwise(first)) {
     for (const OperationPtr& operation : batch.operations) add_to_ring(*operation);
     return ring_.start();
   }

@@ -78,7 +78,7 @@ def _transfer_row(collective: str, share: int) -> Row:
     output = np.empty(share if collective == "reducescatter" else whole, np.float32)
     sent, received = [array, MPI.FLOAT], [output, MPI.FLOAT]
     rivals: dict[str, tuple[Callable[[], Any], Callable[[], Any]]] = {
-        "broadcast": (lambda: rr.broadcast_(array, 0), lambda: comm.Bcast(received, 0)),
+        "broadcast": (lambda: rr.broadcast_(array, 0), lambda: comm.Bcast(sent, 0)),
         "allgather": (lambda: rr.allgather(array), lambda: comm.Allgather(sent, received)),
         "alltoall": (lambda: rr.alltoall(array), lambda: comm.Alltoall(sent, received)),
         "reducescatter": (
@@ -87,9 +87,11 @@ def _transfer_row(collective: str, share: int) -> Row:
         ),
     }
     ours, peer = rivals[collective]
-    if collective == "broadcast":
+    if collective == "broadcast":  # timed on the same array, so that both get the same pages
         output[:] = array
-    peer()
+        comm.Bcast(received, 0)
+    else:
+        peer()
     wrong = rr.allreduce(int((ours() != output).sum()), op=rr.Sum)
     seconds = interleave({"ours": ours, "mpi": peer}, lambda: None)
     bus_factor = 1 if collective == "broadcast" else (rr.size() - 1) / rr.size()

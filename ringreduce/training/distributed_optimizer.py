@@ -205,9 +205,11 @@ class DistributedOptimizer:
     def _copy_from(self, group: Group, source: int) -> None:
         """Unlike loading, this keeps the passes that are accumulating."""
         spread_parameters(group, self._optimizer.params, source)
-        accumulating = self._window, self._calls
+        window = self._window
+        counts = spread_object(group, self._counts, source, "global step")
         _copy_state(group, self, source)
-        self._window, self._calls = accumulating
+        self._set_counts(counts)
+        self._window = window
 
     def _add_pass(
         self, params: Parameters, grads: Arrays, samples: int | None, kept: bool

@@ -37,6 +37,8 @@ _used: defaultdict[tuple[int, ...], int] = defaultdict(int)  # by the ranks that
 
 
 def register(optimizer: Stepper, model: str) -> None:
+    if optimizer._process_set is not global_process_set:  # which only its members may make
+        model += f" on {optimizer._process_set.ranks}"
     _live[model, _made[model]] = optimizer
     _made[model] += 1
 

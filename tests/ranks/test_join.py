@@ -126,8 +126,9 @@ def test_accumulation_is_in_phase_after_a_bare_join():
 
 def test_an_optimizer_made_on_one_rank_only_disturbs_nothing():
     spare = [rr.DistributedOptimizer(rr.optim.SGD([np.zeros(11)], 1)) for _ in range(RANK + 1)]
-    assert spare[-1].step([np.ones(11)])
-    assert spare[-1].join() in range(SIZE)
+    if RANK == LAST:
+        assert spare[-1].step([np.ones(11)])
+    assert spare[-1].join() == LAST
     assert spare[-1].step([np.ones(11)])
 
 

@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 CORE := $(wildcard csrc/*.cpp csrc/*/*.cpp csrc/*/*.h)
-NATIVE := $(CORE) $(wildcard tests/native/*.cpp tests/native/*.h)
+NATIVE := $(CORE) $(wildcard tests/*/*.cpp tests/*/*.h tests/gpu/*/*.cpp ringreduce/gpu/*.cu)
 
 .PHONY: demo test lint format bench clean
 

@@ -11,6 +11,7 @@
 #include "process/exit.h"
 #include "process/watchdog.h"
 #include "python/bound_engine.h"
+#include "python/gil.h"
 
 namespace nb = nanobind;
 
@@ -42,7 +43,7 @@ nb::tuple describe(std::string_view encoded) {
   }
   const Request& request = signature.request;
   return nb::make_tuple(static_cast<int>(request.kind), static_cast<int>(request.op), request.root,
-                        request.detail, request.refused, nb::tuple(tensors));
+                        request.detail, request.refused, request.on_gpu, nb::tuple(tensors));
 }
 
 void bind_tickets(nb::module_& module) {
@@ -71,7 +72,15 @@ void bind_tickets(nb::module_& module) {
                      const Operation& operation = *self.operation;
                      return operation.named ? name_in(operation.key) : std::nullopt;
                    })
-      .def_ro("group", &Ticket::group)
+      .def_prop_ro("gpu_token", [](Ticket& self) { return self.operation->gpu_token; })
+      .def_prop_ro("gpu_number", [](Ticket& self) { return self.operation->gpu_number; })
+      .def_prop_ro("row_offsets",
+                   [](Ticket& self) {
+                     nb::list offsets;
+                     for (const Rows& rows : self.operation->rows) offsets.append(rows.offsets);
+                     return offsets;
+                   })
+      .def_rw("group", &Ticket::group)
       .def_rw("deliver", &Ticket::deliver)
       .def_rw("watch", &Ticket::watch)
       .def("collect", &Ticket::collect)
@@ -80,6 +89,7 @@ void bind_tickets(nb::module_& module) {
 
   nb::class_<Holdup>(module, "Holdup")
       .def_ro("missing_ranks", &Holdup::missing_ranks)
+      .def_ro("lagging_ranks", &Holdup::lagging_ranks)
       .def_ro("silent_rank", &Holdup::silent_rank)
       .def_ro("silent_rank_relays", &Holdup::silent_rank_relays)
       .def_ro("silent_seconds", &Holdup::silent_seconds)
@@ -94,32 +104,50 @@ void bind_tickets(nb::module_& module) {
 }
 
 // `argument` is a reduction's op, a broadcast's root, or an alltoall's checked splits.
-nb::object submit(BoundEngine& self, nb::handle kind_number, nb::handle arrays, int mode,
-                  nb::handle name, nb::handle argument, std::string_view detail, nb::handle group) {
-  Request request{static_cast<Kind>(small_int(kind_number, kKindCount).value())};
+std::optional<Request> request_of(BoundEngine& self, nb::handle kind, int mode, nb::handle argument,
+                                  std::string_view detail) {
+  Request request{static_cast<Kind>(small_int(kind, kKindCount).value())};
   request.detail = detail;
   request.joinable =
       request.kind == Kind::kAllreduce || request.kind == Kind::kBarrier || (mode & kJoinable);
-  std::vector<size_t> splits;
   if (reduces(request.kind)) {
     const std::optional<Op> op = op_of(argument);
-    if (!op) return nb::none();
+    if (!op) return std::nullopt;
     request.op = *op;
   } else if (request.kind == Kind::kBroadcast) {
     const std::optional<int> root = small_int(argument, self.engine().size());
-    if (!root) return nb::none();
+    if (!root) return std::nullopt;
     request.root = *root;
-  } else if (request.kind == Kind::kAlltoall) {
-    splits = nb::cast<std::vector<size_t>>(argument);
   }
-  return self.submit(request, std::move(splits), arrays, mode, name, group);
+  return request;
+}
+
+std::vector<size_t> splits_of(const Request& request, nb::handle argument) {
+  if (request.kind != Kind::kAlltoall) return {};
+  return nb::cast<std::vector<size_t>>(argument);
+}
+
+nb::object submit(BoundEngine& self, nb::handle kind, nb::handle arrays, int mode, nb::handle name,
+                  nb::handle argument, std::string_view detail, nb::handle group) {
+  const std::optional<Request> request = request_of(self, kind, mode, argument, detail);
+  if (!request) return nb::none();
+  return self.submit(*request, splits_of(*request, argument), arrays, mode, name, group);
+}
+
+Ticket submit_on_gpu(BoundEngine& self, nb::handle kind, nb::list tensors, int mode,
+                     std::optional<std::string_view> name, nb::handle argument,
+                     std::string_view detail, uint64_t token) {
+  Request request = request_of(self, kind, mode, argument, detail).value();
+  request.on_gpu = true;
+  return self.submit_on_gpu(request, splits_of(request, argument), tensors, mode, name, token);
 }
 
 void bind_engine(nb::module_& module) {
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def("__init__", [](EngineOptions* self, bool crowded, std::shared_ptr<Timeline> timeline,
-                          bool carries_timeline) {
-        new (self) EngineOptions{crowded, std::move(timeline), carries_timeline};
+                          bool carries_timeline, std::shared_ptr<Sequencer> sequencer, int set_id) {
+        new (self) EngineOptions{crowded, std::move(timeline), carries_timeline,
+                                 std::move(sequencer), set_id};
       });
 
   nb::class_<BoundEngine>(module, "Engine")
@@ -137,6 +165,17 @@ void bind_engine(nb::module_& module) {
                   })
       .def("submit", &submit, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
            nb::arg().none(), nb::arg(), nb::arg())
+      .def("submit_on_gpu", &submit_on_gpu, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg().none(), nb::arg(), nb::arg())
+      .def("latest_on_gpu",
+           [](BoundEngine& self) {
+             OperationPtr latest = self.engine().latest_on_gpu();
+             return latest ? nb::cast(Ticket(std::move(latest), nullptr)) : nb::none();
+           })
+      .def("on_gpu_start",
+           [](BoundEngine& self, Ticket& ticket) { self.engine().on_gpu_start(*ticket.operation); })
+      .def("on_gpu_end",
+           [](BoundEngine& self, Ticket& ticket) { self.engine().on_gpu_end(*ticket.operation); })
       .def(
           "refuse",
           [](BoundEngine& self, nb::handle kind, std::optional<std::string_view> name,
@@ -156,6 +195,29 @@ void bind_engine(nb::module_& module) {
       .def("probe", [](BoundEngine& self, bool reporting) { self.engine().probe(reporting); })
       .def("abandon",
            [](BoundEngine& self, const std::string& reason) { self.engine().abandon(reason); });
+}
+
+nb::object take_round(Sequencer& self, double seconds) {
+  std::optional<GpuRound> round;
+  {
+    const WithoutGil released;
+    round = self.take(
+        std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds)));
+  }
+  if (!round) return nb::none();
+  nb::list tickets;
+  for (OperationPtr& operation : round->operations)
+    tickets.append(Ticket(std::move(operation), nullptr));
+  return nb::make_tuple(round->set_id, tickets, round->is_last);
+}
+
+void bind_sequencer(nb::module_& module) {
+  nb::class_<Sequencer>(module, "Sequencer")
+      .def(nb::init<>())
+      .def("take", &take_round)
+      .def("wake", &Sequencer::wake)
+      .def("has_rounds", &Sequencer::has_rounds)
+      .def("take_dropped", &Sequencer::take_dropped);
 }
 
 void bind_timeline(nb::module_& module) {
@@ -195,6 +257,11 @@ void bind_process(nb::module_& module) {
                  Watchdog({warn_after, std::move(warning)}, {fail_after, std::move(failure)});
            })
       .def("cancel", &Watchdog::cancel);
+  nb::class_<CallGuard>(module, "CallGuard")
+      .def(nb::init<double, std::string, std::string>())
+      .def("enter", &CallGuard::enter)
+      .def("leave", &CallGuard::leave);
+  module.def("end_process", &end_process);
 }
 
 }  // namespace
@@ -207,6 +274,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   bind_tickets(module);
   bind_timeline(module);
+  bind_sequencer(module);
   bind_engine(module);
   bind_process(module);
   module.attr("BAD_NAME") = kBadName;

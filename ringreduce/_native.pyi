@@ -3,8 +3,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-# Kind, op, root, detail, whether it was refused, and each tensor's dtype and shape.
-_Call: TypeAlias = tuple[int, int, int, str, bool, tuple[tuple[str, tuple[int, ...]], ...]]
+# Kind, op, root, detail, whether it was refused and whether it is on the GPU, and its tensors.
+_Tensor: TypeAlias = tuple[str, tuple[int, ...]]  # dtype and shape
+_Call: TypeAlias = tuple[int, int, int, str, bool, bool, tuple[_Tensor, ...]]
 
 BAD_NAME: str
 LONGEST_NAME: int
@@ -25,17 +26,21 @@ class Ticket:
     calls_by_rank: list[_Call]
     lost_ranks: list[int]
     failure: str
+    gpu_token: int  # 0 where this rank has joined
+    gpu_number: int  # 0 until it has matched
+    row_offsets: list[list[int]]  # by tensor: where each source's rows start, then the total
     group: Any
     deliver: Any
     watch: Any
     def collect(self) -> Any:
-        """The result, or None if it is pending or has failed."""
+        """The result, or None if it is pending or has failed. A GPU operation gives a Ticket."""
     def collect_if_plain(self) -> Any:
         """The same, but None also if there is a `deliver`."""
 
 class Holdup:
     missing_ranks: list[int]
     open_calls: list[tuple[int, str | None, _Call]]
+    lagging_ranks: list[int]
     silent_rank: int
     silent_rank_relays: bool
     silent_seconds: float
@@ -49,8 +54,24 @@ class Timeline:
     def stop(self) -> None: ...
     def close(self) -> int: ...
 
+class Sequencer:
+    def take(self, seconds: float, /) -> tuple[int, list[Ticket], bool] | None:
+        """The next round's process set id and GPU operations, and whether it is the set's last."""
+    def wake(self) -> None: ...
+    def has_rounds(self) -> bool: ...
+    def take_dropped(self) -> list[int]:
+        """The tokens of operations that failed to match."""
+
 class EngineOptions:
-    def __init__(self, crowded: bool, timeline: Timeline, carries_timeline: bool, /) -> None: ...
+    def __init__(
+        self,
+        crowded: bool,
+        timeline: Timeline,
+        carries_timeline: bool,
+        sequencer: Sequencer,
+        set_id: int,
+        /,
+    ) -> None: ...
 
 class Engine:
     @staticmethod
@@ -73,6 +94,20 @@ class Engine:
         /,
     ) -> Any:
         """The result, or a Ticket, or None if it did not take the arguments."""
+    def submit_on_gpu(
+        self,
+        kind: int,
+        tensors: list[_Tensor],
+        mode: int,
+        name: str | None,
+        argument: Any,
+        detail: str,
+        token: int,
+        /,
+    ) -> Ticket: ...
+    def latest_on_gpu(self) -> Ticket | None: ...
+    def on_gpu_start(self, ticket: Ticket, /) -> None: ...
+    def on_gpu_end(self, ticket: Ticket, /) -> None: ...
     def refuse(self, kind: int, name: str | None, reason: str, /) -> None: ...
     def wait(self, ticket: Ticket, seconds: float, /) -> bool: ...
     def let_go(self, ticket: Ticket, /) -> None: ...
@@ -89,6 +124,12 @@ class Watchdog:
     ) -> None: ...
     def cancel(self) -> None: ...
 
+class CallGuard:
+    def __init__(self, seconds: float, before: str, after: str, /) -> None: ...
+    def enter(self, purpose: str, /) -> None: ...
+    def leave(self) -> None: ...
+
+def end_process(text: str, /) -> None: ...
 def open_mpi_communicator(
     library: str, handle_bytes: int, byte_type: int, any_source: int, handle: int, /
 ) -> MpiCommunicator: ...

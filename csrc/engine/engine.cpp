@@ -14,6 +14,8 @@ using namespace std::chrono_literals;
 constexpr auto kNever = Clock::time_point::max();
 // How often an idle rank answers the others.
 constexpr auto kIdleInterval = 100ms;
+// A round that waits for this rank also holds up the GPU operations of other process sets.
+constexpr auto kIdleIntervalWithGpu = 10ms;
 // MPI may need several calls before it shows a message that has arrived.
 constexpr int kLooksWhenIdle = 16;
 // Small operations that are left running wait this long for more to fuse with. Otherwise the
@@ -24,8 +26,8 @@ constexpr size_t kBurst = 256;
 constexpr size_t kWorthStartingAlone = 256 << 10;
 constexpr size_t kOpenCallsShown = 8;
 
-// A message is these flags, the timeline's events, and then the announcements.
-constexpr uint64_t kLeaving = 1, kReportingStall = 2;
+// A message is these flags, any stamp, the timeline's events, and then the announcements.
+constexpr uint64_t kLeaving = 1, kReportingStall = 2, kStamped = 4;
 
 }  // namespace
 
@@ -38,6 +40,7 @@ Engine::Engine(Transport transport, EngineOptions options)
       matcher_(transport_.control->rank(), size(), *this),
       executor_(*transport_.data, transport_.shared_memory, options_.crowded,
                 [this](Operation& operation) { finish(operation, Status::kDone); }),
+      gpu_queue_(options_.sequencer, options_.set_id, size()),
       messages_(size()),
       background_(start_helper_thread([this] { run_in_background(); })) {}
 
@@ -109,7 +112,8 @@ void Engine::run_in_background() {
     drive_until(not_needed, kNever, true);
     {
       std::unique_lock lock(inbox_mutex_);
-      const bool kicked = kicked_.wait_for(lock, kIdleInterval, [this] { return kick_pending_; });
+      const auto interval = gpu_queue_.in_use() ? kIdleIntervalWithGpu : kIdleInterval;
+      const bool kicked = kicked_.wait_for(lock, interval, [this] { return kick_pending_; });
       kick_pending_ = false;
       if (kicked) continue;
     }
@@ -172,7 +176,10 @@ void Engine::start_round() {
   Timeline& timeline = *options_.timeline;
   if (!unannounced_.empty()) timeline.on_round();
   message_.clear();
-  put_number(message_, !leaving_.empty() * kLeaving | reporting_stall_ * kReportingStall);
+  const bool stamped = gpu_queue_.needs_stamp(unannounced_, matcher_.joining());
+  put_number(message_, !leaving_.empty() * kLeaving | reporting_stall_ * kReportingStall |
+                           stamped * kStamped);
+  if (stamped) gpu_queue_.write_stamp(message_);
   const bool has_events = options_.carries_timeline && timeline.has_events();
   put_text(message_, has_events ? timeline.take_events() : std::string());
 
@@ -194,11 +201,13 @@ void Engine::finish_round() {
     const uint64_t flags = message.number();
     if (flags & kLeaving) lost_ranks_.push_back(rank);
     if (flags & kReportingStall) ++stall_reports_;
+    if (flags & kStamped) gpu_queue_.read_stamp(rank, message);
     if (const auto events = message.text(); !events.empty()) options_.timeline->write(events);
     messages_[rank] = message.rest();
   }
   matcher_.add_round(messages_);
   executor_.end_round();
+  gpu_queue_.end_round(!lost_ranks_.empty());
 }
 
 void Engine::on_match(const OperationPtr& own, const std::vector<Call>& calls) {
@@ -217,18 +226,28 @@ void Engine::on_match(const OperationPtr& own, const std::vector<Call>& calls) {
   if (!own) {
     const OperationPtr stand_in = Operation::stand_in(Signature(signature));
     ++pending_count_;
-    return executor_.add(stand_in, calls);
+    return execute(stand_in, calls);
   }
   if (own->refused) return finish(*own, Status::kDone);
   options_.timeline->on_match(*own);
-  executor_.add(own, calls);
+  execute(own, calls);
+}
+
+void Engine::execute(const OperationPtr& operation, const std::vector<Call>& calls) {
+  if (!operation->on_gpu) return executor_.add(operation, calls);
+  count_result_rows(*operation, calls, transport_.control->rank());
+  gpu_queue_.add(operation);
+  finish(*operation, Status::kDone);
 }
 
 void Engine::finish(Operation& operation, Status status) {
   if (!operation.pending()) return;
   if (status == Status::kRankLost) operation.lost_ranks = lost_ranks_;
   if (status == Status::kFailed) operation.failure = failure_;
-  options_.timeline->on_finish(operation);
+  if (operation.gpu_number == 0) {  // otherwise its transfer has yet to begin
+    options_.timeline->on_finish(operation);
+    if (operation.on_gpu) gpu_queue_.drop(operation);
+  }
   --pending_count_;
   operation.finish(status);
   transport_.doorbell->ring();  // its waiter may be another thread
@@ -257,6 +276,7 @@ void Engine::settle_after_end() {
 void Engine::fail_all(const std::string& reason) {
   if (failure_.empty()) failure_ = reason;
   transport_.data->forbid_reads();
+  gpu_queue_.abandon();
   for (const OperationPtr& operation : executor_.take_unfinished()) {
     finish(*operation, Status::kFailed);
   }
@@ -268,6 +288,12 @@ bool Engine::detach(Operation& operation) {
   if (executor_.holds(operation)) return false;
   if (operation.pending()) operation.detach();
   return true;
+}
+
+OperationPtr Engine::latest_on_gpu() {
+  if (!gpu_queue_.in_use()) return nullptr;
+  const std::lock_guard lock(driver_mutex_);
+  return gpu_queue_.latest();
 }
 
 void Engine::abandon(const std::string& reason) {
@@ -294,7 +320,11 @@ uint64_t Engine::progress(const Operation& operation) {
 Holdup Engine::holdup(const Operation& operation) {
   const std::lock_guard lock(driver_mutex_);
   Holdup holdup;
-  if (!executor_.holds(operation)) holdup.missing_ranks = matcher_.missing_ranks(operation);
+  if (operation.gpu_number > 0) {
+    holdup.lagging_ranks = gpu_queue_.lagging_ranks(operation);
+  } else if (!executor_.holds(operation)) {
+    holdup.missing_ranks = matcher_.missing_ranks(operation);
+  }
   std::vector<int> shown = holdup.missing_ranks;
   shown.resize(std::min(shown.size(), kOpenCallsShown));
   holdup.open_calls = matcher_.open_calls(shown);

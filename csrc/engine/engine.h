@@ -13,6 +13,7 @@
 #include "collectives/exchange.h"
 #include "engine/backoff.h"
 #include "engine/executor.h"
+#include "engine/gpu_queue.h"
 #include "engine/timeline.h"
 
 namespace ringreduce {
@@ -25,12 +26,15 @@ struct Holdup {
   bool silent_rank_relays = false;   // it may itself be waiting for another
   double silent_seconds = 0;         // how long that round has been open
   uint64_t stall_reports = 0;        // how many any rank has made
+  std::vector<int> lagging_ranks;    // whose GPUs have not reached it, if it has matched
 };
 
 struct EngineOptions {
   bool crowded = false;  // the host has more ranks than cores
   std::shared_ptr<Timeline> timeline = std::make_shared<Timeline>();
   bool carries_timeline = false;  // true of the engine that has all of the job's ranks
+  std::shared_ptr<Sequencer> sequencer = std::make_shared<Sequencer>();
+  int set_id = 0;  // the same on all ranks, and unique among the sequencer's engines
 };
 
 // Every method may be called from any thread.
@@ -61,6 +65,12 @@ class Engine final : private Matcher::Listener {
   // For a caller that stops waiting. Returns false if it is too late, because data is moving.
   bool detach(Operation& operation);
 
+  // The GPU operation that matched last, if any.
+  OperationPtr latest_on_gpu();
+  // Tells the engine how far this rank's GPU has come, for the timeline and for holdup().
+  void on_gpu_start(const Operation& operation) { gpu_queue_.set_reached(operation.gpu_number); }
+  void on_gpu_end(const Operation& operation) { options_.timeline->on_finish(operation); }
+
   // Fails all present and future operations, and leaves their memory alone from now on.
   void abandon(const std::string& reason);
 
@@ -77,6 +87,7 @@ class Engine final : private Matcher::Listener {
   void finish_round();
   void on_match(const OperationPtr& own, const std::vector<Call>& calls) override;
   void on_join_end(Operation& join) override { finish(join, Status::kDone); }
+  void execute(const OperationPtr& operation, const std::vector<Call>& calls);
   void finish(Operation& operation, Status status);
   void settle_after_end();
   void fail_all(const std::string& reason);
@@ -90,6 +101,7 @@ class Engine final : private Matcher::Listener {
   Exchange exchange_;
   Matcher matcher_;
   Executor executor_;
+  GpuQueue gpu_queue_;
   std::vector<OperationPtr> unannounced_;
   std::vector<OperationPtr> leaving_;
   std::string message_;

@@ -27,22 +27,7 @@ size_t next_rows_from(Reader& announced, Kind kind, int rank) {
   return announced.empty() ? 0 : announced.number();
 }
 
-void allocate_results(Operation& operation, const std::vector<Call>& calls, int rank) {
-  for (Rows& rows : operation.rows) rows.offsets.assign(1, 0);
-  if (operation.kind == Kind::kReducescatter) {
-    const int size = static_cast<int>(calls.size());
-    for (Rows& rows : operation.rows) {
-      rows.offsets.push_back(segment_of(rows.in_input, rank, size).count);
-    }
-  } else {
-    for (const Call& call : calls) {
-      Reader announced(call.rows);
-      for (Rows& rows : operation.rows) {
-        rows.offsets.push_back(rows.offsets.back() +
-                               next_rows_from(announced, operation.kind, rank));
-      }
-    }
-  }
+void allocate_results(Operation& operation) {
   for (size_t index = 0; index < operation.rows.size(); ++index) {
     Rows& rows = operation.rows[index];
     rows.result =
@@ -74,6 +59,24 @@ Block block_from(int origin, const Operation& operation, size_t index) {
 
 }  // namespace
 
+void count_result_rows(Operation& operation, const std::vector<Call>& calls, int rank) {
+  for (Rows& rows : operation.rows) rows.offsets.assign(1, 0);
+  if (operation.kind == Kind::kReducescatter) {
+    const int size = static_cast<int>(calls.size());
+    for (Rows& rows : operation.rows) {
+      rows.offsets.push_back(segment_of(rows.in_input, rank, size).count);
+    }
+  } else {
+    for (const Call& call : calls) {
+      Reader announced(call.rows);
+      for (Rows& rows : operation.rows) {
+        rows.offsets.push_back(rows.offsets.back() +
+                               next_rows_from(announced, operation.kind, rank));
+      }
+    }
+  }
+}
+
 Executor::Executor(Link& link, bool shared_memory, bool crowded, Listener on_done)
     : rank_(link.rank()),
       size_(link.size()),
@@ -85,6 +88,7 @@ Executor::Executor(Link& link, bool shared_memory, bool crowded, Listener on_don
       payloads_(size_) {}
 
 bool Executor::wants_payload(const Operation& operation) const {
+  if (operation.on_gpu) return false;
   if (operation.kind == Kind::kBroadcast && operation.root != rank_) return false;
   return travels_as_payload(operation.kind) && operation.bytes <= largest_payload_;
 }
@@ -94,7 +98,10 @@ Reduction Executor::reduction(const Operation& operation, const Tensor& tensor) 
 }
 
 void Executor::add(const OperationPtr& operation, const std::vector<Call>& calls) {
-  if (changes_rows(operation->kind)) allocate_results(*operation, calls, rank_);
+  if (changes_rows(operation->kind)) {
+    count_result_rows(*operation, calls, rank_);
+    allocate_results(*operation);
+  }
   if (size_ == 1) {
     for (size_t index = 0; index < operation->tensors.size(); ++index) {
       const Block block = block_from(0, *operation, index);

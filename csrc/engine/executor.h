@@ -10,6 +10,9 @@
 
 namespace ringreduce {
 
+// Sets the offsets of a matched operation's Rows.
+void count_result_rows(Operation& operation, const std::vector<Call>& calls, int rank);
+
 class Executor {
  public:
   using Listener = std::function<void(Operation&)>;

@@ -9,7 +9,7 @@ namespace ringreduce {
 namespace {
 
 constexpr char kUnnamed = 0x7F;  // in place of the kind
-constexpr uint64_t kRefused = 1, kJoinable = 2;
+constexpr uint64_t kRefused = 1, kJoinable = 2, kOnGpu = 4;
 
 }  // namespace
 
@@ -34,6 +34,7 @@ Operation::Operation(const Request& request, std::optional<std::string_view> nam
       op(request.op),
       root(request.root),
       refused(request.refused),
+      on_gpu(request.on_gpu),
       named(name.has_value()) {
   if (name || kind == Kind::kJoin) {
     key.push_back(static_cast<char>(kind));
@@ -43,7 +44,8 @@ Operation::Operation(const Request& request, std::optional<std::string_view> nam
   put_number(signature, static_cast<uint64_t>(op));
   put_number(signature, root);
   put_text(signature, request.detail);
-  put_number(signature, request.refused * kRefused | request.joinable * kJoinable);
+  put_number(signature,
+             request.refused * kRefused | request.joinable * kJoinable | on_gpu * kOnGpu);
 }
 
 void Operation::add_tensor(const void* input, void* output, DType dtype, const intptr_t* shape,
@@ -67,6 +69,7 @@ OperationPtr Operation::stand_in(const Signature& signature) {
   for (auto [dtype, shape] : signature.tensors) {
     if (is_uneven(operation->kind)) shape.insert(shape.begin(), 0);
     operation->add_tensor(nullptr, nullptr, dtype, shape.data(), static_cast<int>(shape.size()));
+    if (operation->on_gpu) continue;
     Tensor& tensor = operation->tensors.back();
     tensor.input = tensor.output =
         operation->own_memory_.emplace_back(allocate_buffer(tensor.bytes())).get();
@@ -76,6 +79,7 @@ OperationPtr Operation::stand_in(const Signature& signature) {
 }
 
 void Operation::detach() {
+  if (on_gpu) return;
   for (Tensor& tensor : tensors) {
     std::byte* copy = own_memory_.emplace_back(allocate_buffer(tensor.bytes())).get();
     std::copy_n(tensor.input, tensor.bytes(), copy);
@@ -92,6 +96,7 @@ Signature::Signature(std::string_view encoded) {
   const uint64_t flags = reader.number();
   request.refused = flags & kRefused;
   request.joinable = flags & kJoinable;
+  request.on_gpu = flags & kOnGpu;
   while (!reader.empty()) {
     TensorType& tensor = tensors.emplace_back();
     tensor.dtype = static_cast<DType>(reader.number());

@@ -42,6 +42,7 @@ struct Request {
   std::string_view detail = {};  // any further condition, in words for the error message
   bool refused = false;          // this rank rejected its own arguments; `detail` says why
   bool joinable = false;         // it goes ahead without ranks that have joined
+  bool on_gpu = false;
 };
 
 // A signature is a request and its tensors' types and shapes, encoded. Ranks compare the bytes.
@@ -76,7 +77,8 @@ struct Rows {
 
 enum class Status : uint8_t { kPending, kDone, kMismatch, kRankLost, kFailed };
 
-// The tensors' memory must stay valid until the status is no longer kPending.
+// The tensors' memory must stay valid until the status is no longer kPending. Those of a GPU
+// operation have none here, and it is kDone as soon as it has matched.
 class Operation {
  public:
   Operation(const Request& request, std::optional<std::string_view> name);
@@ -97,6 +99,7 @@ class Operation {
   const Op op;
   const int root;
   const bool refused;
+  const bool on_gpu;
   const bool named;
   std::string key;  // what it is matched by; the matcher numbers an unnamed one
   std::string signature;
@@ -106,6 +109,8 @@ class Operation {
   size_t bytes = 0;            // of all inputs
   int last_to_join = -1;       // a join's result; stays -1 if the rank was recalled
   int timeline_lane = -1;
+  uint64_t gpu_token = 0;   // the caller's name for it; a stand-in has none
+  uint64_t gpu_number = 0;  // counts the set's matched GPU operations, from 1
 
   // Why it did not succeed, by status.
   std::vector<std::string> signatures_by_rank;  // kMismatch

@@ -9,6 +9,12 @@
 
 namespace ringreduce {
 
+void end_process(const std::string& text) {
+  std::fprintf(stderr, "%s\n", text.c_str());
+  usleep(100'000);          // for the launcher to read the message
+  kill(getpid(), SIGKILL);  // MPICH's may overlook a process that merely exits
+}
+
 Watchdog::Watchdog(Alarm warning, Alarm failure) {
   thread_ = start_helper_thread([this, warning, failure] {
     const auto start = std::chrono::steady_clock::now();
@@ -17,14 +23,12 @@ Watchdog::Watchdog(Alarm warning, Alarm failure) {
       // A billion seconds is for ever, and still fits the clock.
       const std::chrono::duration<double> delay(std::min(alarm.seconds, 1e9));
       if (alarm.seconds == 0) return false;
-      if (changed_.wait_until(lock, start + delay, [this] { return cancelled_; })) return false;
-      std::fprintf(stderr, "%s\n", alarm.text.c_str());
-      return true;
+      return !changed_.wait_until(lock, start + delay, [this] { return cancelled_; });
     };
-    if (failure.seconds == 0 || warning.seconds < failure.seconds) goes_off(warning);
-    if (!goes_off(failure)) return;
-    usleep(100'000);          // for the launcher to read the message
-    kill(getpid(), SIGKILL);  // MPICH's may overlook a process that merely exits
+    if ((failure.seconds == 0 || warning.seconds < failure.seconds) && goes_off(warning)) {
+      std::fprintf(stderr, "%s\n", warning.text.c_str());
+    }
+    if (goes_off(failure)) end_process(failure.text);
   });
 }
 
@@ -35,6 +39,30 @@ void Watchdog::cancel() {
   }
   changed_.notify_one();
   if (thread_.joinable()) thread_.join();
+}
+
+CallGuard::CallGuard(double seconds, std::string before, std::string after) {
+  if (seconds == 0) return;
+  start_helper_thread([state = state_, seconds, before, after] {
+    for (; !state->stopping; sleep(1)) {
+      const std::lock_guard lock(state->mutex);
+      if (!state->entered) continue;
+      const std::chrono::duration<double> spent =
+          std::chrono::steady_clock::now() - *state->entered;
+      if (spent.count() >= seconds) end_process(before + state->purpose + after);
+    }
+  }).detach();
+}
+
+void CallGuard::enter(std::string_view purpose) {
+  const std::lock_guard lock(state_->mutex);
+  state_->entered = std::chrono::steady_clock::now();
+  state_->purpose = purpose;
+}
+
+void CallGuard::leave() {
+  const std::lock_guard lock(state_->mutex);
+  state_->entered.reset();
 }
 
 }  // namespace ringreduce

@@ -1,9 +1,13 @@
 // A deadline for calls that cannot be interrupted, such as MPI_Init.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <thread>
 
 namespace ringreduce {
@@ -12,6 +16,9 @@ struct Alarm {
   double seconds;  // 0 is never
   std::string text;
 };
+
+// Prints the text, and kills this process.
+void end_process(const std::string& text);
 
 // Unless cancelled in time, prints the warning; later prints the failure and ends the process.
 class Watchdog {
@@ -25,6 +32,28 @@ class Watchdog {
   std::condition_variable changed_;
   bool cancelled_ = false;
   std::thread thread_;
+};
+
+// For a thread that makes many such calls: ends the process if one lasts longer than `seconds`.
+class CallGuard {
+ public:
+  // The message is `before`, what the call was for, and `after`. 0 seconds is never.
+  CallGuard(double seconds, std::string before, std::string after);
+  ~CallGuard() { state_->stopping = true; }
+
+  void enter(std::string_view purpose);
+  void leave();
+
+ private:
+  // Shared with a detached thread, since a forked child would have none to join.
+  struct State {
+    std::atomic<bool> stopping{false};
+    std::mutex mutex;
+    std::optional<std::chrono::steady_clock::time_point> entered;
+    std::string purpose;
+  };
+
+  const std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
 }  // namespace ringreduce

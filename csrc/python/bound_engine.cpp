@@ -1,6 +1,9 @@
 #include "python/bound_engine.h"
 
+#include <nanobind/stl/string_view.h>
 #include <unistd.h>
+
+#include "python/gil.h"
 
 namespace nb = nanobind;
 
@@ -11,22 +14,13 @@ namespace {
 constexpr double kFirstWaitSeconds = 0.05;
 constexpr double kLastWaitSeconds = 3;
 
-class WithoutGil {
- public:
-  WithoutGil() : state_(PyEval_SaveThread()) {}
-  ~WithoutGil() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      // Before 3.14, an exiting interpreter ends a daemon thread here by unwinding its stack,
-      // which would free Python objects without the GIL.
-      for (;;) pause();
-    }
+DType dtype_named(nb::handle name) {
+  const auto text = nb::cast<std::string_view>(name);
+  for (int index = 0; index < kDTypeCount; ++index) {
+    if (text == kDTypes[index].name) return static_cast<DType>(index);
   }
-
- private:
-  PyThreadState* state_;
-};
+  throw nb::type_error("unknown dtype");
+}
 
 }  // namespace
 
@@ -46,6 +40,7 @@ nb::object Ticket::collect() {
   free_name();
   if (status != Status::kDone) return nb::none();
   if (operation->kind == Kind::kJoin) return nb::int_(operation->last_to_join);
+  if (operation->on_gpu) return nb::cast(Ticket(operation, ledger));
   return arrays.result(*operation);
 }
 
@@ -75,16 +70,11 @@ nb::object BoundEngine::submit(const Request& request, std::vector<size_t> split
   Arrays attached;
   try {
     if (!attached.attach(*operation, arrays, mode & kGrouped, mode & kInPlace)) return nb::none();
-    admit(operation);
-  } catch (const nb::builtin_exception& error) {
-    const bool taken = operation->named && ledger_->names.count(operation->key) > 0;
-    refuse(request.kind, name_text,
-           std::string(taken ? kBadName : "") + "ValueError: " + error.what());
-    throw;
   } catch (const std::exception&) {
     refuse(request.kind, name_text, "MemoryError: no room for the result");
     throw;
   }
+  admit(operation);
 
   Ticket ticket(operation, ledger_);
   ticket.arrays = std::move(attached);
@@ -103,20 +93,42 @@ nb::object BoundEngine::submit(const Request& request, std::vector<size_t> split
   return nb::cast(std::move(ticket));
 }
 
+Ticket BoundEngine::submit_on_gpu(const Request& request, std::vector<size_t> splits,
+                                  nb::list tensors, int mode, std::optional<std::string_view> name,
+                                  uint64_t token) {
+  const auto operation = std::make_shared<Operation>(request, name);
+  operation->splits = std::move(splits);
+  operation->gpu_token = token;
+  std::vector<intptr_t> shape;
+  for (nb::handle tensor : tensors) {
+    shape.clear();
+    for (nb::handle extent : nb::tuple(tensor[1])) shape.push_back(nb::cast<intptr_t>(extent));
+    operation->add_tensor(nullptr, nullptr, dtype_named(tensor[0]), shape.data(),
+                          static_cast<int>(shape.size()));
+  }
+  admit(operation);
+  engine_->submit(operation, mode & kAsync);
+  return Ticket(operation, ledger_);
+}
+
 // Checking and taking the name must be one step, so these two refusals are not left to Python.
 void BoundEngine::admit(const OperationPtr& operation) {
+  const auto name = [&] { return operation->named ? name_in(operation->key) : std::nullopt; };
+  const auto reject = [&](const std::string& reason) {
+    const bool taken = operation->named && ledger_->names.count(operation->key) > 0;
+    refuse(operation->kind, name(), (taken ? kBadName : "") + ("ValueError: " + reason));
+    throw nb::value_error(reason.c_str());
+  };
   const bool carries_data = operation->kind < Kind::kBarrier;
   if (carries_data && std::max(engine_->pending_count(), ledger_->names.size()) >= kMostInFlight) {
-    throw nb::value_error((std::to_string(kMostInFlight) +
-                           " operations are in flight, which is the limit. Call synchronize on "
-                           "earlier handles first.")
-                              .c_str());
+    reject(std::to_string(kMostInFlight) +
+           " operations are in flight, which is the limit. Call synchronize on earlier handles "
+           "first.");
   }
   if (operation->named && !ledger_->names.emplace(operation->key, operation).second) {
-    throw nb::value_error(("'" + operation->key.substr(1) +
-                           "' has the same name as another tensor in flight. Call synchronize on "
-                           "that one's handle first, or use another name.")
-                              .c_str());
+    reject("'" + std::string(*name()) +
+           "' has the same name as another tensor in flight. Call synchronize on that one's "
+           "handle first, or use another name.");
   }
 }
 

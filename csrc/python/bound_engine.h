@@ -32,7 +32,8 @@ struct Ticket {
   Ticket(Ticket&&) = default;
   ~Ticket();
 
-  // Once it has ended: frees its name, and returns its result or, if it failed, None.
+  // Once it has ended: frees its name, and returns its result or, if it failed, None. That of a
+  // GPU operation is another ticket for it, which holds nothing of Python's.
   nanobind::object collect();
   void free_name();
 
@@ -56,6 +57,10 @@ class BoundEngine {
   nanobind::object submit(const Request& request, std::vector<size_t> splits,
                           nanobind::handle arrays, int mode, nanobind::handle name,
                           nanobind::handle group);
+
+  // Submits a call on GPU tensors, each given as a dtype's name and a shape. It does not wait.
+  Ticket submit_on_gpu(const Request& request, std::vector<size_t> splits, nanobind::list tensors,
+                       int mode, std::optional<std::string_view> name, uint64_t token);
 
   // Announces that this rank will not take part in a call, without waiting.
   void refuse(Kind kind, std::optional<std::string_view> name, std::string_view reason);

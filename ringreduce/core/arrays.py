@@ -1,31 +1,33 @@
-"""Turns whatever a caller passes into a NumPy array, and the result back into its like."""
+"""Turns whatever a caller passes into an array, and the result back into its like."""
 
+import operator
 import sys
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ringreduce import _native
+from ringreduce.core.devices import DLPACK_HOST, gpu_view, is_on_gpu, read_only_error
 
+# Or a CuPy array, which has the same interface.
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-
-_DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU and kDLCUDAHost
 
 
 def view_of(tensor: object, what: str, in_place: bool) -> Array:
-    """A NumPy array of numbers with the tensor's values; in place, over the tensor's own memory."""
+    """A NumPy or CuPy array with the tensor's values; in place, over the tensor's own memory."""
     array = _as_array(tensor, what, in_place)
-    if not _native.can_send(native_order(array.dtype)):
-        raise TypeError(
-            f"{what} has dtype {array.dtype}, but collectives take bool, integer, float and "
-            "complex data. For strings and objects, use broadcast_object or allgather_object."
-        )
-    if in_place and not array.flags.writeable:
-        raise ValueError(
-            f"{what} is read-only, so the result cannot be written in place. Pass a copy, or use "
-            "the form without the underscore."
-        )
+    sendable(native_order(array.dtype), what)
+    if in_place and isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise read_only_error(what)
     return array
+
+
+def sendable(dtype: np.dtype[Any], what: str) -> None:
+    if not _native.can_send(dtype):
+        raise TypeError(
+            f"{what} has dtype {dtype}, but collectives take bool, integer, float and complex "
+            "data. For strings and objects, use broadcast_object or allgather_object."
+        )
 
 
 def native_order(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -42,9 +44,12 @@ def _as_array(tensor: Any, what: str, in_place: bool) -> Array:
     refuse_masked(tensor, what)
     if isinstance(tensor, np.ndarray):
         return np.asarray(tensor)
+    if is_on_gpu(tensor):
+        view: Array = gpu_view(tensor, what, in_place)
+        return view
     if hasattr(tensor, "__dlpack_device__"):
-        if tensor.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
-            raise TypeError(f"{what} is not in host memory. Copy it to the CPU first.")
+        if tensor.__dlpack_device__()[0] not in DLPACK_HOST:
+            raise TypeError(f"{what} is neither in host memory nor on a CUDA GPU. Copy it to one.")
         return np.from_dlpack(tensor)
     if not in_place:
         return np.asarray(tensor)
@@ -70,9 +75,29 @@ def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def converted(array: Array, dtype: np.dtype[Any]) -> Array:
     """C-contiguous and of `dtype`: the array itself if it is so already."""
+    if not isinstance(array, np.ndarray | np.generic) and is_on_gpu(array):
+        return array.astype(dtype, order="C", copy=False)
     result: Array | None = _native.convert_floats(array, dtype)
     with np.errstate(over="ignore"):
         return np.asarray(array, dtype=dtype, order="C") if result is None else result
+
+
+def address_of(array: Any) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+
+def overlapping(addresses: list[int], sizes: list[int]) -> list[int]:
+    """The indices of the spans to take away so that none overlap."""
+    ends = list(map(operator.add, addresses, sizes))
+    if all(map(operator.le, sorted(ends), sorted(addresses)[1:])):  # the usual case, at C speed
+        return []
+    indices, end = [], 0
+    for start, index in sorted(zip(addresses, range(len(sizes)), strict=True)):
+        if start < end:
+            indices.append(index)
+        else:
+            end = ends[index]
+    return indices
 
 
 def like(tensor: object, result: Array) -> Any:

@@ -8,7 +8,7 @@ from ringreduce.core.ops import ReduceOp
 from ringreduce.core.roster import Roster
 
 _VARIANTS_SHOWN = 8
-# What arrays.Staged writes in a call's detail, from last to first.
+# What staging_details writes in a call's detail, from last to first.
 _DETAILS = {
     "prescale": ("Mismatched prescale or postscale factors", "Pass the same on every rank."),
     "converted": ("Mismatched data types", "Pass the same dtype and compression on every rank."),
@@ -29,7 +29,7 @@ class Kind(enum.IntEnum):
 
 
 REDUCTIONS = (Kind.ALLREDUCE, Kind.REDUCESCATTER)
-_UNEVEN = (Kind.ALLGATHER, Kind.ALLTOALL)
+UNEVEN = (Kind.ALLGATHER, Kind.ALLTOALL)
 
 
 class Call(NamedTuple):
@@ -40,6 +40,7 @@ class Call(NamedTuple):
     root: int
     detail: str
     refused: bool
+    on_gpu: bool
     tensors: tuple[tuple[str, tuple[int, ...]], ...]  # dtype and shape
 
     def describe(
@@ -61,11 +62,13 @@ class Call(NamedTuple):
             text += f" of {len(self.tensors)} tensors"
             if tensor_index is not None and tensor_index < len(self.tensors):
                 text += f", where tensor {tensor_index} is {self._tensor(tensor_index)}"
+        if self.on_gpu:
+            text += " on the GPU"
         return f"{text} [{self.detail}]" if self.detail else text
 
     def _tensor(self, index: int) -> str:
         dtype, shape = self.tensors[index]
-        if self.kind in _UNEVEN:
+        if self.kind in UNEVEN:
             return f"{dtype} ({', '.join(['*', *map(str, shape)])})"
         return f"{dtype} {shape}"
 
@@ -103,6 +106,11 @@ def _diagnose(variants: list[Call], tensor_index: int | None) -> tuple[str, str]
         )
     if differ("kind"):
         return "Mismatched collectives", same_calls
+    if differ("on_gpu"):
+        return (
+            "Mismatched CPU/GPU placement",
+            "Use the CPU on every rank, or a GPU on each.",
+        )
     if differ("detail"):
         if all("global step" in call.detail for call in variants):
             return "Mismatched optimizers", (
@@ -122,6 +130,6 @@ def _diagnose(variants: list[Call], tensor_index: int | None) -> tuple[str, str]
         return "Mismatched numbers of tensors", "Pass the same tensors on every rank."
     if len({call.tensors[tensor_index][0] for call in variants}) > 1:
         return "Mismatched data types", "Pass the same dtype on every rank."
-    if variants[0].kind in _UNEVEN:
+    if variants[0].kind in UNEVEN:
         return "Mismatched tensor shapes", "Only the first dimension may differ between ranks."
     return "Mismatched tensor shapes", "Pass the same shape on every rank."

@@ -9,7 +9,6 @@ import os
 import sys
 from typing import Any, NoReturn, cast
 
-from ringreduce._native import Engine
 from ringreduce.core.errors import RingReduceError
 from ringreduce.core.group import Group
 from ringreduce.core.launchers import PARENT_VARIABLE, was_launched
@@ -31,7 +30,7 @@ class _NoEngine:
 
 def disconnect(group: Group) -> None:
     """In a forked child."""
-    group.engine = cast(Engine, _NoEngine(group.roster))
+    group.engine = group.gpu = cast(Any, _NoEngine(group.roster))
 
 
 def tell_future_children(roster: Roster) -> None:
@@ -59,4 +58,4 @@ def inherited_group(settings: Settings) -> Group | None:
         return None
     roster = Roster(rank, range(len(leaders)), [hostname] * len(leaders), leaders)
     engine: Any = _NoEngine(roster)
-    return Group(engine, None, roster, settings, "none")
+    return Group(engine, None, roster, settings, "none", engine)

@@ -19,7 +19,7 @@ class _Cast:
 
     def __init__(self, name: str, dtype: str | None) -> None:
         self._name = name
-        self._dtype = dtype
+        self.dtype = dtype
 
     def __repr__(self) -> str:
         return f"Compression.{self._name}"
@@ -28,9 +28,9 @@ class _Cast:
         return getattr, (Compression, self._name)
 
     def compress(self, tensor: Array, /) -> tuple[Array, Any]:
-        if self._dtype is None or tensor.dtype.kind != "f" or tensor.itemsize <= 2:
-            return tensor, None
-        return converted(tensor, dtype_named(self._dtype)), tensor.dtype
+        if dtype := cast_dtype(self, tensor.dtype):
+            return converted(tensor, dtype_named(dtype)), tensor.dtype
+        return tensor, None
 
     def decompress(self, tensor: Array, context: Any, /) -> Array:
         return tensor if context is None else converted(tensor, context)
@@ -42,6 +42,16 @@ class Compression:
     none: Compressor = _Cast("none", None)
     fp16: Compressor = _Cast("fp16", "float16")
     bf16: Compressor = _Cast("bf16", "bfloat16")
+
+
+def is_cast(compression: Compressor) -> bool:
+    return isinstance(compression, _Cast)
+
+
+def cast_dtype(compression: Compressor, dtype: np.dtype[Any]) -> str | None:
+    """The dtype in which one of our own choices sends `dtype`, if that is another."""
+    narrows = dtype.kind == "f" and dtype.itemsize > 2
+    return compression.dtype if narrows and isinstance(compression, _Cast) else None
 
 
 def checked_compressor(compression: Any) -> Compressor:

@@ -4,12 +4,14 @@ import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from ringreduce import _native
 from ringreduce._version import __version__
 from ringreduce.core import mpi
 from ringreduce.core.errors import RingReduceError
+from ringreduce.core.gateway import GpuGateway
 from ringreduce.core.group import Group
 from ringreduce.core.roster import Roster
 from ringreduce.core.settings import Settings
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 # MPI takes seconds to start even when all is well.
 _LEAST_WARNING_SECONDS = 20
 _LEAST_TIMEOUT_SECONDS = 60
+_NO_SET = -1
 
 
 class Connector:
@@ -31,6 +34,7 @@ class Connector:
         """Collective over `comm`, which it takes over. None is one rank without MPI."""
         self.settings = settings
         self.timeline = _native.Timeline()
+        self.gpu = GpuGateway(self._twin_of)
         self._comm = comm
         self._crowded, self._use_shared_memory = False, settings.shared_memory
         self.roster = Roster(0, [0], [socket.gethostname()], [0])
@@ -38,9 +42,9 @@ class Connector:
             self._survey(comm)
 
     def whole(self) -> Group:
-        return self._connect(None if self._comm is None else self._comm.Dup(), self.roster, True)
+        return self._connect(None if self._comm is None else self._comm.Dup(), self.roster, 0)
 
-    def subset(self, members: Sequence[int]) -> Group | None:
+    def subset(self, members: Sequence[int], set_id: int) -> Group | None:
         """Collective over the job. Ranks pass equal or disjoint lists; None if not a member."""
         included = self.roster.rank in members
         comm = None
@@ -48,7 +52,7 @@ class Connector:
             from mpi4py import MPI
 
             comm = cast("Intracomm", self._comm.Split(members[0] if included else MPI.UNDEFINED))
-        return self._connect(comm, self.roster.subset(members), False) if included else None
+        return self._connect(comm, self.roster.subset(members), set_id) if included else None
 
     def ranks_of(self, comm: "Intracomm") -> list[int]:
         """The job's ranks that are in `comm`."""
@@ -86,22 +90,43 @@ class Connector:
         self._use_shared_memory = all(willing)
         _check_versions(versions, self.roster)
 
-    def _connect(self, comm: "Intracomm | None", roster: Roster, whole: bool) -> Group:
-        options = _native.EngineOptions(self._crowded, self.timeline, whole)
+    def _connect(self, comm: "Intracomm | None", roster: Roster, set_id: int) -> Group:
+        engine, link = self._link(comm, roster, self.timeline, set_id)
+        group = Group(engine, comm, roster, self.settings, link, self.gpu, set_id)
+        self.gpu.groups[set_id] = group
+        return group
+
+    def _twin_of(self, group: Group) -> Group:
+        """Collective over the group. A second engine for its ranks, of which users see nothing."""
+        assert group.comm is not None
+        comm = group.comm.Dup()
+        engine, link = self._link(comm, group.roster, _native.Timeline(), _NO_SET)
+        return Group(
+            engine,
+            comm,
+            group.roster,
+            replace(self.settings, stall_warning=0),
+            link,
+            self.gpu,
+            _NO_SET,
+        )
+
+    def _link(
+        self, comm: "Intracomm | None", roster: Roster, timeline: _native.Timeline, set_id: int
+    ) -> tuple[_native.Engine, str]:
+        options = _native.EngineOptions(
+            self._crowded, timeline, set_id == 0, self.gpu.sequencer, set_id
+        )
         if comm is None or roster.size == 1:
-            alone = _native.Engine.over_shared_memory(-1, 0, 1, [], options)
-            return Group(alone, comm, roster, self.settings, "none")
-        if roster.local_size == roster.size and self._use_shared_memory:
-            shared = over_shared_memory(comm, roster, options)
-            if shared:
-                return Group(shared, comm, roster, self.settings, "shared memory")
+            return _native.Engine.over_shared_memory(-1, 0, 1, [], options), "none"
+        on_one_host = roster.local_size == roster.size and self._use_shared_memory
+        if on_one_host and (shared := over_shared_memory(comm, roster, options)):
+            return shared, "shared memory"
         from mpi4py import MPI
 
         comm.Set_errhandler(MPI.ERRORS_RETURN)
-        engine = _native.Engine.over_mpi(
-            mpi.native_communicator(comm), roster.rank, roster.size, options
-        )
-        return Group(engine, comm, roster, self.settings, "MPI")
+        native_comm = mpi.native_communicator(comm)
+        return _native.Engine.over_mpi(native_comm, roster.rank, roster.size, options), "MPI"
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ringreduce._native import BAD_NAME, LONGEST_NAME, Engine, Status, Ticket
 from ringreduce.core.calls import Call, Kind, explain_mismatch
 from ringreduce.core.errors import MismatchError, RankLostError, RingReduceError, StallError
+from ringreduce.core.gateway import GpuGateway
 from ringreduce.core.roster import Roster
 from ringreduce.core.settings import Settings
 from ringreduce.core.stalls import Watch
@@ -27,12 +28,16 @@ class Group:
         roster: Roster,
         settings: Settings,
         link: str,
+        gpu: GpuGateway,
+        set_id: int = 0,
     ) -> None:
         self.engine = engine
         self.comm = comm
         self.roster = roster
         self.settings = settings
         self.link = link
+        self.gpu = gpu
+        self.set_id = set_id
 
     @contextmanager
     def refusing(self, kind: Kind, name: str | None = None) -> Iterator[None]:
@@ -66,6 +71,7 @@ class Group:
             self.keep_deadline(ticket)
 
     def keep_deadline(self, ticket: Ticket) -> None:
+        self.gpu.serve()
         ticket.watch = ticket.watch or Watch(self.roster, self.settings)
         try:
             ticket.watch.check(self.engine, ticket)

@@ -12,10 +12,10 @@ def poll(handle: Handle) -> bool:
     _check(handle)
     if handle.status is Status.PENDING:
         handle.group.engine.poll()
-    if handle.status is not Status.PENDING:
-        return True
-    handle.group.keep_deadline(handle)
-    return False
+    if handle.status is Status.PENDING:
+        handle.group.keep_deadline(handle)
+        return False
+    return not handle.gpu_number or bool(handle.group.gpu.has_ended(handle.group, handle))
 
 
 def synchronize(handle: Handle) -> Any:

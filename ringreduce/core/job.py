@@ -49,12 +49,12 @@ class Job:
                 f"the limit is {_MOST_PROCESS_SETS} process sets. Call remove_process_set on some."
             )
 
-        with deadline("add_process_set()", world.settings):
-            group = self._connector.subset(ranks)
         ids = {each: self._next_id + index for index, each in enumerate(distinct)}
+        set_id = ids.get(ranks, self._next_id)  # a rank that passed COMM_NULL takes the first
+        with deadline("add_process_set()", world.settings):
+            group = self._connector.subset(ranks, set_id)
         self._ids |= ids
-        # A rank that passed COMM_NULL knows the set by the first id.
-        _attach(process_set, ids.get(ranks, self._next_id), ranks, group)
+        _attach(process_set, set_id, ranks, group)
         self._next_id += max(1, len(distinct))
         self._sets.append(process_set)
 
@@ -86,6 +86,7 @@ class Job:
         try:
             _leave(groups)
         finally:
+            self._connector.gpu.close()
             self.recording.close()
         self._connector.close()
 
@@ -126,6 +127,8 @@ def _leave(groups: list[Group]) -> None:
     try:
         for group, ticket in zip(groups, tickets, strict=True):
             group.finish(ticket)
+        for group in groups:
+            group.gpu.release(group)
     except BaseException as error:
         for group in groups:
             group.engine.abandon("it was shut down")

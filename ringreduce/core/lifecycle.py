@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, cast
 
 from ringreduce import _native
-from ringreduce.core import children, exits, mpi, notices
+from ringreduce.core import children, devices, exits, mpi, notices
 from ringreduce.core.calls import Kind
 from ringreduce.core.connect import Connector, deadline
 from ringreduce.core.job import Job
@@ -114,6 +114,7 @@ def _start(comm: Any, settings: Settings) -> None:
         everyone = mpi.start(before_finalize=shutdown) if mpi.is_wanted() else None
         _job = job = Job(Connector(mpi.own_communicator(everyone, comm), settings))
     roster = job.world.roster
+    devices.choose_gpu(roster.local_rank)
     if was_launched():
         children.tell_future_children(roster)
     if everyone is not None and everyone.size > 1:

@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from ringreduce import _native
-from ringreduce.core.arrays import Array, converted, like, native_order, view_of, working_dtype
+from ringreduce.core.arrays import (
+    Array,
+    address_of,
+    converted,
+    like,
+    native_order,
+    overlapping,
+    view_of,
+    working_dtype,
+)
 from ringreduce.core.checks import finite
 from ringreduce.core.compression import Compression, Compressor, checked_compressor
 from ringreduce.core.ops import Average, ReduceOp, checked_op
@@ -88,7 +97,32 @@ def _scaled(array: Array, factor: float) -> Array:
     if factor == 1:
         return array
     with np.errstate(all="ignore"):
-        return np.asarray(array * factor)
+        product: Array = array * factor
+    return np.asarray(product) if isinstance(product, np.generic) else product
+
+
+def listed(tensors: Any, grouped: bool) -> Sequence[Any]:
+    if not grouped:
+        return [tensors]
+    if not isinstance(tensors, Sequence):
+        raise TypeError(f"tensors must be a list of arrays, not {type(tensors).__name__}")
+    return tensors
+
+
+def staging_details(dtypes: Sequence[tuple[object, object]], how: Arithmetic | None) -> list[str]:
+    """What staging would hide from the comparison between ranks, given each tensor's own dtype and
+    the one in which it is sent."""
+    changed: dict[object, list[int]] = {}
+    for index, (own, sent) in enumerate(dtypes):
+        if own != sent:
+            changed.setdefault(own, []).append(index)
+    details = [
+        f"converted from {dtype}" + ("" if len(indices) == len(dtypes) else f": tensors {indices}")
+        for dtype, indices in changed.items()
+    ]
+    if how and how.scales:
+        details.append(f"prescale {how.prescale}, postscale {how.postscale}")
+    return details
 
 
 class Staged:
@@ -97,39 +131,19 @@ class Staged:
     def __init__(
         self, tensors: Any, *, grouped: bool, in_place: bool, arithmetic: Arithmetic | None = None
     ) -> None:
-        if grouped and not isinstance(tensors, Sequence):
-            raise TypeError(f"tensors must be a list of arrays, not {type(tensors).__name__}")
         self._grouped = grouped
         self._in_place = in_place
         self._parts = [
             _Part(tensor, f"tensor {index}" if grouped else "the tensor", in_place, arithmetic)
-            for index, tensor in enumerate(tensors if grouped else [tensors])
+            for index, tensor in enumerate(listed(tensors, grouped))
         ]
         self.arrays = [part.array for part in self._parts]
-        if in_place:
-            self._copy_overlapping()
-
-        # What staging would hide from the comparison between ranks.
-        changed: dict[str, list[int]] = {}
-        for index, part in enumerate(self._parts):
-            if part.array.dtype != part.own_dtype:
-                changed.setdefault(part.own_dtype.name, []).append(index)
-        self.details = [
-            f"converted from {dtype}"
-            + ("" if len(indices) == len(self._parts) else f": tensors {indices}")
-            for dtype, indices in changed.items()
-        ]
-        if arithmetic and arithmetic.scales:
-            self.details.append(f"prescale {arithmetic.prescale}, postscale {arithmetic.postscale}")
-
-    def _copy_overlapping(self) -> None:
-        """Otherwise the ring would read what it has already written for another tensor."""
-        end = 0
-        for start, index in sorted((a.ctypes.data, i) for i, a in enumerate(self.arrays)):
-            if start < end:
+        if in_place:  # otherwise the ring would read what it has written for another tensor
+            sizes = [array.nbytes for array in self.arrays]
+            for index in overlapping(list(map(address_of, self.arrays)), sizes):
                 self.arrays[index] = self.arrays[index].copy()
-            else:
-                end = start + self.arrays[index].nbytes
+        dtypes = [(part.own_dtype, part.array.dtype) for part in self._parts]
+        self.details = staging_details(dtypes, arithmetic)
 
     def deliver(self, arrays: list[Array]) -> Any:
         """Give the results back in the form that the tensors came in."""

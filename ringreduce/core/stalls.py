@@ -77,12 +77,34 @@ class Watch:
 
     def _explain(self, ticket: Ticket, holdup: Holdup) -> str:
         call = Call(*ticket.call).describe(self._roster, ticket.name)
+        if ticket.gpu_number and not _is_silent(holdup):
+            return f"{call}: {_cause_on_gpu(holdup, self._roster)}"
         return f"{call}: {_cause(holdup, self._roster, ticket.call[0] == Kind.JOIN)}"
 
 
+def _is_silent(holdup: Holdup) -> bool:
+    return holdup.silent_rank >= 0 and holdup.silent_seconds >= _SILENCE_SECONDS
+
+
+def _cause_on_gpu(holdup: Holdup, roster: Roster) -> str:
+    if not holdup.lagging_ranks:
+        return (
+            "every rank's GPU has started it, but it does not end. Check the links between the "
+            "GPUs, and run with NCCL_DEBUG=INFO."
+        )
+    if len(holdup.lagging_ranks) == roster.size:
+        return (
+            "all ranks made the call, but no GPU has started it. NCCL may be unable to connect "
+            "(run with NCCL_DEBUG=INFO), or earlier work on the GPUs has not ended."
+        )
+    return (
+        f"{roster.name(holdup.lagging_ranks)} made the call, but the GPU there has not started it. "
+        "Look for a long kernel there, or for a stalled collective on another process set."
+    )
+
+
 def _cause(holdup: Holdup, roster: Roster, joining: bool) -> str:
-    silent = holdup.silent_rank >= 0
-    if holdup.missing_ranks and not (silent and holdup.silent_seconds >= _SILENCE_SECONDS):
+    if holdup.missing_ranks and not _is_silent(holdup):
         missing = f"{roster.name(holdup.missing_ranks)} did not make this call"
         if joining and not holdup.open_calls:
             return f"{missing}, nor any other. Look for slow work there, or for a missing join()."
@@ -96,7 +118,7 @@ def _cause(holdup: Holdup, roster: Roster, joining: bool) -> str:
             for rank, name, call in holdup.open_calls
         )
         return f"{missing}{instead}. Every rank must make the same calls, with the same names."
-    if silent:
+    if holdup.silent_rank >= 0:
         relay = ", or a rank that it is waiting for," if holdup.silent_rank_relays else ""
         return (
             f"{roster.name([holdup.silent_rank])}{relay} does not answer. Check whether that "

@@ -10,8 +10,9 @@ from typing import Any
 from ringreduce._native import Ticket
 from ringreduce.core.calls import REDUCTIONS, Kind
 from ringreduce.core.checks import whole_number
+from ringreduce.core.devices import is_on_gpu
 from ringreduce.core.group import Group
-from ringreduce.core.staging import Arithmetic, Staged
+from ringreduce.core.staging import Arithmetic, Staged, listed
 
 # A call's mode, as in csrc/python/bound_engine.h.
 GROUPED = 1
@@ -40,21 +41,23 @@ def submit(
             return outcome if mode & ASYNC else group.finish(outcome)
 
     with group.refusing(kind, name):
-        arithmetic = None
+        grouped, arithmetic = bool(mode & GROUPED), None
         if kind in REDUCTIONS:
             arithmetic = argument if isinstance(argument, Arithmetic) else Arithmetic(argument)
             arithmetic = arithmetic.checked()
             argument = arithmetic.op
         elif kind is Kind.BROADCAST:
             argument = place_of_root(group, argument)
-        staged = Staged(
-            tensors,
-            grouped=bool(mode & GROUPED),
-            in_place=bool(mode & IN_PLACE),
-            arithmetic=arithmetic,
-        )
-        if kind is Kind.REDUCESCATTER and any(array.ndim == 0 for array in staged.arrays):
-            raise ValueError("reducescatter divides the first dimension, and a scalar has none")
+        if (first := next(filter(is_on_gpu, listed(tensors, grouped)), None)) is not None:
+            call = group.gpu.prepare(group, kind, tensors, first, mode, arithmetic or argument)
+        else:
+            staged = Staged(
+                tensors, grouped=grouped, in_place=bool(mode & IN_PLACE), arithmetic=arithmetic
+            )
+            if kind is Kind.REDUCESCATTER:
+                check_has_rows(kind, [array.shape for array in staged.arrays])
+    if first is not None:
+        return call.submit(name, detail)
     detail = "; ".join(filter(None, [detail, *staged.details]))
     outcome = group.engine.submit(
         kind, staged.arrays, mode | GROUPED, name, argument, detail, group
@@ -62,13 +65,33 @@ def submit(
     return delivered(group, outcome, mode, staged.deliver)
 
 
+def submit_by_device(
+    group: Group, kind: Kind, tensors: list[Any], mode: int, argument: Any, detail: str
+) -> list[Any]:
+    """A blocking, grouped call on tensors of which some may be on the GPU and some not."""
+    on_gpu = list(map(is_on_gpu, tensors))
+    if len(set(on_gpu)) < 2:
+        return list(submit(group, kind, tensors, mode | GROUPED, None, argument, detail))
+    results = {}
+    for place in (False, True):
+        part = [tensor for tensor, own in zip(tensors, on_gpu, strict=True) if own is place]
+        results[place] = iter(submit(group, kind, part, mode | GROUPED, None, argument, detail))
+    return [next(results[place]) for place in on_gpu]
+
+
 def delivered(group: Group, outcome: Any, mode: int, deliver: Callable[[Any], Any]) -> Any:
     """Pass the engine's result through `deliver`: now or, if ASYNC, in `synchronize`."""
     if not mode & ASYNC:
         return deliver(group.finish(outcome))
     ticket: Ticket = outcome
-    ticket.deliver = deliver
+    before = ticket.deliver
+    ticket.deliver = deliver if before is None else lambda result: deliver(before(result))
     return ticket
+
+
+def check_has_rows(kind: Kind, shapes: list[tuple[int, ...]]) -> None:
+    if not all(shapes):
+        raise ValueError(f"{kind.name.lower()} divides the first dimension, and a scalar has none")
 
 
 def signal(group: Group, kind: Kind, mode: int = 0, detail: str = "") -> Any:

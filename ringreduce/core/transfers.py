@@ -9,13 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from ringreduce.core.arrays import Array
+from ringreduce.core.arrays import Array, converted, native_order, view_of
 from ringreduce.core.calls import Kind
 from ringreduce.core.checks import whole_number
+from ringreduce.core.devices import is_on_gpu
 from ringreduce.core.group import Group
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.core.staging import Staged
-from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE, delivered, signal, submit
+from ringreduce.core.submit import (
+    ASYNC,
+    GROUPED,
+    IN_PLACE,
+    check_has_rows,
+    delivered,
+    signal,
+    submit,
+)
 
 
 def broadcast(
@@ -126,6 +134,7 @@ def barrier(*, process_set: ProcessSet = global_process_set) -> None:
     """Return once every rank has called this, and what all submitted before it has ended."""
     group = group_of(process_set)
     signal(group, Kind.BARRIER)
+    group.gpu.wait_for_matched(group)
     group.engine.free_finished_names()
 
 
@@ -140,9 +149,16 @@ def _alltoall(
             return delivered(group, outcome, mode, _rows_alone)
 
     with group.refusing(Kind.ALLTOALL, name):
-        (array,) = Staged(tensor, grouped=False, in_place=False).arrays
+        array = view_of(tensor, "the tensor", in_place=False)
         rows = _rows_for_each_rank(array, splits, size)
-    outcome = group.engine.submit(Kind.ALLTOALL, array, mode, name, rows, "", group)
+        if on_gpu := is_on_gpu(tensor):
+            call = group.gpu.prepare(group, Kind.ALLTOALL, tensor, tensor, mode, rows)
+        else:
+            array = converted(array, native_order(array.dtype))
+    if on_gpu:
+        outcome = call.submit(name, "")
+    else:
+        outcome = group.engine.submit(Kind.ALLTOALL, array, mode, name, rows, "", group)
     return delivered(group, outcome, mode, _rows_alone if splits is None else _rows_and_splits)
 
 
@@ -156,8 +172,7 @@ def _rows_and_splits(result: tuple[Array, list[int]]) -> tuple[Array, Array]:
 
 
 def _rows_for_each_rank(array: Array, splits: Iterable[int] | None, size: int) -> list[int]:
-    if array.ndim == 0:
-        raise ValueError("alltoall divides the first dimension, and a scalar has none")
+    check_has_rows(Kind.ALLTOALL, [array.shape])
     if splits is None:
         if len(array) % size:
             raise ValueError(
@@ -169,6 +184,8 @@ def _rows_for_each_rank(array: Array, splits: Iterable[int] | None, size: int) -
         raise TypeError(
             f"splits must be a list with a number of rows for each rank, not {splits!r}"
         )
+    if is_on_gpu(splits):
+        splits = view_of(splits, "splits", in_place=False).tolist()
     rows = [whole_number(split, "each of splits") for split in splits]
     if len(rows) != size:
         raise ValueError(f"splits has {len(rows)} entries, but needs one for each of {size} ranks")

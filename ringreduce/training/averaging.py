@@ -12,7 +12,7 @@ from ringreduce.core.group import Group
 from ringreduce.core.objects import gather_from_active
 from ringreduce.core.ops import Sum
 from ringreduce.core.staging import Arithmetic
-from ringreduce.core.submit import GROUPED, IN_PLACE, submit
+from ringreduce.core.submit import IN_PLACE, submit, submit_by_device
 from ringreduce.training.parameters import Parameters
 from ringreduce.training.window import Window, scaled
 
@@ -71,7 +71,7 @@ def combine(
         param, grad = params.arrays[index], window.grads[index] if window.grads else None
         dtype = working_dtype(param.dtype) if widen else param.dtype
         if grad is None:
-            return np.zeros(param.shape, dtype)
+            return np.zeros_like(param, dtype, order="C")
         return grad.astype(dtype, copy=False) if weight == 1 else scaled(grad, weight)
 
     plain = how.op if how.compression is Compression.none else how  # skips staging
@@ -79,7 +79,7 @@ def combine(
     with np.errstate(all="ignore"):
         with group.refusing(Kind.ALLREDUCE):
             contributions = [contribution(index) for index in census.used]
-        results = submit(group, Kind.ALLREDUCE, contributions, GROUPED, None, plain, "gradients")
+        results = submit_by_device(group, Kind.ALLREDUCE, contributions, 0, plain, "gradients")
         for index, result in zip(census.used, results, strict=True):
             combined[index] = result.astype(params.arrays[index].dtype, copy=False)
     return combined

@@ -6,7 +6,7 @@ from ringreduce.core.calls import Kind
 from ringreduce.core.group import Group
 from ringreduce.core.objects import spread_object
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.core.submit import GROUPED, IN_PLACE, submit
+from ringreduce.core.submit import IN_PLACE, submit_by_device
 from ringreduce.training.parameters import Arrays, Parameters
 
 
@@ -20,7 +20,8 @@ def broadcast_parameters(
 def spread_parameters(group: Group, params: Arrays, root_rank: int) -> None:
     with group.refusing(Kind.BROADCAST):
         flat = Parameters(params)
-    submit(group, Kind.BROADCAST, flat.arrays, GROUPED | IN_PLACE, None, root_rank, flat.summary())
+    submit_by_device(group, Kind.BROADCAST, flat.arrays, IN_PLACE, root_rank, flat.summary())
+    flat.give_back()
 
 
 def has_state(thing: object) -> bool:

@@ -109,7 +109,9 @@ class DistributedOptimizer:
         if self._calls + 1 < self._passes_per_step:
             # Even if it is refused, or this rank's updates would come one call after the others'.
             self._calls += 1
-            self._window = self._add_pass(Parameters(self._optimizer.params), grads, samples, True)
+            params = Parameters(self._optimizer.params)
+            self._window = self._add_pass(params, grads, samples, True)
+            params.give_back()
             return False
         with group.refusing(Kind.ALLREDUCE):
             params = Parameters(self._optimizer.params)
@@ -238,11 +240,11 @@ class DistributedOptimizer:
         except MismatchError:
             self._window, self._calls = before  # as on a rank that refused its arguments
             raise
-        if grads is None:
-            return False
-        self._optimizer.step(params.pack(grads))
-        self._counter.global_step = step + 1
-        return True
+        if grads is not None:
+            self._optimizer.step(params.pack(grads))
+            self._counter.global_step = step + 1
+        params.give_back()
+        return grads is not None
 
 
 def _copy_state(group: Group, thing: Any, source: int) -> None:
@@ -254,7 +256,7 @@ def _check_wrappable(optimizer: Any) -> None:
         framework = kind.__module__.partition(".")[0]
         if framework in _FRONT_ENDS:
             raise TypeError(
-                f"this DistributedOptimizer takes optimizers over NumPy arrays. Those of "
+                f"this DistributedOptimizer takes optimizers over NumPy or CuPy arrays. Those of "
                 f"{framework} need ringreduce.{_FRONT_ENDS[framework]}, which this version does "
                 "not include yet."
             )

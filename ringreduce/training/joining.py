@@ -68,6 +68,7 @@ def wait_for_all(group: Group, recall_for: str = "") -> int | None:
     """Return the last rank to join; or None if the others have begun an operation whose detail is
     `recall_for`, which this rank must then take part in before it joins again."""
     last: int = signal(group, Kind.JOIN, detail=recall_for)
+    group.gpu.serve()
     return None if last < 0 else group.roster.job_ranks[last]
 
 

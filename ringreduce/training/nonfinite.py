@@ -17,7 +17,9 @@ def explain_nonfinite(
     own: Sequence[Array | None],
 ) -> Finding | None:
     """Say what is wrong, or return None. `combined` is the same on all ranks, so they agree."""
-    bad = [index for index, grad in enumerate(combined) if not _is_finite(grad)]
+    # Reading the first answer waits for a GPU, so ask for all of them before that.
+    finite = list(map(_is_finite, combined))
+    bad = [index for index, answer in enumerate(finite) if not answer]
     if not bad:
         return None
     first = bad[0]
@@ -28,5 +30,5 @@ def explain_nonfinite(
     return Finding(f"the gradient of parameter {keys[first]!r} {cause}{others}", min(at_fault))
 
 
-def _is_finite(grad: Array | None) -> bool:
-    return grad is None or bool(np.isfinite(grad).all())
+def _is_finite(grad: Array | None) -> object:
+    return grad is None or np.isfinite(grad).all()

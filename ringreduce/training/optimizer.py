@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from ringreduce.core.arrays import Array, working_dtype
 from ringreduce.core.checks import non_negative
+from ringreduce.core.devices import beside, to_host
 from ringreduce.training.parameters import Arrays, Parameters
 from ringreduce.training.state import seal, unseal
 
@@ -48,13 +49,14 @@ class Optimizer(abc.ABC):
             if value is not param:
                 param[...] = value
         self.global_step += 1
+        params.give_back()
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the options, the buffers and the step. An `lr` function is not part of it."""
+        """A copy, in host memory, of the options, buffers and step, but not of an `lr` function."""
         options = {name: getattr(self, name) for name in ("lr", "weight_decay", *self._OPTIONS)}
         if callable(self.lr):
             del options["lr"]
-        slots = {key: copy.deepcopy(slots) for key, slots in self._slots.items() if slots}
+        slots = {key: _copied(slots) for key, slots in self._slots.items() if slots}
         return seal(self._KIND, self.global_step, options=options, slots=slots)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -68,8 +70,10 @@ class Optimizer(abc.ABC):
         if not callable(self.lr):
             loaded.lr = options.get("lr", self.lr)
         loaded._check_options()
-        self._check_slots(slots)
-        loaded._slots = copy.deepcopy(dict(slots))
+        params = Parameters(self.params)
+        arrays = dict(zip(params.keys, params.arrays, strict=True))
+        self._check_slots(slots, {key: array.shape for key, array in arrays.items()})
+        loaded._slots = {key: _copied(each, arrays[key]) for key, each in slots.items()}
         loaded.global_step = global_step
         vars(self).update(vars(loaded))
 
@@ -83,9 +87,7 @@ class Optimizer(abc.ABC):
             non_negative(self.lr, "lr")
         non_negative(self.weight_decay, "weight_decay")
 
-    def _check_slots(self, slots_by_key: Mapping[Any, Slots]) -> None:
-        params = Parameters(self.params)
-        shapes = {key: array.shape for key, array in zip(params.keys, params.arrays, strict=True)}
+    def _check_slots(self, slots_by_key: Mapping[Any, Slots], shapes: dict[Any, Any]) -> None:
         advice = "Load it into an optimizer over the same model."
         for key, slots in slots_by_key.items():
             if key not in shapes:
@@ -102,3 +104,11 @@ class Optimizer(abc.ABC):
     @abc.abstractmethod
     def _direction(self, grad: Array, slots: Slots) -> Any:
         """What to subtract from the parameter, before scaling by the learning rate."""
+
+
+def _copied(slots: Slots, param: Array | None = None) -> Slots:
+    """To where `param` is, or to the host, so that a checkpoint opens with or without a GPU."""
+    return {
+        name: slot if isinstance(slot, int) else beside(to_host(slot).copy(), param)
+        for name, slot in slots.items()
+    }

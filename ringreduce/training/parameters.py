@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ringreduce.core.arrays import Array, is_float, refuse_masked
+from ringreduce.core.devices import gpu_view, is_on_gpu, wait_for_stream
 
 Arrays: TypeAlias = Mapping[Any, Any] | Sequence[Any]
 
@@ -24,15 +25,30 @@ class Parameters:
             raise TypeError(
                 f"params must be a dict or a list of arrays, not {type(params).__name__}"
             )
+        self._borrowed: Array | None = None  # any view of another framework's GPU tensor
         self.arrays: list[Array] = [params[key] for key in self.keys]
-        for key, array in zip(self.keys, self.arrays, strict=True):
+        for index, (key, array) in enumerate(zip(self.keys, self.arrays, strict=True)):
+            if type(array) is not np.ndarray and is_on_gpu(array):
+                self.arrays[index] = self._view(array, f"parameter {key!r}", in_place=True)
+                continue
             if isinstance(array, np.generic) or not hasattr(array, "flags"):
                 raise TypeError(
                     f"parameter {key!r} is of type {type(array).__name__}, which cannot be updated "
-                    "in place. Make it a NumPy array."
+                    "in place. Make it a NumPy or CuPy array."
                 )
-            if not getattr(array.flags, "writeable", True):  # CuPy has no such flag
+            if not array.flags.writeable:
                 raise ValueError(f"parameter {key!r} is read-only. Pass a copy.")
+
+    def _view(self, tensor: Any, what: str, in_place: bool) -> Array:
+        view: Array = gpu_view(tensor, what, in_place)
+        if view is not tensor:
+            self._borrowed = view
+        return view
+
+    def give_back(self) -> None:
+        """Call this before the program goes on with tensors that were read or written."""
+        if self._borrowed is not None:
+            wait_for_stream(self._borrowed)
 
     def summary(self) -> str:
         """Differs between ranks whose parameters have different names."""
@@ -59,7 +75,21 @@ class Parameters:
         else:
             expected = "dict" if self._is_dict else "list"
             raise TypeError(f"grads must be a {expected}, as params is, not {type(grads).__name__}")
-        return list(map(_matched, self.keys, self.arrays, entries))
+        return list(map(self._matched, self.keys, self.arrays, entries))
+
+    def _matched(self, key: object, param: Array, entry: Any) -> Array | None:
+        if entry is None:
+            return None
+        if type(entry) is not type(param):
+            what = f"the gradient of parameter {key!r}"
+            refuse_masked(entry, what)
+            if is_on_gpu(entry) != is_on_gpu(param):
+                here, there = ("GPU", "CPU") if is_on_gpu(entry) else ("CPU", "GPU")
+                raise TypeError(
+                    f"{what} is on the {here}, but the parameter is on the {there}. Move one."
+                )
+            entry = self._view(entry, what, False) if is_on_gpu(entry) else np.asarray(entry)
+        return _in_dtype_of(param, entry, key)
 
     def pack(self, grads: list[Array | None]) -> Arrays:
         """The inverse of `match`. A dict leaves out the parameters that have no gradient."""
@@ -68,13 +98,7 @@ class Parameters:
         return grads
 
 
-def _matched(key: object, param: Array, entry: Any) -> Array | None:
-    if entry is None:
-        return None
-    grad: Array = entry
-    if type(entry) is not type(param):
-        refuse_masked(entry, f"the gradient of parameter {key!r}")
-        grad = np.asarray(entry)
+def _in_dtype_of(param: Array, grad: Array, key: object) -> Array:
     if grad.shape != param.shape:
         raise ValueError(
             f"the gradient of parameter {key!r} has shape {grad.shape}, but the parameter has "

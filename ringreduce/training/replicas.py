@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from ringreduce.core.arrays import Array
+from ringreduce.core.devices import gpu_checksums, is_on_gpu
 from ringreduce.core.group import Group
 from ringreduce.core.objects import gather_from_active
 from ringreduce.training.findings import Finding
@@ -14,7 +15,7 @@ from ringreduce.training.parameters import Parameters
 
 def explain_drift(group: Group, params: Parameters, learning_rate: float | None) -> Finding | None:
     """Collective. Say how the replicas differ, or return None if they do not."""
-    own = (repr(learning_rate), [_checksum(array) for array in params.arrays])
+    own = (repr(learning_rate), _checksums(params.arrays))
     by_rank = gather_from_active(group, own, "replica check")
     rates, checksums = zip(*by_rank.values(), strict=True)
 
@@ -44,6 +45,12 @@ def explain_drift(group: Group, params: Parameters, learning_rate: float | None)
             "loading a checkpoint, and change parameters only in the same way on every rank."
         )
     return Finding(" ".join(findings), min(by_rank)) if findings else None
+
+
+def _checksums(arrays: list[Array]) -> list[int]:
+    on_gpu = [array for array in arrays if is_on_gpu(array)]
+    from_gpu = iter(gpu_checksums(on_gpu) if on_gpu else [])
+    return [next(from_gpu) if is_on_gpu(array) else _checksum(array) for array in arrays]
 
 
 def _checksum(array: Array) -> int:

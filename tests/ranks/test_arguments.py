@@ -77,9 +77,9 @@ def test_names_match_in_any_order_across_threads():
     assert {n: set(result) for n, result in results.items()} == {n: {n * SIZE} for n in range(4)}
 
 
-class OnGpu:
+class OnRocm:
     def __dlpack_device__(self):
-        return 2, 0
+        return 10, 0
 
 
 ONES = np.ones(3, np.float32)
@@ -93,7 +93,7 @@ REFUSED = [
     (lambda: rr.allgather(np.array(["a"])), TypeError, "allgather_object"),
     (lambda: rr.broadcast({"a": 1}, 0), TypeError, "broadcast_object"),
     (lambda: rr.allreduce(np.ma.array([1.0])), TypeError, "masked"),
-    (lambda: rr.allreduce(OnGpu()), TypeError, "not in host memory"),
+    (lambda: rr.allreduce(OnRocm()), TypeError, "neither in host memory nor on a CUDA GPU"),
     (lambda: rr.allreduce_(np.arange(3)), TypeError, "cannot hold an average"),
     (lambda: rr.allreduce_(1.0), TypeError, "cannot be changed in place"),
     (lambda: rr.allreduce_(np.float32(1)), TypeError, "cannot be changed in place"),

@@ -1,0 +1,1 @@
+"""Runs matched operations on NCCL, through CuPy. The core loads this on first use."""

@@ -1,0 +1,169 @@
+"""The caller's side of a GPU operation: from its tensors to the engine, and back to its stream."""
+
+from contextlib import suppress
+from typing import Any
+
+from ringreduce._native import Ticket
+from ringreduce.core.arrays import overlapping
+from ringreduce.core.calls import UNEVEN, Kind
+from ringreduce.core.compression import is_cast
+from ringreduce.core.devices import is_on_gpu
+from ringreduce.core.errors import RingReduceError
+from ringreduce.core.group import Group
+from ringreduce.core.staging import Arithmetic, Staged
+from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE, check_has_rows
+from ringreduce.gpu import cuda
+from ringreduce.gpu.flight import Launch
+from ringreduce.gpu.forms import form_of
+from ringreduce.gpu.launcher import Launcher
+from ringreduce.gpu.plans import rows_of
+from ringreduce.gpu.work import Work, addresses
+
+# Python handles signals between slices.
+_SLICE_SECONDS = 0.05
+
+
+class GpuCall:
+    def __init__(
+        self, launcher: Launcher, group: Group, kind: Kind, tensors: Any, mode: int, argument: Any
+    ) -> None:
+        """Check and prepare the tensors. Any `argument` has been checked, and is a reduction's
+        Arithmetic, a root's place in the set, or an alltoall's splits."""
+        launcher.flight.check()
+        self._launcher, self._group, self._mode = launcher, group, mode
+        self._staged: Staged | None = None
+        self._foreign = False
+        self._argument = argument.op if isinstance(argument, Arithmetic) else argument
+        with cuda.on_device(launcher.device):
+            self._work = work = self._prepare(kind, tensors, argument)
+            self._allocate(work)
+            work.ready = cuda.record(work.stream)
+
+    def _prepare(self, kind: Kind, tensors: Any, argument: Any) -> Work:
+        stream = cuda.current_stream()
+        if stream.is_capturing():
+            raise ValueError("a collective cannot be captured in a CUDA graph. Call it outside.")
+        grouped, in_place = bool(self._mode & GROUPED), bool(self._mode & IN_PLACE)
+        arithmetic = argument if isinstance(argument, Arithmetic) else None
+        root = argument if kind is Kind.BROADCAST else 0
+
+        def work_on(arrays: list[cuda.GpuArray]) -> Work:
+            layout = tuple([(array.dtype, array.shape) for array in arrays])
+            form = form_of(kind, layout, arithmetic, root, grouped, in_place)
+            splits = argument if kind is Kind.ALLTOALL else []
+            return Work(form, arrays, addresses(arrays), splits=splits, stream=stream)
+
+        given = list(tensors) if grouped else [tensors]
+        # Our own compression happens in the kernel, with the scales.
+        by_hand = arithmetic if arithmetic and not is_cast(arithmetic.compression) else None
+        if not by_hand and cuda.are_plain(given, self._launcher.device):
+            work = work_on(given)
+            if not (in_place and overlapping(work.sources, work.form.sizes)):
+                return work
+
+        self._check_devices(given)
+        self._foreign = not all(map(cuda.is_cupy, given))
+        self._staged = Staged(tensors, grouped=grouped, in_place=in_place, arithmetic=by_hand)
+        if by_hand:
+            self._check_devices(self._staged.arrays, ", once compressed,")
+            arithmetic = Arithmetic(by_hand.op)
+        return work_on(self._staged.arrays)
+
+    def _check_devices(self, tensors: list[Any], when: str = "") -> None:
+        for index, tensor in enumerate(tensors):
+            what = (f"tensor {index}" if self._mode & GROUPED else "the tensor") + when
+            if not is_on_gpu(tensor):
+                raise ValueError(
+                    f"{what} is in host memory, and others in this call are on the GPU. Make one "
+                    "call for each."
+                )
+            if (device := cuda.device_of(tensor)) != self._launcher.device:
+                raise ValueError(
+                    f"{what} is on GPU {device}, but this rank's collectives run on GPU "
+                    f"{self._launcher.device}, where its first did. Start one rank for each GPU."
+                )
+
+    def _allocate(self, work: Work) -> None:
+        form, roster = work.form, self._group.roster
+        if form.kind is Kind.REDUCESCATTER:
+            check_has_rows(form.kind, [item.shape for item in form.items])
+        if self._mode & IN_PLACE:
+            work.results, work.targets = work.inputs, work.sources
+        elif form.kind not in UNEVEN:
+            for item, array in zip(form.items, work.inputs, strict=True):
+                shape = item.shape
+                if form.kind is Kind.REDUCESCATTER:
+                    shape = (rows_of(roster.rank, roster.size, shape[0]), *shape[1:])
+                dtype = array.dtype if item.result == item.source else item.result
+                work.results.append(cuda.empty(shape, dtype))
+            work.targets = addresses(work.results)
+
+    def submit(self, name: str | None, detail: str) -> Any:
+        """Return the result, or a Ticket if the mode is ASYNC."""
+        work, group, launcher = self._work, self._group, self._launcher
+        details = [detail, *(self._staged.details if self._staged else ()), *work.form.details]
+        form, detail, token = work.form, "; ".join(filter(None, details)), launcher.enter(work)
+        try:
+            ticket = group.engine.submit_on_gpu(
+                form.kind, form.signature, self._mode, name, self._argument, detail, token
+            )
+        except ValueError:
+            del launcher.waiting[token]
+            raise
+        ticket.group = group
+        if self._mode & ASYNC:
+            ticket.deliver = self._deliver
+            return ticket
+        try:
+            return self._deliver(group.finish(ticket))
+        except RingReduceError:
+            raise
+        except BaseException:
+            self._let_go(token, ticket)
+            raise
+
+    def _launch(self, match: Ticket) -> Launch:
+        work, launcher = self._work, self._launcher
+        while not work.launched.acquire(timeout=_SLICE_SECONDS):
+            launcher.flight.keep_deadline(launcher.lane_of(self._group), match)
+        work.launched.release()
+        assert work.launch
+        return work.launch
+
+    def _deliver(self, match: Ticket) -> Any:
+        work, flight, launch = self._work, self._launcher.flight, self._launch(match)
+        with cuda.on_device(self._launcher.device):
+            # DLPack does not tell which stream another framework will use next.
+            if self._foreign:
+                flight.wait(launch.lane, match, lambda: cuda.has_fired(launch.done))
+            stream = cuda.current_stream()
+            flight.hand_over(launch, stream)
+            if not self._staged:
+                result = list(work.results) if self._mode & GROUPED else work.results[0]
+            else:
+                result = self._staged.deliver(work.results)
+                delivered = cuda.record(stream)
+                work.stream.wait_event(delivered)  # before it reuses the memory of the copies
+                if self._foreign:
+                    delivered.synchronize()
+        return (result, match.row_offsets[0]) if work.form.kind is Kind.ALLTOALL else result
+
+    def _let_go(self, token: int, ticket: Ticket) -> None:
+        """For a blocking call that is interrupted. It still takes place for the other ranks, but
+        the program's later work on its tensors neither changes it nor is changed by it."""
+        work, launcher = self._work, self._launcher
+        with cuda.on_device(launcher.device):
+            with launcher.taking:
+                if unlaunched := token in launcher.waiting:
+                    originals = work.inputs
+                    work.inputs = [array.copy() for array in originals]
+                    work.sources = addresses(work.inputs)
+                    if work.results is originals:
+                        work.results, work.targets = work.inputs, work.sources
+                    work.ready = cuda.record(work.stream)
+            if unlaunched:
+                if self._foreign:
+                    work.ready.synchronize()
+            elif ticket.gpu_number:
+                with suppress(RingReduceError):
+                    self._deliver(ticket)

@@ -1,0 +1,172 @@
+"""Every call that touches a device: streams, events, memory and kernels. No other module imports
+CuPy.
+
+Selecting a device opens a context on it, which takes some hundred MiB. So nothing here selects
+one merely to restore it, as `with cupy.cuda.Device(...)` would.
+"""
+
+import functools
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ringreduce.core.arrays import Array
+
+try:
+    import cupy
+except ImportError as error:
+    raise ImportError(
+        f"GPU tensors need CuPy, which cannot be imported ({error}). In the ringreduce source, run "
+        '`pip install ".[cuda13]"`, or ".[cuda12]" if nvidia-smi shows CUDA 12.'
+    ) from error
+
+GpuArray: TypeAlias = Any
+Stream: TypeAlias = Any
+Event: TypeAlias = Any
+
+_NOT_READY = 600  # cudaErrorNotReady
+_DLPACK_CUDA = 2
+_THREADS = 256
+
+
+@functools.cache
+def nccl() -> Any:
+    """CuPy's binding, or None if the library is not installed."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # every rank would warn; we say it once
+        from cupy.cuda import nccl
+    return nccl if nccl.available else None
+
+
+def own_device(local_rank: int) -> int:
+    """The device that this thread has chosen, or else the local rank's."""
+    if cupy.cuda.driver.ctxGetCurrent():
+        return int(cupy.cuda.runtime.getDevice())
+    return local_rank % int(cupy.cuda.runtime.getDeviceCount())
+
+
+def make_default(local_rank: int) -> None:
+    """Have this thread's new arrays land on its `own_device`."""
+    try:
+        several = cupy.cuda.runtime.getDeviceCount() > 1
+    except cupy.cuda.runtime.CUDARuntimeError:  # no driver, or no GPU
+        return
+    if several and (device := own_device(local_rank)) != cupy.cuda.runtime.getDevice():
+        use_device(device)
+
+
+def use_device(device: int) -> None:
+    cupy.cuda.runtime.setDevice(device)
+
+
+@contextmanager
+def on_device(device: int) -> Iterator[None]:
+    before = cupy.cuda.runtime.getDevice()
+    restore = before != device and cupy.cuda.driver.ctxGetCurrent()
+    if before != device:
+        use_device(device)
+    try:
+        yield
+    finally:
+        if restore:
+            use_device(before)
+
+
+def bus_id(device: int) -> str:
+    return str(cupy.cuda.runtime.deviceGetPCIBusId(device))
+
+
+def device_of(tensor: Any) -> int:
+    if isinstance(tensor, cupy.ndarray):
+        return int(tensor.data.device_id)
+    kind, device = tensor.__dlpack_device__()
+    # Managed memory says device 0, wherever it is.
+    return int(device) if kind == _DLPACK_CUDA else device_of(cupy.from_dlpack(tensor))
+
+
+def view_of(tensor: Any, what: str) -> GpuArray:
+    """A CuPy array over the tensor's memory, which is ready for the current stream."""
+    if isinstance(tensor, cupy.ndarray):
+        return tensor
+    with on_device(device_of(tensor)):
+        if type(tensor).__module__.startswith("tensorflow."):  # its __dlpack__ takes no stream
+            tensor = sys.modules["tensorflow"].experimental.dlpack.to_dlpack(tensor)
+        try:
+            return cupy.from_dlpack(tensor)
+        except NotImplementedError as error:
+            raise TypeError(
+                f"CuPy cannot read {what} ({error}). bfloat16 needs CuPy 14, NumPy 2.1.2 and "
+                "ml_dtypes, or later."
+            ) from None
+
+
+def are_plain(tensors: list[Any], device: int) -> bool:
+    """Are they all C-contiguous CuPy arrays on `device`?"""
+    array = cupy.ndarray
+    return all(
+        type(each) is array and each.flags.c_contiguous and each.data.device_id == device
+        for each in tensors
+    )
+
+
+def is_cupy(tensor: object) -> bool:
+    return isinstance(tensor, cupy.ndarray)
+
+
+def empty(shape: tuple[int, ...], dtype: Any) -> GpuArray:
+    """Once it is freed, the current stream may reuse it at once, whatever others still do."""
+    return cupy.empty(shape, dtype)
+
+
+def from_host(array: Array) -> GpuArray:
+    return cupy.asarray(array)
+
+
+def pinned(size: int) -> Array:
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(max(size, 1)), np.uint8, size)
+
+
+def copy(target: int, source: int, size: int, stream: Stream) -> None:
+    """Between any two addresses, in device or pinned memory."""
+    if size and target != source:
+        runtime = cupy.cuda.runtime
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
+
+
+def new_stream() -> Stream:
+    """One that the default stream does not implicitly wait for."""
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+def current_stream() -> Stream:
+    """In a form that other threads can use too."""
+    stream = cupy.cuda.get_current_stream()
+    # The null stream is ordered with every thread's default stream, both ways.
+    return cupy.cuda.Stream.null if stream.ptr == cupy.cuda.runtime.streamPerThread else stream
+
+
+def record(stream: Stream) -> Event:
+    return stream.record(cupy.cuda.Event(disable_timing=True))
+
+
+def has_fired(event: Event) -> bool:
+    """Unlike `event.done`, this raises if the device has failed."""
+    status = cupy.cuda.runtime.eventQuery(event.ptr)
+    if status not in (0, _NOT_READY):
+        raise cupy.cuda.runtime.CUDARuntimeError(status)
+    return bool(status == 0)
+
+
+@functools.cache
+def _kernel(name: str) -> Any:
+    return cupy.RawKernel(Path(__file__).with_name("kernels.cu").read_text(), name)
+
+
+def launch(name: str, blocks: int, *arguments: int) -> None:
+    """On the current stream. Every argument is an address or a 64-bit count."""
+    _kernel(name)((blocks,), (_THREADS,), tuple(map(np.uint64, arguments)))

@@ -1,0 +1,92 @@
+"""What a GPU call does, apart from where its tensors lie. Training repeats the same few forms."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ringreduce.core.arrays import sendable, working_dtype
+from ringreduce.core.calls import Call, Kind
+from ringreduce.core.compression import cast_dtype
+from ringreduce.core.ops import ReduceOp, Sum
+from ringreduce.core.staging import Arithmetic, staging_details
+
+_FORMS_KEPT = 4096
+
+
+class Item(NamedTuple):
+    """One tensor. Dtypes are names, since NumPy may not know bfloat16."""
+
+    shape: tuple[int, ...]
+    sent: str  # what the ranks compare, and so all that a joined rank knows
+    source: str | None = None  # None where this rank has joined, and has no tensor
+    result: str | None = None
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False)  # so that hashing it is quick
+class Form:
+    kind: Kind
+    items: tuple[Item, ...]
+    op: ReduceOp = Sum
+    root: int = 0
+    prescale: float = 1.0
+    postscale: float = 1.0
+    details: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def signature(self) -> list[tuple[str, tuple[int, ...]]]:
+        return [(item.sent, item.shape) for item in self.items]
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        """Of the inputs, in bytes."""
+        return [item.length * itemsize(item.source or item.sent) for item in self.items]
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(self.sizes)
+
+
+def itemsize(dtype: str) -> int:
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+
+
+@functools.lru_cache(_FORMS_KEPT)
+def form_of(
+    kind: Kind,
+    tensors: tuple[tuple[np.dtype[Any], tuple[int, ...]], ...],
+    arithmetic: Arithmetic | None,
+    root: int,
+    grouped: bool,
+    in_place: bool,
+) -> Form:
+    """Of tensors with these dtypes and shapes. Any compression must be one of ours."""
+    items = []
+    for index, (dtype, shape) in enumerate(tensors):
+        what = f"tensor {index}" if grouped else "the tensor"
+        sendable(dtype, what)
+        result, sent = dtype, dtype.name
+        if arithmetic:
+            result = arithmetic.result_dtype(dtype, what, in_place)
+            working = working_dtype(result) if arithmetic.scales else result
+            sent = cast_dtype(arithmetic.compression, working) or working.name
+        items.append(Item(shape, sent, dtype.name, result.name))
+    details = tuple(staging_details([(str(i.source), i.sent) for i in items], arithmetic))
+    if not arithmetic:
+        return Form(kind, tuple(items), root=root)
+    scales = arithmetic.prescale, arithmetic.postscale
+    return Form(kind, tuple(items), arithmetic.op, root, *scales, details)
+
+
+@functools.lru_cache(_FORMS_KEPT)
+def stand_in_form(call: Call) -> Form:
+    """What a rank that has joined does in the others' call."""
+    no_rows = (0,) if call.kind == Kind.ALLGATHER else ()
+    items = tuple(Item(no_rows + shape, dtype) for dtype, shape in call.tensors)
+    return Form(Kind(call.kind), items, ReduceOp(call.op), call.root)

@@ -5,14 +5,21 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 CORE := $(wildcard csrc/*.cpp csrc/*/*.cpp csrc/*/*.h)
 NATIVE := $(CORE) $(wildcard tests/*/*.cpp tests/*/*.h tests/gpu/*/*.cpp ringreduce/gpu/*.cu)
+CUPYS := build/cupy13/.installed build/cupy14/.installed
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test test-gpu lint format bench clean
 
 demo: .venv/.installed
 	$(BIN)/ringrun -np 2 python examples/digits.py
 
-test: .venv/.installed .venv/.tools build/mpi/mpich/.installed
+test: .venv/.installed .venv/.tools build/mpi/mpich/.installed $(CUPYS)
 	$(BIN)/python -m pytest $(ARGS)
+
+# The exception: it installs nothing, and runs in the environment of $(PYTHON). See docs/gpu.md.
+test-gpu:
+	@$(PYTHON) -c "import cupy; cupy.empty(1)" || { echo "make test-gpu needs a GPU" >&2; exit 1; }
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	REAL_GPU=1 $(PYTHON) -m pytest tests/test_gpu_jobs.py tests/test_gpu_failures.py $(ARGS)
 
 lint: .venv/.installed .venv/.tools
 	$(BIN)/ruff check .
@@ -52,6 +59,13 @@ clean:
 
 .venv/.tools: .venv/.created pyproject.toml
 	$(PIP) --group dev
+	@touch $@
+
+# The tests run against both, each with its CUDA's compiler, and neither with NCCL or a driver.
+CUPY13 := cupy-cuda12x==13.6.0 fastrlock nvidia-cuda-nvrtc-cu12
+CUPY14 := cupy-cuda13x==14.2.0 cuda-pathfinder nvidia-cuda-nvrtc==13.0.88
+build/cupy%/.installed: .venv/.created
+	$(PIP) --no-deps --upgrade --target $(@D) $(CUPY$*)
 	@touch $@
 
 # A venv can hold only one MPI, so the others get a prefix each.

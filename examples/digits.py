@@ -38,7 +38,9 @@ def forward(params: Params, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 def gradients(params: Params, images: np.ndarray, labels: np.ndarray) -> Params:
     """Of the mean cross-entropy."""
     hidden, log_probabilities = forward(params, images)
-    d_logits = (np.exp(log_probabilities) - np.eye(10, dtype=np.float32)[labels]) / len(labels)
+    d_logits = np.exp(log_probabilities)
+    d_logits[np.arange(len(labels)), labels] -= 1
+    d_logits /= len(labels)
     d_hidden = (d_logits @ params["w2"].T) * (hidden > 0)
     return {
         "w1": images.T @ d_hidden,
@@ -55,20 +57,19 @@ def evaluate(params: Params, images: np.ndarray, labels: np.ndarray) -> tuple[fl
     loss = -log_probabilities[np.arange(len(own_labels)), own_labels].sum()
     correct = (log_probabilities.argmax(axis=1) == own_labels).sum()
     loss, correct = rr.grouped_allreduce([loss, correct], op=rr.Sum)
-    return loss / len(labels), correct / len(labels)
+    return float(loss) / len(labels), int(correct) / len(labels)
 
 
-def main() -> None:
-    rr.init()
+def load_data() -> list[np.ndarray]:
+    """Return the training images, the test images, and the labels of each."""
     images, labels = load_digits(return_X_y=True)
-    train_images, test_images, train_labels, test_labels = train_test_split(
+    return train_test_split(
         (images / 16).astype(np.float32), labels, stratify=labels, random_state=0
     )
 
-    params = initial_params(np.random.default_rng(rr.rank()))
-    rr.broadcast_parameters(params, root_rank=0)
-    optimizer = rr.DistributedOptimizer(rr.optim.SGD(params, lr=0.1, momentum=0.9))
 
+def train(params: Params, optimizer: rr.DistributedOptimizer, *data: np.ndarray) -> None:
+    train_images, test_images, train_labels, test_labels = data
     if rr.rank() == 0:
         print(f"training on {len(train_labels)} images with {rr.size()} rank(s)")
     for epoch in range(1, EPOCHS + 1):
@@ -86,6 +87,14 @@ def main() -> None:
                 f"train loss {loss:.4f}  test accuracy {accuracy:.1%}",
                 flush=True,
             )
+
+
+def main() -> None:
+    rr.init()
+    params = initial_params(np.random.default_rng(rr.rank()))
+    rr.broadcast_parameters(params, root_rank=0)
+    optimizer = rr.DistributedOptimizer(rr.optim.SGD(params, lr=0.1, momentum=0.9))
+    train(params, optimizer, *load_data())
 
 
 if __name__ == "__main__":

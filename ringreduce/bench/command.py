@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -80,6 +81,10 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
     )
     group = add("grouped", "many small tensors in one call, beside one of their total", bytes="4K")
     group.add_argument("--tensors", type=positive_integer, default=200, help="default: 200")
+    for each in (sweep, group):
+        each.add_argument(
+            "--device", choices=["cpu", "cuda"], default="cpu", help="cuda: beside bare NCCL calls"
+        )
     add("memory", "the peak memory that an in-place allreduce adds to a rank", bytes="1G")
 
 
@@ -110,8 +115,9 @@ def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[measurements.Row]]:
     """Check the options. Nothing is measured until the rows are read."""
+    on_device = _gpu_measurements() if vars(arguments).get("device") == "cuda" else measurements
     if arguments.benchmark == "grouped":
-        return {}, measurements.grouped(arguments.tensors, arguments.bytes)
+        return {}, on_device.grouped(arguments.tensors, arguments.bytes)
     if arguments.benchmark == "async":
         return {}, measurements.asynchronous(arguments.tensors, arguments.bytes)
     if arguments.benchmark == "memory":
@@ -126,7 +132,18 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
     dtype, op = _dtype(arguments.dtype), _OPS[arguments.op]
     if not _native.can_reduce(dtype, op):
         raise UsageError(f"{dtype} cannot be averaged in place. Choose a float type or --op sum.")
-    return {"dtype": arguments.dtype, "op": arguments.op}, measurements.allreduce(sizes, dtype, op)
+    return {"dtype": arguments.dtype, "op": arguments.op}, on_device.allreduce(sizes, dtype, op)
+
+
+def _gpu_measurements() -> ModuleType:
+    try:
+        from ringreduce.bench import on_gpu
+        from ringreduce.gpu import cuda
+    except ImportError as error:
+        raise UsageError(error) from None
+    if not cuda.device_count():
+        raise UsageError(cuda.NO_GPU)
+    return on_gpu
 
 
 def _dtype(name: str) -> np.dtype[Any]:
@@ -138,15 +155,17 @@ def _dtype(name: str) -> np.dtype[Any]:
 
 def _measure(name: str, setup: dict[str, str], rows: Iterator[measurements.Row]) -> report.Report:
     rr.init()
+    measured = list(rows)
+    route = world().gpu.route_of(world())
     return {
         "benchmark": name,
         **setup,
         "ranks": rr.size(),
-        "link": world().link,
-        "kernels": _native.instruction_set(),
+        "link": route or world().link,
+        "kernels": "cuda" if route else _native.instruction_set(),
         "mpi": mpi.library_name(),
         "jobs": 1,
-        "rows": list(rows),
+        "rows": measured,
     }
 
 

@@ -34,22 +34,35 @@ def _allreduce_row(sample: Sample, op: ReduceOp) -> Row:
         rivals["mpi"] = _mpi_allreduce(array)
     seconds = interleave(rivals, sample.fill)
 
-    return _row(array.nbytes, 2 * (rr.size() - 1) / rr.size(), wrong, seconds) | {
+    return bandwidth_row(array.nbytes, 2 * (rr.size() - 1) / rr.size(), wrong, seconds) | {
         "pass_us": median_microseconds(seconds["pass"]),
         "passes": median_ratio(seconds["ours"], seconds["pass"]),
     }
 
 
-def _row(size_bytes: int, bus_factor: float, wrong: int, seconds: dict[str, list[float]]) -> Row:
-    time_us, peer = median_microseconds(seconds["ours"]), seconds.get("mpi")
+def bandwidth_row(
+    size_bytes: int,
+    bus_factor: float,
+    wrong: int,
+    seconds: dict[str, list[float]],
+    peer: str = "mpi",
+) -> Row:
+    time_us = median_microseconds(seconds["ours"])
     return {
         "bytes": size_bytes,
         "time_us": time_us,
         "algbw_gb_s": size_bytes / time_us / 1e3,
         "busbw_gb_s": size_bytes / time_us / 1e3 * bus_factor,
         "wrong": wrong,
-        "mpi_us": median_microseconds(peer) if peer else None,
-        "speedup": median_ratio(peer, seconds["ours"]) if peer else None,
+        **comparison(seconds, peer),
+    }
+
+
+def comparison(seconds: dict[str, list[float]], peer: str) -> Row:
+    theirs = seconds.get(peer)
+    return {
+        f"{peer}_us": median_microseconds(theirs) if theirs else None,
+        "speedup": median_ratio(theirs, seconds["ours"]) if theirs else None,
     }
 
 
@@ -95,7 +108,7 @@ def _transfer_row(collective: str, share: int) -> Row:
     wrong = rr.allreduce(int((ours() != output).sum()), op=rr.Sum)
     seconds = interleave({"ours": ours, "mpi": peer}, lambda: None)
     bus_factor = 1 if collective == "broadcast" else (rr.size() - 1) / rr.size()
-    return _row(4 * whole, bus_factor, wrong, seconds)
+    return bandwidth_row(4 * whole, bus_factor, wrong, seconds)
 
 
 def asynchronous(counts: list[int], size_bytes: int) -> Iterator[Row]:
@@ -126,8 +139,7 @@ def _asynchronous_row(samples: list[Sample]) -> Row:
         "bytes": samples[0].array.nbytes,
         "time_us": median_microseconds(seconds["ours"]),
         "wrong": wrong,
-        "mpi_us": median_microseconds(seconds["mpi"]),
-        "speedup": median_ratio(seconds["mpi"], seconds["ours"]),
+        **comparison(seconds, "mpi"),
     }
 
 

@@ -15,6 +15,7 @@ _HEADINGS = {
     "busbw_gb_s": "busbw GB/s",
     "wrong": "wrong",
     "mpi_us": "MPI (us)",
+    "nccl_us": "NCCL (us)",
     "speedup": "speedup",
     "pass_us": "pass (us)",
     "passes": "passes",
@@ -58,8 +59,9 @@ def as_table(report: Report) -> str:
     for row in report["rows"]:
         lines.append("".join(f"{_cell(column, value):>11}" for column, value in row.items()))
     if summary := report.get("speedup_from_16_kib"):
+        peer = "NCCL" if "nccl_us" in report["rows"][0] else "MPI"
         lines.append(
-            f"# speedup over MPI from 16 KiB: geometric mean {summary['geometric_mean']:.2f}, "
+            f"# speedup over {peer} from 16 KiB: geometric mean {summary['geometric_mean']:.2f}, "
             f"lowest {summary['lowest']:.2f}"
         )
     return "\n".join(lines)

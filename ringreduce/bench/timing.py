@@ -1,5 +1,6 @@
 """Times rivals in turn within one job, so that they meet the same noise."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -15,20 +16,26 @@ _MOST_CALLS = 5000
 
 
 def interleave(
-    rivals: Mapping[str, Callable[[], object]], reset: Callable[[], object]
+    rivals: Mapping[str, Callable[[], object]],
+    reset: Callable[[], object],
+    finish: Callable[[], object] = lambda: None,
 ) -> dict[str, list[float]]:
-    """Collective. For each rival, the seconds a call took on the slowest rank in each round."""
+    """Collective. For each rival, the seconds a call took on the slowest rank in each round.
+
+    `finish` waits for whatever a batch of calls has only queued.
+    """
+    time_batch = functools.partial(_time_batch, reset=reset, finish=finish)
     # The first calls pay for page faults and connections.
     calls = {}
     for name, call in rivals.items():
-        _time_batch(call, 1, reset)
-        calls[name] = min(_MOST_CALLS, 1 + int(_BATCH_SECONDS / _time_batch(call, 2, reset)))
+        time_batch(call, 1)
+        calls[name] = min(_MOST_CALLS, 1 + int(_BATCH_SECONDS / time_batch(call, 2)))
 
     names = list(rivals)
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(_ROUNDS):
         for name in np.roll(names, turn).tolist():
-            seconds[name].append(_time_batch(rivals[name], calls[name], reset))
+            seconds[name].append(time_batch(rivals[name], calls[name]))
     return seconds
 
 
@@ -40,7 +47,12 @@ def median_microseconds(seconds: list[float]) -> float:
     return statistics.median(seconds) * 1e6
 
 
-def _time_batch(call: Callable[[], object], calls: int, reset: Callable[[], object]) -> float:
+def _time_batch(
+    call: Callable[[], object],
+    calls: int,
+    reset: Callable[[], object],
+    finish: Callable[[], object],
+) -> float:
     reset()
     # The first may find ranks asleep, and they wake at different times.
     rr.barrier()
@@ -48,4 +60,5 @@ def _time_batch(call: Callable[[], object], calls: int, reset: Callable[[], obje
     start = time.perf_counter()
     for _ in repeat(None, calls):
         call()
+    finish()
     return float(rr.allreduce((time.perf_counter() - start) / calls, op=rr.Max))

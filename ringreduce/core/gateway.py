@@ -49,6 +49,11 @@ class GpuGateway:
             launcher, lane = self._launcher, self._launcher.lane_of(group)
             launcher.flight.wait(lane, latest, lambda: launcher.has_finished(group, latest))
 
+    def route_of(self, group: "Group") -> str | None:
+        """How the set's GPU tensors travel, once some have."""
+        communicator = self._launcher.lane_of(group).communicator if self._launcher else None
+        return communicator.ROUTE if communicator else None
+
     def release(self, group: "Group") -> None:
         """After this rank has left the set."""
         if latest := group.engine.latest_on_gpu():

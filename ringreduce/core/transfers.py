@@ -180,12 +180,12 @@ def _rows_for_each_rank(array: Array, splits: Iterable[int] | None, size: int) -
                 "Pass splits."
             )
         return [len(array) // size] * size
+    if is_on_gpu(splits):
+        splits = view_of(splits, "splits", in_place=False).tolist()
     if not isinstance(splits, Iterable):
         raise TypeError(
             f"splits must be a list with a number of rows for each rank, not {splits!r}"
         )
-    if is_on_gpu(splits):
-        splits = view_of(splits, "splits", in_place=False).tolist()
     rows = [whole_number(split, "each of splits") for split in splits]
     if len(rows) != size:
         raise ValueError(f"splits has {len(rows)} entries, but needs one for each of {size} ranks")

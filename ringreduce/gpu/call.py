@@ -143,7 +143,7 @@ class GpuCall:
             else:
                 result = self._staged.deliver(work.results)
                 delivered = cuda.record(stream)
-                work.stream.wait_event(delivered)  # before it reuses the memory of the copies
+                work.stream.wait_event(delivered)  # before it reuses the copies' memory
                 if self._foreign:
                     delivered.synchronize()
         return (result, match.row_offsets[0]) if work.form.kind is Kind.ALLTOALL else result
@@ -160,7 +160,7 @@ class GpuCall:
                     work.sources = addresses(work.inputs)
                     if work.results is originals:
                         work.results, work.targets = work.inputs, work.sources
-                    work.ready = cuda.record(work.stream)
+                    work.ready = cuda.record(work.stream)  # after the copies
             if unlaunched:
                 if self._foreign:
                     work.ready.synchronize()

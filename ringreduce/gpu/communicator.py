@@ -23,6 +23,7 @@ class Blocks(NamedTuple):
 class Communicator(abc.ABC):
     """Calls are queued on the stream. `send` and `receive` are addresses, and may be equal."""
 
+    ROUTE = "none"
     # Does a call also wait on the host, for the stream and for the other ranks?
     BLOCKS = False
 

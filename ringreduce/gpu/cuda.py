@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ringreduce.core.arrays import Array
+from ringreduce.core.errors import RingReduceError
 
 try:
     import cupy
@@ -28,6 +29,8 @@ except ImportError as error:
 GpuArray: TypeAlias = Any
 Stream: TypeAlias = Any
 Event: TypeAlias = Any
+
+NO_GPU = "a GPU is needed, and CuPy finds none. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
 
 _NOT_READY = 600  # cudaErrorNotReady
 _DLPACK_CUDA = 2
@@ -43,20 +46,25 @@ def nccl() -> Any:
     return nccl if nccl.available else None
 
 
+def device_count() -> int:
+    try:
+        return int(cupy.cuda.runtime.getDeviceCount())
+    except cupy.cuda.runtime.CUDARuntimeError:  # no driver, or no GPU
+        return 0
+
+
 def own_device(local_rank: int) -> int:
     """The device that this thread has chosen, or else the local rank's."""
+    if not device_count():
+        raise RingReduceError(NO_GPU)
     if cupy.cuda.driver.ctxGetCurrent():
         return int(cupy.cuda.runtime.getDevice())
-    return local_rank % int(cupy.cuda.runtime.getDeviceCount())
+    return local_rank % device_count()
 
 
 def make_default(local_rank: int) -> None:
     """Have this thread's new arrays land on its `own_device`."""
-    try:
-        several = cupy.cuda.runtime.getDeviceCount() > 1
-    except cupy.cuda.runtime.CUDARuntimeError:  # no driver, or no GPU
-        return
-    if several and (device := own_device(local_rank)) != cupy.cuda.runtime.getDevice():
+    if device_count() > 1 and (device := own_device(local_rank)) != cupy.cuda.runtime.getDevice():
         use_device(device)
 
 

@@ -11,7 +11,9 @@ from ringreduce._native import CallGuard, Sequencer, Ticket
 from ringreduce.core.calls import UNEVEN, Call
 from ringreduce.core.errors import RingReduceError
 from ringreduce.core.group import Group
+from ringreduce.core.notices import logger
 from ringreduce.gpu import cuda
+from ringreduce.gpu.communicator import Communicator
 from ringreduce.gpu.connect import GpuConnector
 from ringreduce.gpu.enqueue import allocate_results, enqueue
 from ringreduce.gpu.flight import Flight, Lane, Launch
@@ -124,14 +126,13 @@ class Launcher:
         with self.taking:
             works = list(map(self._take, tickets))
         with self._failing(lane, tickets[0]), self._guarded(works[0].form.kind.name.lower()):
-            communicator = lane.communicator = lane.communicator or self._connector.connect(
-                lane.group
-            )
+            communicator = self._communicator_of(lane)
             for work, ticket in zip(works, tickets, strict=True):
                 if work.form.kind in UNEVEN:
                     allocate_results(work, ticket)
             ready = [work.ready for work in works if work.ready]
-            launch = Launch(lane, tickets, sum(work.form.size for work in works), ready, [*works])
+            launch = Launch(lane, tickets, sum(work.form.size for work in works), ready)
+            launch.held += works
             for event in ready:
                 self._stream.wait_event(event)
             if communicator.BLOCKS:
@@ -144,6 +145,15 @@ class Launcher:
         self.flight.launches.append(launch)
         for work in works:
             work.launched.release()
+
+    def _communicator_of(self, lane: Lane) -> Communicator:
+        if lane.communicator is None:
+            lane.communicator = self._connector.connect(lane.group)
+            route, set_id = lane.communicator.ROUTE, lane.group.set_id
+            logger.info(
+                "%s uses GPU %d; route of process set %d: %s", self._who, self.device, set_id, route
+            )
+        return lane.communicator
 
     def _take(self, ticket: Ticket) -> Work:
         if ticket.gpu_token:

@@ -1,8 +1,10 @@
 """The communicator for ranks that each have a GPU of their own."""
 
 import ctypes
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ringreduce.core.group import Group
 from ringreduce.core.ops import Average, Max, Min, Product, ReduceOp, Sum
@@ -12,21 +14,31 @@ from ringreduce.gpu.communicator import Blocks, Communicator
 _OPS = {Average: "AVG", Sum: "SUM", Min: "MIN", Max: "MAX", Product: "PROD"}
 
 
+def new_communicator(group: Group) -> Any:
+    """Collective."""
+    assert group.comm is not None
+    nccl, roster = cuda.nccl(), group.roster
+    unique_id = group.comm.bcast(nccl.get_unique_id() if roster.rank == 0 else None)
+    communicator = nccl.NcclCommunicator(roster.size, unique_id, roster.rank)
+    # Freeing the object destroys the communicator, which would make a failing rank wait for the
+    # others as it exits. So it is never freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(communicator))
+    return communicator
+
+
+@functools.cache
+def codes_of(dtype: str, op: ReduceOp) -> tuple[int, int]:
+    return getattr(cuda.nccl(), f"NCCL_{dtype.upper()}"), getattr(cuda.nccl(), f"NCCL_{_OPS[op]}")
+
+
 class OverNccl(Communicator):
+    ROUTE = "NCCL"
+
     def __init__(self, stream: cuda.Stream, group: Group) -> None:
         """Collective."""
         super().__init__(stream)
-        assert group.comm is not None
-        nccl = self._nccl = cuda.nccl()
-        self._rank, self._bytes = group.roster.rank, nccl.NCCL_UINT8
-        unique_id = group.comm.bcast(nccl.get_unique_id() if self._rank == 0 else None)
-        self._comm = nccl.NcclCommunicator(group.roster.size, unique_id, self._rank)
-        # Freeing the object destroys the communicator, which would make a failing rank wait for
-        # the others as it exits. So it is never freed.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._comm))
-
-    def _codes(self, dtype: str, op: ReduceOp) -> tuple[int, int]:
-        return getattr(self._nccl, f"NCCL_{dtype.upper()}"), getattr(self._nccl, f"NCCL_{_OPS[op]}")
+        self._nccl, self._comm = cuda.nccl(), new_communicator(group)
+        self._rank, self._bytes = group.roster.rank, self._nccl.NCCL_UINT8
 
     @contextmanager
     def _one_launch(self) -> Iterator[None]:
@@ -37,10 +49,10 @@ class OverNccl(Communicator):
             self._nccl.groupEnd()
 
     def allreduce(self, send: int, receive: int, length: int, dtype: str, op: ReduceOp) -> None:
-        self._comm.allReduce(send, receive, length, *self._codes(dtype, op), self._stream.ptr)
+        self._comm.allReduce(send, receive, length, *codes_of(dtype, op), self._stream.ptr)
 
     def reducescatter(self, send: int, receive: int, length: int, dtype: str, op: ReduceOp) -> None:
-        self._comm.reduceScatter(send, receive, length, *self._codes(dtype, op), self._stream.ptr)
+        self._comm.reduceScatter(send, receive, length, *codes_of(dtype, op), self._stream.ptr)
 
     def broadcast(self, send: int, receive: int, size: int, root: int) -> None:
         send = send if root == self._rank else receive

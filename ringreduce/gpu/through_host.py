@@ -16,6 +16,7 @@ from ringreduce.gpu.kernels import SIZES
 
 
 class ThroughHost(Communicator):
+    ROUTE = "host memory"
     BLOCKS = True
 
     def __init__(self, stream: cuda.Stream, twin: Group) -> None:

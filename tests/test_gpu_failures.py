@@ -1,0 +1,120 @@
+"""The deadline covers NCCL, and nobody reads the result of an operation that failed."""
+
+import re
+import textwrap
+
+from gpu_jobs import REAL, run_gpu_program, with_the_double
+
+# The first operation on a real GPU connects NCCL and compiles our kernels within the deadline.
+TIMEOUT = 15 if REAL else 2
+WARM_UP = """
+tensor = full(3, 1)
+rr.allreduce(tensor, prescale_factor=2)
+rr.barrier()
+nccl = None if on_device.REAL else on_device.double.nccl
+"""
+BUSY = "if RANK == 1: on_device.keep_busy(60)"
+NOT_STARTED = r"rank 1 on \S+ made the call, but the GPU there has not started it"
+POLLS = """
+handle = rr.allreduce_async(tensor, name="x")
+while not rr.poll(handle):
+    time.sleep(0.01)
+rr.synchronize(handle)
+"""
+
+
+def failure_of(*parts, **variables):
+    source = "\n".join(map(textwrap.dedent, [WARM_UP, *parts, "os.write(1, b'carried on')"]))
+    result = run_gpu_program(source, **{"RINGREDUCE_TIMEOUT": str(TIMEOUT)} | variables).failed()
+    assert "carried on" not in result.stdout
+    return result
+
+
+def test_a_late_gpu_gets_one_warning():
+    source = """
+        if RANK == 1:
+            on_device.keep_busy(3)
+        os.write(2, b"warm\\n")
+        assert host(rr.allreduce(tensor, op=rr.Sum)).tolist() == [2] * 3
+    """
+    source = WARM_UP + textwrap.dedent(source)
+    stderr = run_gpu_program(source, RINGREDUCE_STALL_WARNING="1").succeeded().stderr
+    (warning,) = re.findall("has waited.*", stderr.rpartition("warm\n")[2])
+    assert re.search(rf"allreduce \(Sum\) of float32 \(3,\) on the GPU: {NOT_STARTED}", warning)
+
+
+def test_a_stream_that_waits_for_a_stalled_result_never_gets_it():
+    stderr = failure_of(BUSY, "host(rr.allreduce(tensor))").stderr
+    assert re.search(f"gave up after {TIMEOUT} s in allreduce .*: {NOT_STARTED}", stderr)
+    assert "would go on with wrong data" in stderr
+
+
+def test_a_stall_is_raised_if_no_result_was_handed_over():
+    stderr = failure_of(BUSY, POLLS).stderr
+    assert re.search(f"StallError: .* allreduce 'x' .*: {NOT_STARTED}", stderr)
+
+
+@with_the_double
+def test_a_rank_that_freezes_after_the_match_is_named():
+    freeze = """
+        if RANK == 1:
+            on_device.double.streams.enqueue(lambda: os.kill(os.getpid(), 19))
+    """
+    assert re.search(
+        r"StallError: .*: rank 1 on \S+ does not answer", failure_of(freeze, POLLS).stderr
+    )
+
+
+@with_the_double
+def test_a_cut_link_is_told_from_a_late_rank():
+    assert "every rank's GPU has started it" in failure_of("nccl.link_is_cut = True", POLLS).stderr
+
+
+@with_the_double
+def test_an_asynchronous_error_aborts_nccl_and_fails_the_job_even_if_caught():
+    source = """
+        nccl.link_is_cut, nccl.async_error = True, nccl.REMOTE_ERROR
+        with pytest.raises(rr.RingReduceError, match="cannot complete allreduce.*REMOTE_ERROR"):
+            rr.allreduce(Foreign(np.ones(2)))
+        while not nccl.aborted:
+            time.sleep(0.01)
+        with pytest.raises(rr.RingReduceError, match="REMOTE_ERROR"):
+            rr.allgather(tensor)
+        on_device.MPI.COMM_WORLD.Barrier()
+        print("as expected", flush=True)
+        sys.exit()
+    """
+    assert "as expected" in failure_of(source, RINGREDUCE_TIMEOUT="0").stdout
+
+
+@with_the_double
+def test_a_blocked_nccl_call_raises_in_its_caller():
+    stderr = failure_of("nccl.calls_block = RANK == 1", POLLS).stderr
+    assert re.search(f"StallError: .*: {NOT_STARTED}", stderr)
+
+
+@with_the_double
+def test_a_blocked_nccl_call_ends_the_job_if_nobody_waits():
+    stderr = failure_of(
+        "nccl.calls_block = True; rr.allreduce_async(tensor); time.sleep(60)"
+    ).stderr
+    assert re.search(r"rank \d on \S+ gave up after 2 s inside CUDA or NCCL, in allreduce", stderr)
+
+
+@with_the_double
+def test_running_out_of_memory_in_the_launch_names_the_operation():
+    source = """
+        def no_room(*_):
+            raise MemoryError("out of GPU memory")
+        cupy.empty = no_room
+        rr.allgather(tensor, name="rows")
+    """
+    stderr = failure_of(source).stderr
+    assert re.search("RingReduceError: .* allgather 'rows' .*: MemoryError: out of GPU", stderr)
+
+
+def test_an_exception_ends_the_job_whatever_is_in_flight():
+    source = "rr.allreduce(tensor); assert RANK == 1, 'a bug'; time.sleep(60)"
+    result = failure_of("if RANK == 1: on_device.keep_busy(10)", source, RINGREDUCE_TIMEOUT="0")
+    assert result.status == 1
+    assert "a bug" in result.stderr

@@ -11,10 +11,10 @@ from ringreduce.core.calls import Kind
 from ringreduce.core.compression import Compression, Compressor
 from ringreduce.core.ops import Average, ReduceOp
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.core.staging import Arithmetic
+from ringreduce.core.staging import ONE, Arithmetic
 from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE, submit
 
-_NONE, _ONE = Compression.none, 1.0
+_NONE = Compression.none
 
 
 class _Reduction(Protocol):
@@ -26,8 +26,8 @@ class _Reduction(Protocol):
         op: ReduceOp = Average,
         name: str | None = None,
         compression: Compressor = _NONE,
-        prescale_factor: float = _ONE,
-        postscale_factor: float = _ONE,
+        prescale_factor: float = ONE,
+        postscale_factor: float = ONE,
         process_set: ProcessSet = global_process_set,
     ) -> Any: ...
 
@@ -44,12 +44,12 @@ def _form(kind: Kind, mode: int, doc: str) -> _Reduction:
         op: ReduceOp = Average,
         name: str | None = None,
         compression: Compressor = _NONE,
-        prescale_factor: float = _ONE,
-        postscale_factor: float = _ONE,
+        prescale_factor: float = ONE,
+        postscale_factor: float = ONE,
         process_set: ProcessSet = global_process_set,
     ) -> Any:
         group = getattr(process_set, "_group", None) or group_of(process_set)
-        if compression is _NONE and prescale_factor is _ONE and postscale_factor is _ONE:
+        if compression is _NONE and prescale_factor is ONE and postscale_factor is ONE:
             outcome = group.engine.submit(kind, tensor, mode, name, op, "", group)
             if outcome is not None:
                 return group.finish(outcome) if blocking and type(outcome) is Ticket else outcome

@@ -18,8 +18,11 @@ from ringreduce.core.arrays import (
     working_dtype,
 )
 from ringreduce.core.checks import finite
-from ringreduce.core.compression import Compression, Compressor, checked_compressor
+from ringreduce.core.compression import Compression, Compressor, checked_compressor, is_cast
 from ringreduce.core.ops import Average, ReduceOp, checked_op
+
+# The default scale. Telling it by identity saves checking it on every call.
+ONE = 1.0
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,13 @@ class Arithmetic:
 
     op: ReduceOp
     compression: Compressor = Compression.none
-    prescale: float = 1.0
-    postscale: float = 1.0
+    prescale: float = ONE
+    postscale: float = ONE
 
     def checked(self) -> "Arithmetic":
+        unscaled = self.prescale is ONE and self.postscale is ONE
+        if unscaled and type(self.op) is ReduceOp and is_cast(self.compression):
+            return self
         return Arithmetic(
             checked_op(self.op),
             checked_compressor(self.compression),

@@ -48,7 +48,7 @@ class GpuCall:
         root = argument if kind is Kind.BROADCAST else 0
 
         def work_on(arrays: list[cuda.GpuArray]) -> Work:
-            layout = tuple([(array.dtype, array.shape) for array in arrays])
+            layout = tuple([(array.dtype, array.shape, array.strides) for array in arrays])
             form = form_of(kind, layout, arithmetic, root, grouped, in_place)
             splits = argument if kind is Kind.ALLTOALL else []
             return Work(form, arrays, addresses(arrays), splits=splits, stream=stream)
@@ -56,9 +56,10 @@ class GpuCall:
         given = list(tensors) if grouped else [tensors]
         # Our own compression happens in the kernel, with the scales.
         by_hand = arithmetic if arithmetic and not is_cast(arithmetic.compression) else None
-        if not by_hand and cuda.are_plain(given, self._launcher.device):
+        if not by_hand and cuda.are_cupy_on(self._launcher.device, given):
             work = work_on(given)
-            if not (in_place and overlapping(work.sources, work.form.sizes)):
+            overlaps = in_place and grouped and overlapping(work.sources, work.form.sizes)
+            if work.form.contiguous and not overlaps:
                 return work
 
         self._check_devices(given)

@@ -9,7 +9,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -35,6 +35,7 @@ NO_GPU = "a GPU is needed, and CuPy finds none. Check nvidia-smi and CUDA_VISIBL
 _NOT_READY = 600  # cudaErrorNotReady
 _DLPACK_CUDA = 2
 _THREADS = 256
+_STAYING = nullcontext()
 
 
 @functools.cache
@@ -72,16 +73,19 @@ def use_device(device: int) -> None:
     cupy.cuda.runtime.setDevice(device)
 
 
-@contextmanager
-def on_device(device: int) -> Iterator[None]:
+def on_device(device: int) -> AbstractContextManager[None]:
     before = cupy.cuda.runtime.getDevice()
-    restore = before != device and cupy.cuda.driver.ctxGetCurrent()
-    if before != device:
-        use_device(device)
+    return _STAYING if before == device else _switching(before, device)
+
+
+@contextmanager
+def _switching(before: int, device: int) -> Iterator[None]:
+    had_context = cupy.cuda.driver.ctxGetCurrent()
+    use_device(device)
     try:
         yield
     finally:
-        if restore:
+        if had_context:
             use_device(before)
 
 
@@ -113,13 +117,10 @@ def view_of(tensor: Any, what: str) -> GpuArray:
             ) from None
 
 
-def are_plain(tensors: list[Any], device: int) -> bool:
-    """Are they all C-contiguous CuPy arrays on `device`?"""
-    array = cupy.ndarray
-    return all(
-        type(each) is array and each.flags.c_contiguous and each.data.device_id == device
-        for each in tensors
-    )
+def are_cupy_on(device: int, tensors: list[Any]) -> bool:
+    if set(map(type, tensors)) != {cupy.ndarray}:
+        return False
+    return {tensor.data.device_id for tensor in tensors} == {device}
 
 
 def is_cupy(tensor: object) -> bool:

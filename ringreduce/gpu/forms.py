@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ class Form:
     prescale: float = 1.0
     postscale: float = 1.0
     details: tuple[str, ...] = ()
+    contiguous: bool = True  # it cannot run otherwise; asking each array takes longer
 
     @functools.cached_property
     def signature(self) -> list[tuple[str, tuple[int, ...]]]:
@@ -60,15 +62,15 @@ def itemsize(dtype: str) -> int:
 @functools.lru_cache(_FORMS_KEPT)
 def form_of(
     kind: Kind,
-    tensors: tuple[tuple[np.dtype[Any], tuple[int, ...]], ...],
+    tensors: tuple[tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]], ...],
     arithmetic: Arithmetic | None,
     root: int,
     grouped: bool,
     in_place: bool,
 ) -> Form:
-    """Of tensors with these dtypes and shapes. Any compression must be one of ours."""
+    """Of tensors with these dtypes, shapes and strides. Any compression must be one of ours."""
     items = []
-    for index, (dtype, shape) in enumerate(tensors):
+    for index, (dtype, shape, _) in enumerate(tensors):
         what = f"tensor {index}" if grouped else "the tensor"
         sendable(dtype, what)
         result, sent = dtype, dtype.name
@@ -78,10 +80,15 @@ def form_of(
             sent = cast_dtype(arithmetic.compression, working) or working.name
         items.append(Item(shape, sent, dtype.name, result.name))
     details = tuple(staging_details([(str(i.source), i.sent) for i in items], arithmetic))
-    if not arithmetic:
-        return Form(kind, tuple(items), root=root)
-    scales = arithmetic.prescale, arithmetic.postscale
-    return Form(kind, tuple(items), arithmetic.op, root, *scales, details)
+    how, contiguous = arithmetic or Arithmetic(Sum), all(starmap(_is_contiguous, tensors))
+    return Form(kind, tuple(items), how.op, root, how.prescale, how.postscale, details, contiguous)
+
+
+def _is_contiguous(dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return 0 in shape or all(
+        extent == 1 or strides[axis] == dtype.itemsize * math.prod(shape[axis + 1 :])
+        for axis, extent in enumerate(shape)
+    )
 
 
 @functools.lru_cache(_FORMS_KEPT)

@@ -104,7 +104,7 @@ class Launcher:
                         lane.communicator.abort()
 
     def _serve(self) -> None:
-        pause = _IDLE_SECONDS
+        pause, looked_at = _IDLE_SECONDS, 0.0
         while not self._stopping:
             taken = self._sequencer.take(pause if self.flight.launches else _IDLE_SECONDS)
             pause = _FIRST_LOOK_SECONDS if taken else min(2 * pause, _LONGEST_LOOK_SECONDS)
@@ -116,9 +116,11 @@ class Launcher:
                     self._launch(lane, tickets)
                 if is_last:
                     self._close(lane)
-            for token in self._sequencer.take_dropped():
-                self.waiting.pop(token, None)
-            self._look()
+            if not taken or time.monotonic() - looked_at >= _FIRST_LOOK_SECONDS:
+                looked_at = time.monotonic()
+                self._look()
+                for token in self._sequencer.take_dropped():
+                    self.waiting.pop(token, None)
         self.flight.check()
 
     def _launch(self, lane: Lane, tickets: list[Ticket]) -> None:
@@ -178,8 +180,9 @@ class Launcher:
 
     def _look_until(self, is_enough: Callable[[], bool]) -> None:
         while not is_enough():
-            time.sleep(_CROWDED_LOOK_SECONDS)
             self._look()
+            if not is_enough():
+                time.sleep(_CROWDED_LOOK_SECONDS)
 
     def _look(self) -> None:
         """Retire the launches that have ended, and keep the deadline of the oldest that has not."""

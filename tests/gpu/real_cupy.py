@@ -57,7 +57,6 @@ def test_a_replacement_has_the_originals_interface(path, fake):
 def test_attributes_that_only_instances_have():
     assert hasattr(cupy.cuda.MemoryPointer, "ptr")
     assert hasattr(cupy.cuda.MemoryPointer, "device_id")
-    assert hasattr(cupy._core.flags.Flags, "c_contiguous")
     assert cupy.cuda.Stream.null.ptr == 0
     assert "Event.ptr" in cupy.cuda.Event.__doc__
 

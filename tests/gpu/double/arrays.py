@@ -46,6 +46,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         self._block, self._host = block, host
 
     shape = property(lambda self: self._host.shape)
+    strides = property(lambda self: self._host.strides)
     dtype = property(lambda self: self._host.dtype)
     ndim = property(lambda self: self._host.ndim)
     size = property(lambda self: self._host.size)
@@ -58,10 +59,6 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         address = self._host.ctypes.data if self.size else 0
         return SimpleNamespace(ptr=address, device_id=self._block.region.device)
 
-    @property
-    def flags(self):
-        return SimpleNamespace(c_contiguous=self._host.flags.c_contiguous)
-
     def get(self):
         streams.get_current_stream().synchronize()
         return self._host.copy()
@@ -70,7 +67,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return self.get().tolist()
 
     def astype(self, dtype, order="K", casting=None, subok=None, copy=True):
-        if not copy and dtype == self.dtype and (order == "K" or self.flags.c_contiguous):
+        if not copy and dtype == self.dtype and (order == "K" or self._host.flags.c_contiguous):
             return self
         return queued(np.ndarray.astype)(self, dtype, order)
 

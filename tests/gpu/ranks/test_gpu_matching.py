@@ -41,7 +41,12 @@ def test_mismatches(odd_tensor, odd_options, message):
         rr.allreduce_(tensor, **{"op": rr.Sum} | options)
     assert tensor.tolist() == [1] * len(tensor)
     assert_gpu_still_works()
-    assert not world().gpu._launcher.waiting
+    rr.barrier()
+    for _ in range(5000):  # the NCCL thread lets go of the tensor
+        if not world().gpu._launcher.waiting:
+            return
+        time.sleep(0.001)
+    pytest.fail("the mismatched call is still held")
 
 
 def captured(tensor):

@@ -174,6 +174,8 @@ void bind_engine(nb::module_& module) {
            })
       .def("on_gpu_start",
            [](BoundEngine& self, Ticket& ticket) { self.engine().on_gpu_start(*ticket.operation); })
+      .def("on_gpu_failure", [](BoundEngine& self) { self.engine().on_gpu_failure(); })
+      .def("gpu_failures", [](BoundEngine& self) { return self.engine().gpu_failures(); })
       .def("on_gpu_end",
            [](BoundEngine& self, Ticket& ticket) { self.engine().on_gpu_end(*ticket.operation); })
       .def(
@@ -279,6 +281,7 @@ NB_MODULE(_native, module) {
   bind_process(module);
   module.attr("BAD_NAME") = kBadName;
   module.attr("LONGEST_NAME") = kLongestName;
+  module.def("array_over", &array_over);
   module.def("convert_floats", &convert_floats);
   module.def("shared_memory_bytes", &shared_memory_bytes);
   module.def("instruction_set", [] { return best_instruction_set().name; });

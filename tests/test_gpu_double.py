@@ -61,6 +61,8 @@ WAITS = [
         "work.stream.wait_event(delivered)  # before it reuses the copies' memory",
         "copy_is_written_back",
     ),
+    ("gpu/call.py", "stream.wait_event(delivered)", "each_synchronize"),
+    ("gpu/call.py", "work.originals = self._staged", "being_copied"),
     ("gpu/call.py", "delivered.synchronize()", "frameworks_tensor_in_place"),
     ("gpu/call.py", "work.ready = cuda.record(work.stream)  # after the copies", "interrupted"),
     ("gpu/call.py", "work.ready.synchronize()", "interrupted"),
@@ -95,6 +97,6 @@ def test_a_missing_wait_is_noticed(file, line, test, tmp_path):
     path.write_text(source)
 
     staged = "through_host" in file
-    ranks = 2 if staged or test == "interrupted" else 1
+    ranks = 2 if staged or test in ("interrupted", "being_copied") else 1
     result = run_ordering_tests(tmp_path, ranks, test, "shared gpu" if staged else "nccl").failed()
     assert re.search(f"(FAILED|ERROR) .*{test}", result.stdout), result.stdout + result.stderr

@@ -51,18 +51,19 @@ def test_a_stream_that_waits_for_a_stalled_result_never_gets_it():
 
 def test_a_stall_is_raised_if_no_result_was_handed_over():
     stderr = failure_of(BUSY, POLLS).stderr
-    assert re.search(f"StallError: .* allreduce 'x' .*: {NOT_STARTED}", stderr)
+    assert re.search(f"gave up .* allreduce 'x' .*: {NOT_STARTED}", stderr)
+    assert "Traceback" in stderr
+    assert "wrong data" not in stderr
 
 
 @with_the_double
 def test_a_rank_that_freezes_after_the_match_is_named():
     freeze = """
         if RANK == 1:
-            on_device.double.streams.enqueue(lambda: os.kill(os.getpid(), 19))
+            import signal
+            on_device.double.streams.enqueue(lambda: signal.raise_signal(signal.SIGSTOP))
     """
-    assert re.search(
-        r"StallError: .*: rank 1 on \S+ does not answer", failure_of(freeze, POLLS).stderr
-    )
+    assert re.search(r"gave up .*: rank 1 on \S+ does not answer", failure_of(freeze, POLLS).stderr)
 
 
 @with_the_double
@@ -73,12 +74,13 @@ def test_a_cut_link_is_told_from_a_late_rank():
 @with_the_double
 def test_an_asynchronous_error_aborts_nccl_and_fails_the_job_even_if_caught():
     source = """
-        nccl.link_is_cut, nccl.async_error = True, nccl.REMOTE_ERROR
-        with pytest.raises(rr.RingReduceError, match="cannot complete allreduce.*REMOTE_ERROR"):
+        nccl.link_is_cut, nccl.async_error = True, nccl.REMOTE_ERROR * RANK
+        message = "cannot complete allreduce.*REMOTE_ERROR" if RANK else "has failed for rank 1 on"
+        with pytest.raises(rr.RingReduceError, match=message):
             rr.allreduce(Foreign(np.ones(2)))
         while not nccl.aborted:
             time.sleep(0.01)
-        with pytest.raises(rr.RingReduceError, match="REMOTE_ERROR"):
+        with pytest.raises(rr.RingReduceError, match=message):
             rr.allgather(tensor)
         on_device.MPI.COMM_WORLD.Barrier()
         print("as expected", flush=True)
@@ -88,9 +90,9 @@ def test_an_asynchronous_error_aborts_nccl_and_fails_the_job_even_if_caught():
 
 
 @with_the_double
-def test_a_blocked_nccl_call_raises_in_its_caller():
+def test_a_blocked_nccl_call_is_named():
     stderr = failure_of("nccl.calls_block = RANK == 1", POLLS).stderr
-    assert re.search(f"StallError: .*: {NOT_STARTED}", stderr)
+    assert re.search(f"gave up .*: {NOT_STARTED}", stderr)
 
 
 @with_the_double
@@ -110,7 +112,24 @@ def test_running_out_of_memory_in_the_launch_names_the_operation():
         rr.allgather(tensor, name="rows")
     """
     stderr = failure_of(source).stderr
-    assert re.search("RingReduceError: .* allgather 'rows' .*: MemoryError: out of GPU", stderr)
+    assert re.search("cannot complete allgather 'rows' .*: MemoryError: out of GPU", stderr)
+
+
+@with_the_double
+def test_one_ranks_abort_does_not_release_anothers_stream():
+    source = """
+        nccl.link_is_cut = True
+        if RANK == 0:
+            rr.allreduce_async(tensor)
+            on_device.MPI.COMM_WORLD.Barrier()
+            nccl.async_error = nccl.REMOTE_ERROR
+            time.sleep(60)
+        result = rr.allreduce(tensor)
+        on_device.MPI.COMM_WORLD.Barrier()
+        host(result)
+    """
+    stderr = failure_of(source, RINGREDUCE_TIMEOUT="0").stderr
+    assert re.search("rank 1 on .* cannot go on: the GPU path has failed for rank 0", stderr)
 
 
 def test_an_exception_ends_the_job_whatever_is_in_flight():

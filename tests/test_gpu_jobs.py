@@ -66,6 +66,7 @@ def test_ranks_come_and_go():
             rr.join()
             assert RANK == 1 or host(rr.synchronize(handle)).tolist() == [5] * 3
             rr.shutdown()
+            assert RANK == 1 or rr.poll(handle)
             rr.init()
         unfinished = rr.allreduce(full(3, 1), op=rr.Sum)
         if RANK == 1:
@@ -107,6 +108,12 @@ def test_a_cpu_job_does_not_load_cupy():
         assert threading.active_count() == 1
     """
     run_program(source, PYTHONPATH=gpu_environment()["PYTHONPATH"]).succeeded()
+
+
+@with_the_double
+def test_a_cpu_job_that_imports_cupy_can_keep_off_the_gpus():
+    source = "rr.allreduce(1); assert not on_device.double.streams.contexts"
+    run_gpu_program(source, RINGREDUCE_CHOOSE_GPU="off").succeeded()
 
 
 def test_the_digits_example_learns():

@@ -296,6 +296,12 @@ OperationPtr Engine::latest_on_gpu() {
   return gpu_queue_.latest();
 }
 
+std::vector<int> Engine::gpu_failures() {
+  if (!gpu_queue_.any_failed()) return {};
+  const std::lock_guard lock(driver_mutex_);
+  return gpu_queue_.failed_ranks();
+}
+
 void Engine::abandon(const std::string& reason) {
   const std::lock_guard lock(driver_mutex_);
   fail_all(reason);

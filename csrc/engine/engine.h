@@ -70,6 +70,9 @@ class Engine final : private Matcher::Listener {
   // Tells the engine how far this rank's GPU has come, for the timeline and for holdup().
   void on_gpu_start(const Operation& operation) { gpu_queue_.set_reached(operation.gpu_number); }
   void on_gpu_end(const Operation& operation) { options_.timeline->on_finish(operation); }
+  // The next round tells the others. gpu_failures() are the ranks that have told so far.
+  void on_gpu_failure() { gpu_queue_.set_failed(); }
+  std::vector<int> gpu_failures();
 
   // Fails all present and future operations, and leaves their memory alone from now on.
   void abandon(const std::string& reason);

@@ -9,11 +9,16 @@ void GpuQueue::write_stamp(std::string& message) {
   round_open_ = true;
   put_number(message, sequencer_->open(set_id_));
   put_number(message, reached_);
+  put_number(message, failed_);
 }
 
 void GpuQueue::read_stamp(int rank, Reader& message) {
   stamp_ = std::max(stamp_, message.number());
   reached_by_rank_[rank] = message.number();
+  if (message.number() && std::count(failed_ranks_.begin(), failed_ranks_.end(), rank) == 0) {
+    failed_ranks_.push_back(rank);
+    any_failed_ = true;
+  }
 }
 
 void GpuQueue::add(const OperationPtr& operation) {

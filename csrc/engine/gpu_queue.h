@@ -34,7 +34,12 @@ class GpuQueue {
   // The ranks whose GPUs had not reached the operation, as of the last round.
   std::vector<int> lagging_ranks(const Operation& operation) const;
 
-  // These two may be called from any thread.
+  // The ranks that had said by then that their GPU path has failed.
+  const std::vector<int>& failed_ranks() const { return failed_ranks_; }
+
+  // These may be called from any thread.
+  void set_failed() { failed_ = true; }
+  bool any_failed() const { return any_failed_; }
   bool in_use() const { return matched_.load(std::memory_order_relaxed) > 0; }
   void set_reached(uint64_t gpu_number) { reached_ = gpu_number; }
 
@@ -48,6 +53,8 @@ class GpuQueue {
   OperationPtr latest_;
   std::atomic<uint64_t> matched_{0}, reached_{0};
   std::vector<uint64_t> reached_by_rank_;
+  std::atomic<bool> failed_{false}, any_failed_{false};
+  std::vector<int> failed_ranks_;
 };
 
 }  // namespace ringreduce

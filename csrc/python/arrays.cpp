@@ -161,6 +161,29 @@ nb::object Arrays::result(Operation& operation) {
   return nb::make_tuple(outputs_, offsets);
 }
 
+nb::object array_over(uintptr_t address, nb::handle dtype, nb::tuple shape, nb::tuple strides,
+                      nb::handle owner) {
+  constexpr size_t kMostAxes = 64;
+  if (shape.size() > kMostAxes) throw nb::value_error("a tensor can have 64 dimensions at most");
+  const auto itemsize = static_cast<npy_intp>(info(native_dtype(dtype).value()).bytes);
+  npy_intp extents[kMostAxes], steps[kMostAxes];
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    extents[axis] = nb::cast<npy_intp>(shape[axis]);
+    steps[axis] = nb::cast<npy_intp>(strides[axis]) * itemsize;
+  }
+  auto* descr = reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr());
+  const nb::object array = nb::steal(PyArray_NewFromDescr(
+      &PyArray_Type, descr, static_cast<int>(shape.size()), extents, address ? steps : nullptr,
+      reinterpret_cast<void*>(address), address ? NPY_ARRAY_WRITEABLE : 0, nullptr));
+  if (!array.is_valid()) throw nb::python_error();
+  if (!address) {
+    if (PyArray_SIZE(as_array(array)) > 0) throw nb::type_error("the tensor has no memory");
+  } else if (PyArray_SetBaseObject(as_array(array), owner.inc_ref().ptr()) < 0) {
+    throw nb::python_error();
+  }
+  return array;
+}
+
 nb::object convert_floats(nb::handle array, nb::handle dtype) {
   if (!PyArray_CheckExact(array.ptr()) || !PyArray_IS_C_CONTIGUOUS(as_array(array))) {
     return nb::none();

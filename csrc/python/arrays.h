@@ -16,6 +16,10 @@ std::optional<DType> native_dtype(nanobind::handle dtype);
 // None for anything else.
 nanobind::object convert_floats(nanobind::handle array, nanobind::handle dtype);
 
+// An array over memory that `owner` keeps alive. The strides count elements.
+nanobind::object array_over(uintptr_t address, nanobind::handle dtype, nanobind::tuple shape,
+                            nanobind::tuple strides, nanobind::handle owner);
+
 // The arrays of one operation, kept alive while the engine may touch them.
 class Arrays {
  public:

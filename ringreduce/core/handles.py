@@ -30,7 +30,8 @@ def synchronize(handle: Handle) -> Any:
     if handle.deliver is None:
         return result
     delivered = handle.deliver(result)
-    handle.deliver = lambda _: delivered  # a second call must not write in place again
+    if not handle.gpu_number:  # which must order each caller's stream, and sees to this itself
+        handle.deliver = lambda _: delivered  # a second call must not write in place again
     return delivered
 
 

@@ -114,7 +114,8 @@ def _start(comm: Any, settings: Settings) -> None:
         everyone = mpi.start(before_finalize=shutdown) if mpi.is_wanted() else None
         _job = job = Job(Connector(mpi.own_communicator(everyone, comm), settings))
     roster = job.world.roster
-    devices.choose_gpu(roster.local_rank)
+    if settings.choose_gpu:
+        devices.choose_gpu(roster.local_rank)
     if was_launched():
         children.tell_future_children(roster)
     if everyone is not None and everyone.size > 1:

@@ -55,6 +55,7 @@ class Settings:
     timeline: str = _setting("", _timeline_path, "HOROVOD_TIMELINE")
     timeline_mark_cycles: bool = _setting(False, _one_of(_SWITCH), "HOROVOD_TIMELINE_MARK_CYCLES")
     shared_memory: bool = _setting(True, _one_of(_SWITCH))
+    choose_gpu: bool = _setting(True, _one_of(_SWITCH))
     replica_check: str = _setting("warn", _one_of({m: m for m in ("warn", "raise", "off")}))
 
 

@@ -33,6 +33,7 @@ class GpuCall:
         self._launcher, self._group, self._mode = launcher, group, mode
         self._staged: Staged | None = None
         self._foreign = False
+        self._delivered: tuple[Any, cuda.Event] | None = None
         self._argument = argument.op if isinstance(argument, Arithmetic) else argument
         with cuda.on_device(launcher.device):
             self._work = work = self._prepare(kind, tensors, argument)
@@ -68,7 +69,9 @@ class GpuCall:
         if by_hand:
             self._check_devices(self._staged.arrays, ", once compressed,")
             arithmetic = Arithmetic(by_hand.op)
-        return work_on(self._staged.arrays)
+        work = work_on(self._staged.arrays)
+        work.originals = self._staged
+        return work
 
     def _check_devices(self, tensors: list[Any], when: str = "") -> None:
         for index, tensor in enumerate(tensors):
@@ -141,9 +144,12 @@ class GpuCall:
             flight.hand_over(launch, stream)
             if not self._staged:
                 result = list(work.results) if self._mode & GROUPED else work.results[0]
+            elif self._delivered:  # a second call must not write in place again
+                result, delivered = self._delivered
+                stream.wait_event(delivered)
             else:
-                result = self._staged.deliver(work.results)
-                delivered = cuda.record(stream)
+                self._delivered = self._staged.deliver(work.results), cuda.record(stream)
+                result, delivered = self._delivered
                 work.stream.wait_event(delivered)  # before it reuses the copies' memory
                 if self._foreign:
                     delivered.synchronize()

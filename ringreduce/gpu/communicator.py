@@ -26,6 +26,8 @@ class Communicator(abc.ABC):
     ROUTE = "none"
     # Does a call also wait on the host, for the stream and for the other ranks?
     BLOCKS = False
+    # Can other ranks' calls end with wrong data, and no error, once this one aborts?
+    ABORT_RELEASES_PEERS = False
 
     def __init__(self, stream: cuda.Stream) -> None:
         self._stream = stream

@@ -9,8 +9,9 @@ import functools
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -66,7 +67,8 @@ def own_device(local_rank: int) -> int:
 def make_default(local_rank: int) -> None:
     """Have this thread's new arrays land on its `own_device`."""
     if device_count() > 1 and (device := own_device(local_rank)) != cupy.cuda.runtime.getDevice():
-        use_device(device)
+        with suppress(cupy.cuda.runtime.CUDARuntimeError):  # it may be full, and never needed
+            use_device(device)
 
 
 def use_device(device: int) -> None:
@@ -108,13 +110,17 @@ def view_of(tensor: Any, what: str) -> GpuArray:
     with on_device(device_of(tensor)):
         if type(tensor).__module__.startswith("tensorflow."):  # its __dlpack__ takes no stream
             tensor = sys.modules["tensorflow"].experimental.dlpack.to_dlpack(tensor)
-        try:
-            return cupy.from_dlpack(tensor)
-        except NotImplementedError as error:
-            raise TypeError(
-                f"CuPy cannot read {what} ({error}). bfloat16 needs CuPy 14, NumPy 2.1.2 and "
-                "ml_dtypes, or later."
-            ) from None
+        return from_dlpack(tensor, what)
+
+
+def from_dlpack(tensor_or_capsule: Any, what: str) -> GpuArray:
+    try:
+        return cupy.from_dlpack(tensor_or_capsule)
+    except NotImplementedError as error:
+        raise TypeError(
+            f"CuPy cannot read {what} ({error}). bfloat16 needs CuPy 14, NumPy 2.1.2 and "
+            "ml_dtypes, or later."
+        ) from None
 
 
 def are_cupy_on(device: int, tensors: list[Any]) -> bool:
@@ -157,6 +163,22 @@ def current_stream() -> Stream:
     stream = cupy.cuda.get_current_stream()
     # The null stream is ordered with every thread's default stream, both ways.
     return cupy.cuda.Stream.null if stream.ptr == cupy.cuda.runtime.streamPerThread else stream
+
+
+@contextmanager
+def on_stream(device: int, handle: int) -> Iterator[None]:
+    """Make another framework's stream the current one."""
+    with on_device(device), _external_stream(handle):
+        yield
+
+
+@functools.lru_cache(256)
+def _external_stream(handle: int) -> Stream:
+    if handle == 0:
+        return cupy.cuda.Stream.null
+    if hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 14 deprecates the other way
+        return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+    return cupy.cuda.ExternalStream(handle)
 
 
 def record(stream: Stream) -> Event:

@@ -1,8 +1,9 @@
 """How far GPU operations have come, and what happens when one cannot end.
 
-A result is handed to the caller's stream before it is complete. If NCCL is aborted after that, the
-stream goes on with whatever is in memory. So a failure raises only while no unfinished result has
-been handed over, and otherwise ends the process.
+A result is handed to the caller's stream before it is complete. An abort ends NCCL's kernels on
+this rank, and can let those of other ranks end too, all with wrong data that such a stream would go
+on with. So a failure is raised, and NCCL aborted, only once every rank has said that none of its
+streams waits for a result. Otherwise the process is ended, which releases nobody.
 """
 
 import threading
@@ -24,6 +25,7 @@ from ringreduce.gpu.communicator import Communicator
 
 _SPIN_SECONDS = 200e-6
 _LONGEST_PAUSE_SECONDS = 1e-3
+_SECONDS_TO_FOLLOW = 2
 
 
 @dataclass(eq=False)
@@ -54,13 +56,15 @@ class Flight:
     """Shared by callers and the NCCL thread."""
 
     def __init__(self) -> None:
+        self.lanes: dict[int, Lane] = {}  # by process set id
         self.launches: deque[Launch] = deque()  # unfinished, oldest first
         self.failure: RingReduceError | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def check(self) -> None:
         if self.failure:
-            raise type(self.failure)(*self.failure.args) from self.failure.__cause__
+            with self._lock:  # until `fail` has decided
+                raise type(self.failure)(*self.failure.args) from self.failure.__cause__
 
     def hand_over(self, launch: Launch, stream: cuda.Stream) -> None:
         """Make `stream` wait for the results."""
@@ -71,7 +75,7 @@ class Flight:
 
     def keep_deadline(self, lane: Lane, ticket: Ticket, closing: bool = False) -> None:
         """Call this often while waiting. Any of the set's operations ending counts as progress."""
-        self.check()
+        self.follow_failures()
         finished, group = lane.finished, lane.group
         if finished >= ticket.gpu_number and not closing:
             return
@@ -80,7 +84,7 @@ class Flight:
         try:
             lane.watch[1].check(group.engine, ticket)
         except (RankLostError, StallError) as error:
-            self.fail(error, lane)
+            self.fail(error)
             self.check()
 
     def wait(
@@ -93,19 +97,49 @@ class Flight:
             time.sleep(0 if waited < _SPIN_SECONDS else min(waited / 8, _LONGEST_PAUSE_SECONDS))
         self.check()  # an abort fires events too
 
-    def fail(self, error: RingReduceError, lane: Lane | None) -> None:
+    def follow_failures(self) -> None:
+        """Fail if another rank has."""
+        for lane in list(self.lanes.values()):
+            if ranks := lane.group.engine.gpu_failures():
+                roster = lane.group.roster
+                text = f"the GPU path has failed for {roster.name(ranks)}. See the error there."
+                self.fail(RingReduceError(f"{roster.name_self()} cannot go on: {text}"))
+        self.check()
+
+    def fail(self, error: RingReduceError) -> None:
         """No GPU operation of any set works after this, since they share one stream."""
         with self._lock:
             if self.failure:
                 return
             self.failure = error
             logger.error("%s", error)  # there may be no caller left to raise it in
-            with suppress(RuntimeError):  # a device that has failed gives no data to anyone
-                if any(e.handed_over and not cuda.has_fired(e.done) for e in list(self.launches)):
-                    _native.end_process(
-                        "ringreduce: ending the job, because a stream is waiting for an unfinished "
-                        "result and would go on with wrong data"
-                    )
-        mpi.abort_at_exit()
-        if lane:
-            lane.group.engine.abandon(str(error))
+            lanes = [lane for lane in list(self.lanes.values()) if not lane.closed]
+            if self._is_awaited() or not _others_follow(lanes):
+                _native.end_process(
+                    "ringreduce: ending the job, because a stream may be waiting for an unfinished "
+                    "result and would go on with wrong data"
+                )
+            mpi.abort_at_exit()
+            for lane in lanes:
+                lane.group.engine.abandon(str(error))
+
+    def _is_awaited(self) -> bool:
+        with suppress(RuntimeError):  # a device that has failed gives no data to anyone
+            return any(e.handed_over and not cuda.has_fired(e.done) for e in list(self.launches))
+        return False
+
+
+def _others_follow(lanes: list[Lane]) -> bool:
+    """Tell the other ranks, and wait until it is safe to abort."""
+    deadline = time.monotonic() + _SECONDS_TO_FOLLOW
+    for lane in lanes:
+        lane.group.engine.on_gpu_failure()
+    while time.monotonic() < deadline:
+        for lane in lanes:
+            lane.group.engine.probe(False)
+            lane.group.engine.poll()
+        lanes = [e for e in lanes if len(e.group.engine.gpu_failures()) < e.group.roster.size]
+        if not lanes:
+            return True
+        time.sleep(_LONGEST_PAUSE_SECONDS)
+    return not any(lane.communicator and lane.communicator.ABORT_RELEASES_PEERS for lane in lanes)

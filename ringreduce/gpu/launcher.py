@@ -47,7 +47,7 @@ class Launcher:
         self._tokens = itertools.count(1)
         self._sequencer = sequencer
         self._groups = groups
-        self._lanes: dict[int, Lane] = {}
+        self._lanes = self.flight.lanes
         self._stopping = False
         self._who, timeout = groups[0].roster.name_self(), groups[0].settings.timeout
         self._guard = CallGuard(
@@ -75,7 +75,8 @@ class Launcher:
         self._sequencer.wake()
 
     def has_finished(self, group: Group, ticket: Ticket) -> bool:
-        if self.lane_of(group).finished >= ticket.gpu_number:
+        released = group.set_id not in self._groups
+        if released or self.lane_of(group).finished >= ticket.gpu_number:
             return True
         self.wake()
         return False
@@ -118,6 +119,7 @@ class Launcher:
                     self._close(lane)
             if not taken or time.monotonic() - looked_at >= _FIRST_LOOK_SECONDS:
                 looked_at = time.monotonic()
+                self.flight.follow_failures()
                 self._look()
                 for token in self._sequencer.take_dropped():
                     self.waiting.pop(token, None)
@@ -220,7 +222,7 @@ class Launcher:
         try:
             yield
         except RingReduceError as error:
-            self.flight.fail(error, lane)
+            self.flight.fail(error)
             raise
         except Exception as error:
             if isinstance(what, Ticket) and lane:
@@ -230,5 +232,5 @@ class Launcher:
                 "cause is not clear, check the other ranks' output, and run with NCCL_DEBUG=INFO."
             )
             failure.__cause__ = error
-            self.flight.fail(failure, lane)
+            self.flight.fail(failure)
             raise failure from error

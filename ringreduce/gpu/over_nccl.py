@@ -33,6 +33,7 @@ def codes_of(dtype: str, op: ReduceOp) -> tuple[int, int]:
 
 class OverNccl(Communicator):
     ROUTE = "NCCL"
+    ABORT_RELEASES_PEERS = True
 
     def __init__(self, stream: cuda.Stream, group: Group) -> None:
         """Collective."""

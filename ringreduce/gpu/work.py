@@ -28,6 +28,7 @@ class Work:
     results: list[cuda.GpuArray] = field(default_factory=list)
     targets: list[int] = field(default_factory=list)
     splits: list[int] = field(default_factory=list)  # an alltoall's rows for each rank
+    originals: object = None  # what the inputs are being copied from
     stream: cuda.Stream = None  # the caller's, to which new results belong
     ready: cuda.Event = None  # once that has made the inputs, and is done with the results' memory
 

@@ -23,6 +23,13 @@ def _run(function, arguments, options, on=lambda host: host):
         return function(*_map(on, arguments), **options)
 
 
+def _as_queued(value):
+    """A pool reuses memory in its own stream's order, but another framework's frees it at once."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(_as_queued, value))
+    return ndarray(None, value._host) if getattr(value, "_borrowed", False) else value
+
+
 def queued(function):
     """A NumPy function as one that returns a new device array at once, and fills it later."""
 
@@ -31,6 +38,7 @@ def queued(function):
             raise TypeError("Unsupported type <class 'numpy.ndarray'>")
         sample = np.asarray(_run(function, arguments, options, on=np.zeros_like))
         result = empty(sample.shape, sample.dtype, "F" if sample.flags.fnc else "C")
+        arguments = _as_queued(arguments)
         streams.enqueue(lambda: np.copyto(result._host, _run(function, arguments, options)))
         return result
 
@@ -42,8 +50,8 @@ def _has_arrays(key):
 
 
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
-    def __init__(self, block, host):
-        self._block, self._host = block, host
+    def __init__(self, block, host, borrowed=False):
+        self._block, self._host, self._borrowed = block, host, borrowed
 
     shape = property(lambda self: self._host.shape)
     strides = property(lambda self: self._host.strides)
@@ -109,7 +117,8 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __setitem__(self, key, value):
         assert not isinstance(value, np.ndarray)
-        streams.enqueue(lambda: _run(np.ndarray.__setitem__, (self, key, value), {}))
+        arguments = _as_queued((self, key, value))
+        streams.enqueue(lambda: _run(np.ndarray.__setitem__, arguments, {}))
 
     def __array_ufunc__(self, ufunc, method, *inputs, out=None, **options):
         result = queued(getattr(ufunc, method))(*inputs, **options)
@@ -127,7 +136,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __dlpack__(self, *, stream=None):
         streams.stream_at(stream).wait_event(streams.get_current_stream().record(streams.Event()))
-        return ndarray(self._block, self._host)
+        return ndarray(self._block, self._host, borrowed=True)
 
 
 def empty(shape, dtype=float, order="C"):

@@ -1,8 +1,8 @@
 """What the stand-in libnccl.so.2 does. Ranks exchange files, and compare every call.
 
 It keeps the traits of NCCL that matter to a caller: starting and destroying a communicator wait
-for the other ranks, an average multiplies by 1/N in the data's type, every addition rounds, and
-Min and Max drop a NaN.
+for the other ranks, an average multiplies by 1/N in the data's type, every addition rounds, Min and
+Max drop a NaN, and an abort lets every rank's calls end with no result.
 """
 
 import ctypes
@@ -44,7 +44,6 @@ class _Communicator:
     def __init__(self, folder, size, rank):
         self.folder, self.size, self.rank = folder, size, rank
         self.device, self.thread = streams.open_context(), threading.current_thread()
-        self.aborted = False
         self._numbers = Counter()
 
     def number(self, *key):
@@ -56,9 +55,11 @@ class _Communicator:
         (self.folder / f"{name}.new").rename(self.folder / name)
 
     def until(self, condition):
-        while not self.aborted and (link_is_cut or not condition()):
+        while not (aborted := (self.folder / "aborted").exists()):
+            if not link_is_cut and condition():
+                break
             yield
-        return not self.aborted
+        return not aborted
 
     def exchange(self, number, call, data=None):
         """Returns every rank's data, or None if aborted."""
@@ -229,7 +230,7 @@ def ncclCommDestroy(handle):
 
 
 def ncclCommAbort(handle):
-    _open(handle).aborted = True
+    (_open(handle).folder / "aborted").touch()
     aborted.append(communicators.pop(handle))
 
 

@@ -1,9 +1,12 @@
 """Disagreement, join and process sets."""
 
 import json
+import os
 import random
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import cupy
 import numpy as np
@@ -161,13 +164,14 @@ def test_overlapping_sets_in_any_order_and_from_any_thread():
     assert on_device.REAL or len(on_device.double.nccl.communicators) <= 1
 
 
-def test_the_timeline_shows_the_transfer_until_the_gpu_is_done(tmp_path):
-    path = COMM.bcast(tmp_path / "trace.json")
+def test_the_timeline_shows_the_transfer_until_the_gpu_is_done():
+    path = Path(tempfile.gettempdir(), f"ringreduce-{COMM.bcast(os.getpid())}.json")
     rr.start_timeline(path)
     rr.allreduce(full(2, 1), name="on gpu")
     rr.barrier()
     rr.stop_timeline()
     if RANK == 0:
         events = json.loads(path.read_text())
+        path.unlink()
         assert sum(event.get("name") == "transfer allreduce.on gpu" for event in events) == SIZE
         assert len({sum(event["ph"] == phase for event in events) for phase in "BE"}) == 1

@@ -71,6 +71,28 @@ def test_the_tensors_of_a_dropped_handle_stay_alive():
         assert (host(kept) == 2 * SIZE).all()
 
 
+def test_so_does_another_frameworks_that_is_being_copied():
+    kept, dropped = full(5, 1), Foreign(np.ones((2, 3), np.float32, order="F"))
+    dropped.read()
+    if RANK == 0:
+        rr.grouped_allreduce_async([dropped, kept], op=rr.Sum)
+        del dropped
+    else:
+        assert (host(rr.grouped_allreduce([dropped, kept], op=rr.Sum)[0]) == SIZE).all()
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_each_synchronize_orders_its_own_stream(step):
+    with new_stream():
+        tensor = made_late(6, 1)[::step]
+        handle = rr.allreduce_async_(tensor, op=rr.Sum, prescale_factor=2)
+    with new_stream():
+        on_device.keep_busy(0.2)
+        rr.synchronize(handle)
+    with new_stream():
+        assert (host(rr.synchronize(handle)) == 2 * SIZE).all()
+
+
 @pytest.mark.parametrize("wait", ["barrier", "poll"])
 def test_the_gpu_has_finished_after(wait):
     with new_stream():

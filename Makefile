@@ -33,7 +33,7 @@ format: .venv/.tools
 	$(BIN)/clang-format -i $(NATIVE)
 
 # The figures in docs/performance.md. Intel MPI is for x86-64 only.
-bench: .venv/.installed build/mpi/mpich/.installed build/mpi/impi-rt/.installed
+bench: .venv/.installed .venv/.tools build/mpi/mpich/.installed build/mpi/impi-rt/.installed
 	$(BIN)/ringreduce bench allreduce --jobs 5
 	MPI4PY_LIBMPI=$(CURDIR)/build/mpi/mpich/lib $(BIN)/ringreduce bench allreduce --jobs 5
 	MPI4PY_LIBMPI=$(CURDIR)/build/mpi/impi-rt/lib $(BIN)/ringreduce bench allreduce --jobs 5
@@ -43,6 +43,7 @@ bench: .venv/.installed build/mpi/mpich/.installed build/mpi/impi-rt/.installed
 	$(BIN)/ringreduce bench async --jobs 5
 	$(BIN)/ringreduce bench grouped --jobs 5
 	$(BIN)/ringreduce bench memory --jobs 5
+	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 3
 
 clean:
 	rm -rf .venv build dist *.egg-info ringreduce/*.so

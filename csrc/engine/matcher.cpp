@@ -116,6 +116,9 @@ void Matcher::match_if_ready(Table::iterator position) {
     if (!absent) signature = calls_[rank].signature;
   }
   if (entry.announced < size_ && recall_for(position->first, signature)) return;
+  if (const auto number = number_in(position->first)) {  // a joined rank keeps count, too
+    unnamed_count_ = std::max(unnamed_count_, *number + 1);
+  }
   listener_.on_match(entry.own, calls_);
 
   std::vector<Repeat> repeats = std::move(entry.repeats);
@@ -134,14 +137,14 @@ void Matcher::match_if_ready(Table::iterator position) {
 bool Matcher::recall_for(std::string_view key, std::string_view signature) {
   const std::optional<uint64_t> number = number_in(key);
   const std::string_view detail = Signature(signature).request.detail;
-  if (!number || detail.empty()) return false;
+  if (detail.empty()) return false;
   const int joined_before = joined_count_;
   for (int rank = 0; rank < size_; ++rank) {
     const Call& call = calls_[rank];
     if (!is_join(call.key) || Signature(call.signature).request.detail != detail) continue;
     joins_[rank].clear();
     --joined_count_;
-    if (rank == rank_) end_own_join(-1, *number);
+    if (rank == rank_) end_own_join(-1, number.value_or(unnamed_count_));
   }
   return joined_count_ < joined_before;
 }

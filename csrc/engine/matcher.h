@@ -2,7 +2,7 @@
 // same order, so all reach the same matches in the same order with no coordinator.
 //
 // A rank that has *joined* is not waited for, until all have joined. If its join has a detail, it
-// is *recalled* for the first unnamed operation with that detail, which it must then submit.
+// is *recalled* for the first operation with that detail, which it must then submit.
 #pragma once
 
 #include <unordered_map>

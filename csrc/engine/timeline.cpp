@@ -57,7 +57,14 @@ void Timeline::start(int rank, std::string_view label, Clock::time_point origin,
   free_lanes_.clear();
   events_.clear();
   add_event('M', 0, R"("name":"process_name","args":{"name":)" + json_string(label) + "}");
-  if (rank_ == 0) write_locked(std::exchange(events_, {}));
+  if (rank_ == 0) {
+    // When time zero was, under Horovod's name for it.
+    const auto zero = std::chrono::system_clock::now().time_since_epoch() - (Clock::now() - origin);
+    add_event('M', 0,
+              R"("name":"clock","args":{"start_time_since_epoch_in_micros":)" +
+                  std::to_string(zero / std::chrono::microseconds(1)) + "}");
+    write_locked(std::exchange(events_, {}));
+  }
   recording_ = true;
 }
 

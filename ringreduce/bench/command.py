@@ -1,6 +1,7 @@
 """The command line of `ringreduce bench`: it starts jobs, or measures within the one it is in."""
 
 import argparse
+import importlib.util
 import json
 import os
 import re
@@ -26,6 +27,7 @@ from ringreduce.launch.ringrun import positive_integer
 
 _DTYPES = ["float32", "float64", "float16", "bfloat16", "int8", "int32", "int64"]
 _TRANSFERS = ["broadcast", "allgather", "reducescatter", "alltoall"]
+_MODELS = ["wide", "deep", "transformer", "resnet50"]
 _OPS = {"sum": rr.Sum, "average": rr.Average}
 
 
@@ -81,6 +83,11 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
     )
     group = add("grouped", "many small tensors in one call, beside one of their total", bytes="4K")
     group.add_argument("--tensors", type=positive_integer, default=200, help="default: 200")
+    train = add("train", "training steps in PyTorch, beside DDP on Gloo and no communication")
+    train.add_argument("--model", choices=_MODELS, nargs="+", default=_MODELS, help="default: all")
+    train.add_argument(
+        "--batch-size", type=positive_integer, metavar="N", help="for each rank (default: by model)"
+    )
     for each in (sweep, group):
         each.add_argument(
             "--device", choices=["cpu", "cuda"], default="cpu", help="cuda: beside bare NCCL calls"
@@ -115,6 +122,12 @@ def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[measurements.Row]]:
     """Check the options. Nothing is measured until the rows are read."""
+    if arguments.benchmark == "train":
+        if not importlib.util.find_spec("torch"):
+            raise UsageError('this benchmark needs PyTorch. Run `pip install ".[torch]"`.')
+        from ringreduce.bench.training import train
+
+        return {}, train(arguments.model, arguments.batch_size)
     on_device = _gpu_measurements() if vars(arguments).get("device") == "cuda" else measurements
     if arguments.benchmark == "grouped":
         return {}, on_device.grouped(arguments.tensors, arguments.bytes)

@@ -23,6 +23,16 @@ _HEADINGS = {
     "single_us": "one (us)",
     "cost": "cost",
     "added_mib": "added MiB",
+    "model": "model",
+    "batch": "batch",
+    "samples_s": "samples/s",
+    "ddp_samples_s": "DDP's",
+    "efficiency": "efficiency",
+    "ddp_efficiency": "DDP's",
+    "added_ms": "added (ms)",
+    "ddp_added_ms": "DDP's",
+    "added_share": "of DDP's",
+    "added_copies": "+gradients",
 }
 
 
@@ -72,6 +82,6 @@ def _cell(column: str, value: Any) -> str:
         return "-"
     if column == "bytes":
         return next(f"{value // n} {unit}" for unit, n in _UNITS.items() if value % n == 0)
-    if isinstance(value, int):
+    if isinstance(value, int | str):
         return str(value)
     return f"{value:.0f}" if value >= 1000 else f"{value:.2f}"

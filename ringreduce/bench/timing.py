@@ -10,8 +10,6 @@ import numpy as np
 
 import ringreduce as rr
 
-_ROUNDS = 9
-_BATCH_SECONDS = 0.01
 _MOST_CALLS = 5000
 
 
@@ -19,6 +17,8 @@ def interleave(
     rivals: Mapping[str, Callable[[], object]],
     reset: Callable[[], object],
     finish: Callable[[], object] = lambda: None,
+    rounds: int = 9,
+    batch_seconds: float = 0.01,
 ) -> dict[str, list[float]]:
     """Collective. For each rival, the seconds a call took on the slowest rank in each round.
 
@@ -29,11 +29,11 @@ def interleave(
     calls = {}
     for name, call in rivals.items():
         time_batch(call, 1)
-        calls[name] = min(_MOST_CALLS, 1 + int(_BATCH_SECONDS / time_batch(call, 2)))
+        calls[name] = min(_MOST_CALLS, 1 + int(batch_seconds / time_batch(call, 2)))
 
     names = list(rivals)
     seconds: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(_ROUNDS):
+    for turn in range(rounds):
         for name in np.roll(names, turn).tolist():
             seconds[name].append(time_batch(rivals[name], calls[name]))
     return seconds

@@ -1,5 +1,6 @@
 """Collectives on any Python objects, which travel pickled."""
 
+import importlib.util
 import io
 import pickle
 from collections.abc import Callable
@@ -7,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ringreduce.core.arrays import Array
 from ringreduce.core.calls import Kind
 from ringreduce.core.group import Group
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.core.submit import JOINABLE, place_of_root, submit
+from ringreduce.core.submit import JOINABLE, delivered, place_of_root, submit
+
+_UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 
 
 def broadcast_object(
@@ -28,7 +32,7 @@ def allgather_object(
     obj: Any, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
     """Return a list with a copy of each rank's object, in rank order."""
-    return gather_objects(group_of(process_set), obj, "allgather_object", name)
+    return list(gather_objects(group_of(process_set), obj, "allgather_object", name))
 
 
 def spread_object(
@@ -46,11 +50,15 @@ def spread_object(
 
 def gather_objects(
     group: Group, obj: Any, purpose: str, name: str | None = None, mode: int = 0
-) -> list[Any]:
+) -> Any:
+    """A list by rank or, if the mode is ASYNC, a Ticket for one."""
     with group.refusing(Kind.ALLGATHER, name):
         pickled = _pickled(obj)
-    received = _gather_bytes(group, pickled, mode, name, purpose)
-    stream, objects = io.BytesIO(received), []
+    return delivered(group, _gather_bytes(group, pickled, mode, name, purpose), mode, _unpickled)
+
+
+def _unpickled(received: Array) -> list[Any]:
+    stream, objects = io.BytesIO(received.data), []
     while stream.tell() < len(received):
         objects.append(pickle.load(stream))
     return objects
@@ -63,16 +71,19 @@ def gather_from_active(group: Group, obj: Any, purpose: str) -> dict[int, Any]:
 
 def _pickled(obj: Any) -> bytes:
     try:
-        return pickle.dumps(obj, protocol=5)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        try:
+            return pickle.dumps(obj, protocol=5)
+        except _UNPICKLABLE:
+            if not importlib.util.find_spec("cloudpickle"):
+                raise
+        # It takes lambdas and local classes too, as Horovod's scripts expect.
+        return bytes(importlib.import_module("cloudpickle").dumps(obj, protocol=5))
+    except _UNPICKLABLE as error:
         raise TypeError(
             f"the object cannot be pickled ({error}). Send plain data, or define its functions "
             "and classes at the top level of a module."
         ) from error
 
 
-def _gather_bytes(
-    group: Group, data: bytes, mode: int, name: str | None, purpose: str
-) -> memoryview:
-    array = np.frombuffer(data, np.uint8)
-    return memoryview(submit(group, Kind.ALLGATHER, array, mode, name, detail=purpose))
+def _gather_bytes(group: Group, data: bytes, mode: int, name: str | None, purpose: str) -> Any:
+    return submit(group, Kind.ALLGATHER, np.frombuffer(data, np.uint8), mode, name, detail=purpose)

@@ -1,6 +1,7 @@
 """Subsets of the job's ranks, on which collectives can run."""
 
 import sys
+import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,8 @@ from ringreduce.core.group import Group
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+_all_sets: "weakref.WeakSet[ProcessSet]" = weakref.WeakSet()
 
 
 class ProcessSet:
@@ -27,9 +30,14 @@ class ProcessSet:
             self.mpi_comm = given
         else:
             self.ranks = sorted(checked_ranks(given, "a process set"))
+        _all_sets.add(self)
 
     def __repr__(self) -> str:
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that what holds a set can be copied and saved. The copy is the job's set itself."""
+        return _set_of, (None if self is global_process_set else self.ranks,)
 
     def size(self) -> int | None:
         """The number of members, or None if it is not registered."""
@@ -60,6 +68,14 @@ def checked_ranks(ranks: Any, what: str) -> list[int]:
 
 global_process_set = ProcessSet([0])
 global_process_set.ranks = None
+
+
+def _set_of(ranks: list[int] | None) -> ProcessSet:
+    """Saved objects refer to this by name."""
+    if ranks is None:
+        return global_process_set
+    registered = (s for s in _all_sets if s.process_set_id is not None and s.ranks == ranks)
+    return next(registered, None) or ProcessSet(ranks)
 
 
 def group_of(process_set: ProcessSet) -> Group:

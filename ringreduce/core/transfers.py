@@ -116,7 +116,7 @@ def alltoall(
     `splits` gives the number of rows for each rank; with it, the result is a pair that ends with
     the number received from each. Without, the rows are divided evenly.
     """
-    return _alltoall(group_of(process_set), tensor, splits, 0, name)
+    return exchange(group_of(process_set), tensor, splits, 0, name, splits is not None)
 
 
 def alltoall_async(
@@ -127,7 +127,7 @@ def alltoall_async(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Start an `alltoall`."""
-    return _alltoall(group_of(process_set), tensor, splits, ASYNC, name)
+    return exchange(group_of(process_set), tensor, splits, ASYNC, name, splits is not None)
 
 
 def barrier(*, process_set: ProcessSet = global_process_set) -> None:
@@ -138,15 +138,20 @@ def barrier(*, process_set: ProcessSet = global_process_set) -> None:
     group.engine.free_finished_names()
 
 
-def _alltoall(
-    group: Group, tensor: Any, splits: Iterable[int] | None, mode: int, name: str | None
+def exchange(
+    group: Group,
+    tensor: Any,
+    splits: Iterable[int] | None,
+    mode: int,
+    name: str | None,
+    with_splits: bool,
 ) -> Any:
-    size = group.roster.size
+    size, deliver = group.roster.size, _rows_and_splits if with_splits else _rows_alone
     if splits is None and type(tensor) is np.ndarray and tensor.ndim and len(tensor) % size == 0:
         even = [len(tensor) // size] * size
         outcome = group.engine.submit(Kind.ALLTOALL, tensor, mode, name, even, "", group)
         if outcome is not None:
-            return delivered(group, outcome, mode, _rows_alone)
+            return delivered(group, outcome, mode, deliver)
 
     with group.refusing(Kind.ALLTOALL, name):
         array = view_of(tensor, "the tensor", in_place=False)
@@ -159,7 +164,7 @@ def _alltoall(
         outcome = call.submit(name, "")
     else:
         outcome = group.engine.submit(Kind.ALLTOALL, array, mode, name, rows, "", group)
-    return delivered(group, outcome, mode, _rows_alone if splits is None else _rows_and_splits)
+    return delivered(group, outcome, mode, deliver)
 
 
 def _rows_alone(result: tuple[Array, list[int]]) -> Array:

@@ -18,6 +18,7 @@ from ringreduce.launch.cores import usable_cores
 # past it in a variable.
 _COMMAND_VARIABLE = "_RINGREDUCE_COMMAND"
 _STARTUP = Path(__file__).with_name("startup")
+_AS_HOROVOD = Path(__file__).with_name("as_horovod")
 _LONGEST_COMMAND = 120_000  # Linux allows a variable 128 KiB
 
 
@@ -42,13 +43,17 @@ class Plan:
     environ: dict[str, str]
 
 
-def plan_job(ranks: int, command: Sequence[str], environ: Mapping[str, str]) -> Plan:
+def plan_job(
+    ranks: int, command: Sequence[str], environ: Mapping[str, str], as_horovod: bool = False
+) -> Plan:
     """How to run `command` as `ranks` ranks on this host."""
     env = dict(environ)
     env.pop(PARENT_VARIABLE, None)
     # As if the environment that ringrun came from were activated.
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
     _check_program(command[0], env["PATH"])
+    if as_horovod:
+        _put_on_python_path(env, _AS_HOROVOD)
     cores = usable_cores()
     if not env.get("OMP_NUM_THREADS"):  # OpenBLAS, MKL and PyTorch follow it too
         env["OMP_NUM_THREADS"] = str(max(1, cores // ranks))
@@ -73,9 +78,13 @@ def plan_job(ranks: int, command: Sequence[str], environ: Mapping[str, str]) -> 
             env.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
     else:
         env.setdefault("I_MPI_PIN", "0")
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), env.get("PYTHONPATH")]))
+    _put_on_python_path(env, _STARTUP)
     env["PATH"] += os.pathsep + str(launcher.path.parent)  # for its helper programs
     return Plan([str(launcher.path), *options, "-n", str(ranks), *rank], env)
+
+
+def _put_on_python_path(env: dict[str, str], folder: Path) -> None:
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), env.get("PYTHONPATH")]))
 
 
 def find_launcher(environ: Mapping[str, str]) -> Launcher | None:

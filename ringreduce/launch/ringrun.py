@@ -21,7 +21,7 @@ def positive_integer(text: str) -> int:
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser = argparse.ArgumentParser(
         prog="ringrun",
-        usage="ringrun -np N command [argument ...]",
+        usage="ringrun -np N [--as-horovod] command [argument ...]",
         description="Run a command as N ranks on this host.",
         epilog="example: ringrun -np 2 python train.py",
         allow_abbrev=False,
@@ -35,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         metavar="N",
         help="ranks to start",
     )
+    parser.add_argument(
+        "--as-horovod", action="store_true", help="make `import horovod.torch` load ringreduce"
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="what each rank runs")
     arguments = parser.parse_args(argv)
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
@@ -43,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
     try:
         read_settings(os.environ)  # one message here, rather than one from each rank
-        plan = plan_job(arguments.num_proc, command, os.environ)
+        plan = plan_job(arguments.num_proc, command, os.environ, arguments.as_horovod)
         # Python ignores these, and the job would inherit that.
         for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored, signal.SIG_DFL)

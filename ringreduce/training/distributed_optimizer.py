@@ -16,7 +16,7 @@ from ringreduce.core.process_sets import ProcessSet, global_process_set, group_o
 from ringreduce.core.staging import Arithmetic
 from ringreduce.training import joining
 from ringreduce.training.averaging import census_detail
-from ringreduce.training.broadcasts import has_state, spread_parameters
+from ringreduce.training.broadcasts import check_joinable, has_state, spread_parameters
 from ringreduce.training.optimizer import Optimizer
 from ringreduce.training.parameters import Arrays, Parameters
 from ringreduce.training.state import seal, unseal
@@ -138,12 +138,7 @@ class DistributedOptimizer:
         arrays, or objects with `state_dict` and `load_state_dict`.
         """
         group = group_of(self._process_set)
-        for thing in stateful:
-            if not (has_state(thing) or isinstance(thing, Mapping | list | tuple)):
-                raise TypeError(
-                    f"join cannot copy {type(thing).__name__} objects. Pass a dict or a list of "
-                    "arrays, or an object with state_dict and load_state_dict."
-                )
+        check_joinable(stateful)
         next_update = ""
         if self._window.passes:
             params = Parameters(self._optimizer.params)
@@ -255,10 +250,10 @@ def _check_wrappable(optimizer: Any) -> None:
     for kind in type(optimizer).__mro__:
         framework = kind.__module__.partition(".")[0]
         if framework in _FRONT_ENDS:
+            missing = "" if framework == "torch" else ", which this version does not include yet"
             raise TypeError(
-                f"this DistributedOptimizer takes optimizers over NumPy or CuPy arrays. Those of "
-                f"{framework} need ringreduce.{_FRONT_ENDS[framework]}, which this version does "
-                "not include yet."
+                "this DistributedOptimizer takes optimizers over NumPy or CuPy arrays. Those of "
+                f"{framework} need the one in ringreduce.{_FRONT_ENDS[framework]}{missing}."
             )
     if isinstance(optimizer, DistributedOptimizer):
         raise TypeError("the optimizer is already a DistributedOptimizer. Wrap it only once.")

@@ -36,11 +36,13 @@ _made: Counter[str] = Counter()
 _used: defaultdict[tuple[int, ...], int] = defaultdict(int)  # by the ranks that train together
 
 
-def register(optimizer: Stepper, model: str) -> None:
+def register(optimizer: Stepper, model: str) -> tuple[str, int]:
     if optimizer._process_set is not global_process_set:  # which only its members may make
         model += f" on {optimizer._process_set.ranks}"
-    _live[model, _made[model]] = optimizer
+    key = model, _made[model]
+    _live[key] = optimizer
     _made[model] += 1
+    return key
 
 
 def next_number(group: Group) -> int:

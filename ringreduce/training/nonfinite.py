@@ -1,6 +1,6 @@
 """Finds non-finite gradients, and the ranks that they came from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,22 +13,24 @@ from ringreduce.training.findings import Finding
 def explain_nonfinite(
     group: Group,
     keys: Sequence[object],
-    combined: Sequence[Array | None],
-    own: Sequence[Array | None],
+    finite: Sequence[object],
+    own_is_finite: Callable[[int], object],
 ) -> Finding | None:
-    """Say what is wrong, or return None. `combined` is the same on all ranks, so they agree."""
-    # Reading the first answer waits for a GPU, so ask for all of them before that.
-    finite = list(map(_is_finite, combined))
+    """Say what is wrong, or return None.
+
+    `finite` has the answer for each combined gradient, which is the same on all ranks. Reading the
+    first waits for a GPU, so all are asked for beforehand.
+    """
     bad = [index for index, answer in enumerate(finite) if not answer]
     if not bad:
         return None
     first = bad[0]
-    at_fault = gather_from_active(group, bool(own) and not _is_finite(own[first]), "overflow")
+    at_fault = gather_from_active(group, not own_is_finite(first), "overflow")
     ranks = list(filter(at_fault.get, at_fault))
     cause = f"is not finite for {group.roster.name(ranks)}" if ranks else "overflowed when combined"
     others = f" ({len(bad) - 1} more parameters are affected)" if len(bad) > 1 else ""
     return Finding(f"the gradient of parameter {keys[first]!r} {cause}{others}", min(at_fault))
 
 
-def _is_finite(grad: Array | None) -> object:
+def is_finite(grad: Array | None) -> object:
     return grad is None or np.isfinite(grad).all()

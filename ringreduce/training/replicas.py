@@ -13,7 +13,7 @@ from ringreduce.training.findings import Finding
 from ringreduce.training.parameters import Parameters
 
 
-def explain_drift(group: Group, params: Parameters, learning_rate: float | None) -> Finding | None:
+def explain_drift(group: Group, params: Parameters, learning_rate: object) -> Finding | None:
     """Collective. Say how the replicas differ, or return None if they do not."""
     own = (repr(learning_rate), _checksums(params.arrays))
     by_rank = gather_from_active(group, own, "replica check")

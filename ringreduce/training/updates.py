@@ -1,5 +1,7 @@
 """Decides, the same on every rank, whether a window of gradients becomes an update."""
 
+import logging
+
 from ringreduce.core.arrays import Array
 from ringreduce.core.errors import MismatchError, RingReduceError
 from ringreduce.core.group import Group
@@ -8,7 +10,7 @@ from ringreduce.core.ops import Average, Sum
 from ringreduce.core.staging import Arithmetic
 from ringreduce.training.averaging import census_detail, combine, take_census
 from ringreduce.training.findings import Finding
-from ringreduce.training.nonfinite import explain_nonfinite
+from ringreduce.training.nonfinite import explain_nonfinite, is_finite
 from ringreduce.training.parameters import Parameters
 from ringreduce.training.replicas import explain_drift
 from ringreduce.training.window import Window
@@ -42,27 +44,32 @@ class UpdatePolicy:
     ) -> list[Array | None] | None:
         """Collective. Return the gradients to apply, or None if there is to be no update."""
         detail = census_detail(number, params, global_step)
-        census = take_census(group, params, window, detail, self._check_due(group, global_step))
+        census = take_census(group, params, window, detail, self.check_due(group, global_step))
         if not census.used:
             return None
         if census.check_replicas:
-            self._check_replicas(group, params, global_step, learning_rate)
+            self.check_replicas(group, params, global_step, learning_rate)
         combined = combine(group, params, window, census, self.how)
-        if self._skip_nonfinite and (
-            fault := explain_nonfinite(group, params.keys, combined, window.grads)
-        ):
-            self._skip(group, global_step, fault)
-            return None
-        self._skips_in_a_row = 0
+        if self._skip_nonfinite:
+            finite, own = list(map(is_finite, combined)), window.grads
+            if fault := explain_nonfinite(
+                group, params.keys, finite, lambda i: not own or is_finite(own[i])
+            ):
+                self.skip(group, global_step, fault)
+                return None
+        self.accept()
         return combined
 
-    def _check_due(self, group: Group, global_step: int) -> bool:
+    def accept(self) -> None:
+        self._skips_in_a_row = 0
+
+    def check_due(self, group: Group, global_step: int) -> bool:
         if group.roster.size == 1 or group.settings.replica_check == "off" or self._drift_reported:
             return False
         return self._checked_at is None or global_step - self._checked_at >= _UPDATES_BETWEEN_CHECKS
 
-    def _check_replicas(
-        self, group: Group, params: Parameters, global_step: int, learning_rate: float | None
+    def check_replicas(
+        self, group: Group, params: Parameters, global_step: int, learning_rate: object
     ) -> None:
         if drift := explain_drift(group, params, learning_rate):
             message = f"The replicas are not equal at global step {global_step}. {drift.text}"
@@ -73,7 +80,9 @@ class UpdatePolicy:
                 logger.warning("%s", message)
         self._checked_at = global_step
 
-    def _skip(self, group: Group, global_step: int, fault: Finding) -> None:
+    def skip(
+        self, group: Group, global_step: int, fault: Finding, level: int = logging.WARNING
+    ) -> None:
         self.skipped_steps += 1
         self._skips_in_a_row += 1
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
@@ -83,4 +92,4 @@ class UpdatePolicy:
                 "scale, and check the data for NaN."
             )
         if group.roster.rank == fault.reporter:
-            logger.warning("skipped an update at global step %d: %s", global_step, fault.text)
+            logger.log(level, "skipped an update at global step %d: %s", global_step, fault.text)

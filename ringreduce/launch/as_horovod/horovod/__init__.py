@@ -1,0 +1,46 @@
+"""What `import horovod` finds in a job that `ringrun --as-horovod` has started."""
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+__version__ = "0.28.1"  # the release whose interface this is
+
+_TORCH_PARTS = ("mpi_ops", "compression", "functions", "optimizer", "sync_batch_norm")
+_OURS = {
+    "horovod.common": "ringreduce",
+    "horovod.common.exceptions": "ringreduce",
+    "horovod.common.process_sets": "ringreduce",
+    "horovod.torch": "ringreduce.torch",
+    "horovod.torch.elastic": "ringreduce.torch.elastic",
+    **{f"horovod.torch.{part}": "ringreduce.torch" for part in _TORCH_PARTS},
+}
+
+
+class _Aliases:
+    """Finds and loads. Each alias is a module of its own, so that ours gain no attributes."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if not name.startswith("horovod."):
+            return None
+        if name not in _OURS:
+            raise ModuleNotFoundError(
+                f"ringreduce has nothing in the place of {name}. It stands in for horovod.torch.",
+                name=name,
+            )
+        loader: Any = self
+        return ModuleSpec(name, loader, is_package=True)
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        ours = importlib.import_module(_OURS[module.__name__])
+        vars(module).update({name: getattr(ours, name) for name in vars(ours).get("__all__", ())})
+        if "__getattr__" in vars(ours):
+            vars(module)["__getattr__"] = ours.__getattr__
+
+
+sys.meta_path.insert(0, _Aliases())

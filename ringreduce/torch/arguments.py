@@ -1,0 +1,64 @@
+"""Checks the arguments of DistributedOptimizer."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringreduce.core.checks import finite
+from ringreduce.core.compression import checked_compressor
+from ringreduce.core.ops import Average
+from ringreduce.core.process_sets import ProcessSet
+from ringreduce.core.staging import Arithmetic
+from ringreduce.horovod_api import chosen_op
+from ringreduce.torch.compression import Compression, Compressor
+from ringreduce.torch.ledger import Options
+
+
+def checked_names(optimizer: object, named_parameters: Any) -> list[tuple[str, Tensor]]:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(
+            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
+        )
+    if named_parameters is None:
+        return []
+    pairs = list(named_parameters)
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise ValueError(
+            "named_parameters must be (name, parameter) pairs: model.named_parameters()"
+        )
+    if repeated := [name for name, count in Counter(n for n, _ in pairs).items() if count > 1]:
+        raise ValueError(
+            f"the names in named_parameters must be unique, and {repeated[0]!r} is not. Give each "
+            "model's a prefix, or leave the argument out."
+        )
+    named = {id(param) for _, param in pairs}
+    groups = optimizer.param_groups
+    if unnamed := sum(id(param) not in named for group in groups for param in group["params"]):
+        raise ValueError(
+            f"{unnamed} of the optimizer's parameters were not named in named_parameters. Name "
+            "them all, or leave the argument out."
+        )
+    return pairs
+
+
+def checked_options(
+    op: int,
+    predivide: float,
+    compression: Compressor,
+    sparse_as_dense: bool,
+    skip_nonfinite: bool,
+    process_set: ProcessSet,
+) -> Options:
+    how = Arithmetic(chosen_op(op))
+    if finite(predivide, "gradient_predivide_factor") != 1:
+        if how.op is not Average or predivide <= 0:
+            raise ValueError("gradient_predivide_factor must be positive, and needs op=Average")
+        how = Arithmetic(Average, prescale=1 / predivide, postscale=predivide)
+    if not isinstance(process_set, ProcessSet):
+        raise TypeError(f"process_set must be a ProcessSet, not {process_set!r}")
+    checked_compressor(compression)
+    if compression == Compression.none:  # a copy of it, too
+        compression = Compression.none
+    return Options(how, compression, sparse_as_dense, skip_nonfinite, process_set)

@@ -1,0 +1,87 @@
+"""Torch tensors as NumPy or CuPy arrays over the same memory, and back."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import dlpack
+
+from ringreduce import _native
+from ringreduce.core.arrays import Array
+from ringreduce.core.compression import dtype_named
+
+_ON_THE_CPU = nullcontext()
+
+
+def is_cuda(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def stream_of(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
+    """Within it, CuPy's current stream is torch's, so that no call waits on the host."""
+    for tensor in tensors:
+        if is_cuda(tensor):
+            from ringreduce.gpu import cuda
+
+            stream = torch.cuda.current_stream(tensor.device)
+            return cuda.on_stream(stream.device_index, stream.cuda_stream)
+    return _ON_THE_CPU
+
+
+def checked(tensor: object, what: str, in_place: bool) -> Tensor:
+    """A tensor that `array_of` takes."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(
+            f"{what} must be a torch.Tensor, not {type(tensor).__name__}. Use torch.tensor(...), "
+            "or the _object collectives."
+        )
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{what} is sparse. Use sparse_allreduce_async, or its to_dense().")
+    if not tensor.is_cpu and not tensor.is_cuda:
+        raise TypeError(f"{what} is on {tensor.device}. Move it to the CPU or a CUDA GPU.")
+    _numpy_dtype(tensor.dtype)
+    if tensor.is_conj() or tensor.is_neg():
+        if in_place:
+            raise ValueError(f"{what} is a conjugated or negated view. Pass its clone().")
+        return tensor.resolve_conj().resolve_neg()
+    return tensor
+
+
+def array_of(tensor: Tensor) -> Array:
+    if is_cuda(tensor):
+        from ringreduce.gpu import cuda
+
+        view: Array = cuda.from_dlpack(torch._C._to_dlpack(tensor.detach()), "the tensor")
+        return view
+    # Not tensor.numpy(), which forbids resizing the tensor ever after.
+    dtype = _numpy_dtype(tensor.dtype)
+    return _native.array_over(tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), tensor)
+
+
+def tensor_of(array: Any) -> Tensor:
+    if not isinstance(array, np.ndarray):
+        return dlpack.from_dlpack(array)
+    if array.dtype.kind == "V":  # bfloat16
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis]))
+
+
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    try:
+        known = dtype_named(str(dtype).removeprefix("torch."))
+    except TypeError:
+        known = None
+    if known is None or not _native.can_send(known):
+        raise TypeError(
+            f"collectives do not take {dtype}. Convert the tensor, or view it as uint8."
+        )
+    return known

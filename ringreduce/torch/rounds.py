@@ -1,0 +1,160 @@
+"""How ranks agree on what to reduce.
+
+A *round* serves all optimizers of one process set, since a backward pass may reach different ones
+on different ranks. It opens with each rank's notes. From then on, full buckets may go out. It
+closes with what each rank has gradients for, and then the rest goes out.
+
+A rank takes part either from a backward pass, or because it is *settling* an optimizer before a
+step. That lasts until all ranks are settling and none has anything left.
+"""
+
+import weakref
+from typing import Any, NamedTuple, cast
+
+import ringreduce as rr
+from ringreduce.core.errors import MismatchError
+from ringreduce.core.group import Group
+from ringreduce.core.objects import gather_objects
+from ringreduce.core.submit import ASYNC, JOINABLE
+from ringreduce.torch.averaging import Agreement, Note, Reduction, disagreement, note_of
+from ringreduce.torch.ledger import Ledger, Offer
+
+# It is the opening's detail, which stall messages show.
+RULE = "ranks must run the same number of backward passes outside optimizer.no_sync()"
+
+ledgers: "weakref.WeakValueDictionary[str, Ledger]" = weakref.WeakValueDictionary()  # by key
+
+
+class Settling(NamedTuple):
+    key: str
+    has_gradients: bool
+    behind: bool
+    replaced: int
+    report: Any
+
+
+class Round:
+    def __init__(self, group: Group, settling: Settling | None = None) -> None:
+        self._group = group
+        self._ledgers = {key: each for key, each in ledgers.items() if each.group is group}
+        own = (
+            group.roster.rank,
+            settling,
+            {key: note_of(each) for key, each in self._ledgers.items()},
+        )
+        mode = JOINABLE if settling else JOINABLE | ASYNC
+        self._opening: Any = gather_objects(group, own, RULE, "gradients", mode)
+        self._reductions: dict[str, Reduction | None] = {}
+
+    def is_open(self) -> bool:
+        """Have all ranks begun it?"""
+        return isinstance(self._opening, list) or rr.poll(self._opening)
+
+    def _openings(self) -> list[tuple[int, Settling | None, dict[str, Note]]]:
+        if not isinstance(self._opening, list):
+            self._opening = rr.synchronize(self._opening)
+        return cast(list[Any], self._opening)
+
+    def settlings(self) -> dict[int, Settling | None]:
+        return {rank: settling for rank, settling, _ in self._openings()}
+
+    def notes(self, key: str) -> dict[int, Note | None]:
+        return {rank: notes.get(key) for rank, _, notes in self._openings()}
+
+    def _reduction(self, key: str) -> Reduction | None:
+        """None if the ranks do not agree on that optimizer."""
+        if key not in self._reductions:
+            notes, self._reductions[key] = self.notes(key), None
+            if key in self._ledgers and not disagreement(self._group, notes):
+                agreed = cast(dict[int, Note], notes)
+                self._reductions[key] = Reduction(self._ledgers[key], self._group, agreed)
+        return self._reductions[key]
+
+    def send_bucket(self, ledger: Ledger, mask: int) -> None:
+        reduction = self._reduction(ledger.key)
+        is_dense = not any(
+            s.param.grad is None or s.param.grad.is_sparse for s in ledger.select(mask)
+        )
+        if reduction and reduction.uses_buckets and is_dense:
+            reduction.send_bucket(mask)
+
+    def close(self, own: dict[str, Offer]) -> None:
+        """Reduce every optimizer that any rank has an offer for."""
+        settlings, rank = self.settlings(), self._group.roster.rank
+        gathered = dict(gather_objects(self._group, (rank, own), RULE, "gradients used", JOINABLE))
+        keys = sorted({key for offers in gathered.values() for key in offers})
+        errors, started = [], []
+        for key in keys:
+            offers = {rank: each[key] for rank, each in gathered.items() if key in each}
+            if (reduction := self._reduction(key)) is None:
+                errors.append(disagreement(self._group, self.notes(key)))
+                continue
+            reduction.send_rest(list(offers.values()))
+            started.append(reduction)
+            self._ledgers[key].behind |= bool(settlings[rank]) and not all(settlings.values())
+            if ranks := reduction.unweighted_ranks(offers):
+                who = self._group.roster.name(ranks)
+                message = (
+                    f"{who} did not call set_samples, and other ranks did. Call it on all or none."
+                )
+                errors.append(MismatchError(message))
+        for reduction in started:
+            reduction.receive()
+        for key in keys:
+            if key in self._ledgers:
+                self._ledgers[key].put_back()
+        if errors:
+            raise errors[0] or MismatchError("an optimizer was made during a backward pass")
+
+
+def settle(ledger: Ledger, group: Group, report: Any = None) -> dict[int, Any]:
+    """Reduce whatever is still unreduced. Returns the reports of the ranks that have not joined."""
+    while True:
+        offer = ledger.offer(settling=True)
+        own = Settling(ledger.key, bool(offer), ledger.behind, ledger.replaced, report)
+        round = Round(group, own)
+        everyone = round.settlings()
+        settlings = {rank: each for rank, each in everyone.items() if each}
+        if len(settlings) == len(everyone):
+            _check_same_optimizer(group, round, settlings)
+            if not any(each.has_gradients for each in settlings.values()):
+                break
+        round.close({ledger.key: offer} if offer else {})
+
+    _agree(ledger, group, round, settlings)
+    return {rank: each.report for rank, each in settlings.items()}
+
+
+def _check_same_optimizer(group: Group, round: Round, settlings: dict[int, Settling]) -> None:
+    first, *others = dict.fromkeys(each.key for each in settlings.values())
+    if error := disagreement(group, round.notes(first)):
+        raise error
+    if others:
+        odd = group.roster.name(rank for rank, each in settlings.items() if each.key != first)
+        raise MismatchError(
+            f"Mismatched optimizers: {odd} is stepping another one. Every rank must step its "
+            "optimizers in the same order."
+        )
+
+
+def _agree(ledger: Ledger, group: Group, round: Round, settlings: dict[int, Settling]) -> None:
+    """The program may have changed reduced gradients unequally: a rank that got them only now has
+    not clipped them, and a new tensor in their place may hold anything."""
+    in_time = [rank for rank, each in settlings.items() if not each.behind] or list(settlings)
+    mask = -1 if len(in_time) < len(settlings) else 0
+    for each in settlings.values():
+        mask |= each.replaced
+    ledger.behind, ledger.replaced = False, 0
+    if not mask:
+        return
+    counts = group.roster.rank in in_time
+    grads = {slot.bit: slot.param.grad for slot in ledger.select(mask) if counts}
+    dense = sum(bit for bit, grad in grads.items() if grad is not None and not grad.is_sparse)
+    sparse = {bit: g.sparse_dim() for bit, g in grads.items() if g is not None and g.is_sparse}
+    offers = gather_objects(group, Offer(dense, sparse), RULE, "gradients changed", JOINABLE)
+    for slot in ledger.select(0 if counts else mask):
+        slot.param.grad = None
+    notes = cast(dict[int, Note], round.notes(ledger.key))
+    agreement = Agreement(ledger, group, notes, counts / len(in_time))
+    agreement.send_rest(offers)
+    agreement.receive()

@@ -19,7 +19,8 @@ test: .venv/.installed .venv/.tools build/mpi/mpich/.installed $(CUPYS)
 test-gpu:
 	@$(PYTHON) -c "import cupy; cupy.empty(1)" || { echo "make test-gpu needs a GPU" >&2; exit 1; }
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	REAL_GPU=1 $(PYTHON) -m pytest tests/test_gpu_jobs.py tests/test_gpu_failures.py $(ARGS)
+	REAL_GPU=1 $(PYTHON) -m pytest tests/test_gpu_jobs.py tests/test_gpu_failures.py \
+		tests/test_torch_on_gpu.py $(ARGS)
 
 lint: .venv/.installed .venv/.tools
 	$(BIN)/ruff check .

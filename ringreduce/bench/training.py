@@ -1,6 +1,7 @@
 """Training steps with no communication, with ringreduce and with DDP, interleaved in one job."""
 
 import copy
+import ctypes
 import os
 import re
 import statistics
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed
 from torch import Tensor, nn
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 import ringreduce.torch as hvd
 from ringreduce.bench.models import MODELS
@@ -33,9 +35,9 @@ def _start_gloo() -> None:
     if hvd.local_size() == hvd.size():
         host = "127.0.0.1"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    store = torch.distributed.TCPStore(host, 0, is_master=True) if hvd.rank() == 0 else None
+    store = TCPStore(host, 0, is_master=True) if hvd.rank() == 0 else None
     port = hvd.broadcast_object(store and store.port)
-    store = store or torch.distributed.TCPStore(host, port)
+    store = store or TCPStore(host, port)
     torch.distributed.init_process_group(
         "gloo", store=store, rank=hvd.rank(), world_size=hvd.size()
     )
@@ -103,6 +105,8 @@ def _row(name: str, batch_size: int) -> dict[str, Any]:
 
 def _peak_memory(step: Callable[[], None]) -> int:
     """In bytes, over a few steps."""
+    hvd.allreduce_(torch.zeros(1 << 20))  # touches the shared memory that init() has mapped
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     for _ in range(4):
         step()

@@ -3,6 +3,13 @@
 Only the names listed here are public.
 """
 
+try:
+    import torch as _torch  # noqa: F401
+except ImportError as _error:
+    raise ImportError(
+        'ringreduce.torch needs PyTorch. In the ringreduce source, run `pip install ".[torch]"`.'
+    ) from _error
+
 from ringreduce import (
     Average,
     HorovodInternalError,

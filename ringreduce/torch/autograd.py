@@ -23,6 +23,7 @@ class _Differentiable(torch.autograd.Function):
         return tuple(forward(list(tensors)))
 
     @staticmethod
+    @operations.eager
     def backward(ctx: Any, *grads: Tensor) -> Any:
         return None, None, *ctx.backward_collective(list(grads))
 

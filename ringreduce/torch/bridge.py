@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,14 @@ def array_of(tensor: Tensor) -> Array:
     # Not tensor.numpy(), which forbids resizing the tensor ever after.
     dtype = _numpy_dtype(tensor.dtype)
     return _native.array_over(tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), tensor)
+
+
+def arrays_of_gradients(grads: list[Tensor]) -> list[Array]:
+    """All on one device. Nobody resizes a gradient, so the quickest way will do."""
+    if not is_cuda(grads[0]):
+        with suppress(TypeError, RuntimeError):  # bfloat16, or part of a graph
+            return list(map(Tensor.numpy, grads))
+    return list(map(array_of, grads))
 
 
 def tensor_of(array: Any) -> Tensor:

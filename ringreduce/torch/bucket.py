@@ -1,5 +1,6 @@
-"""Reduces some gradients in one call, where they lie if that is safe."""
+"""Reduces some gradients in one call: where they lie if that is safe."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,49 +13,88 @@ from ringreduce.core.staging import Arithmetic
 from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE, submit
 from ringreduce.torch import bridge
 from ringreduce.torch.compression import Compression, Compressor
-from ringreduce.torch.ledger import Slot
+from ringreduce.torch.slots import Slot
 
-_storage_users = getattr(torch._C, "_storage_Use_Count", lambda _: 3)
-_TENSOR_AND_STORAGE_OBJECT = 2
+# Larger buckets save calls, and smaller ones start earlier.
+_BUCKET_BYTES = 8 << 20
+# Smaller gradients wait for the end of the pass, when they need no look at each one's storage.
+_SMALL_BYTES = 32 << 10
+_ALONE = 2  # users of a storage: one tensor, and the object that is asked
+_storage_users = getattr(torch._C, "_storage_Use_Count", lambda _: _ALONE + 1)
 
 
-class Transfer:
-    """The gradients must be dense, and all on the CPU or all on the GPU."""
+class Bucket:
+    """The parameters must be all on the CPU or all on the GPU."""
 
-    def __init__(
-        self,
-        group: Group,
-        name: str,
-        slots: list[Slot],
-        grads: list[Tensor],
-        how: Arithmetic,
-        compression: Compressor,
-    ) -> None:
-        self.slots, self.grads = slots, grads
+    def __init__(self, slots: list[Slot], name: str, compression: Compressor, small: bool) -> None:
+        self.slots, self.params = slots, [slot.param for slot in slots]
+        self.mask = sum(slot.bit for slot in slots)
+        self.small = small
+        self._name, self._compression = f"{name}, from {slots[0].name[:200]}", compression
+        self._as_they_are = small and compression is Compression.none
+
+    def send(
+        self, group: Group, grads: list[Tensor], how: Arithmetic, wait: bool
+    ) -> Callable[[], None]:
+        """Once what this returns has been called, `grads` hold the result."""
+        copies = _Copies(self._compression)
+        with group.refusing(Kind.ALLREDUCE, self._name), torch.no_grad():
+            buffers = grads if self._as_they_are else list(map(copies.buffer, self.slots, grads))
+            arrays = bridge.arrays_of_gradients(buffers)
+        with bridge.stream_of(grads[:1]):
+            mode, argument = GROUPED | IN_PLACE | ASYNC * (not wait), how if how.scales else how.op
+            ticket = submit(group, Kind.ALLREDUCE, arrays, mode, self._name, argument)
+
+        def finish() -> None:
+            if not wait:
+                with bridge.stream_of(grads[:1]):
+                    rr.synchronize(ticket)
+            copies.write_back()
+
+        return finish
+
+
+class _Copies:
+    """Stand-ins for the tensors that cannot be reduced as they are."""
+
+    def __init__(self, compression: Compressor) -> None:
         self._compression = compression
         self._copies: list[tuple[Tensor, Tensor, Any]] = []
-        with group.refusing(Kind.ALLREDUCE, name):
-            arrays = list(map(bridge.array_of, map(self._buffer, slots, grads)))
-        with bridge.stream_of(grads[:1]):
-            mode, argument = GROUPED | IN_PLACE | ASYNC, how if how.scales else how.op
-            self._ticket = submit(group, Kind.ALLREDUCE, arrays, mode, name, argument)
 
-    def _buffer(self, slot: Slot, grad: Tensor) -> Tensor:
-        # Autograd may have made the gradient a view of one that it still needs, or of another
+    def buffer(self, slot: Slot, grad: Tensor) -> Tensor:
+        # Autograd may have made it a view of a gradient that it still needs, or of another
         # parameter's.
-        alone = _storage_users(grad.untyped_storage()._cdata) <= _TENSOR_AND_STORAGE_OBJECT
+        alone = _storage_users(grad.untyped_storage()._cdata) <= _ALONE
         view = grad if slot.order is None else grad.permute(slot.order)
         if alone and self._compression is Compression.none and view.is_contiguous():
             return view
-        view = view.detach()
         buffer, context = self._compression.compress(view)
         if not alone or not buffer.is_contiguous():
             buffer = buffer.clone(memory_format=torch.contiguous_format)
-        self._copies.append((view, buffer, context))
+        self._copies.append((view.detach(), buffer, context))
         return buffer
 
-    def finish(self) -> None:
-        with bridge.stream_of(self.grads[:1]):
-            rr.synchronize(self._ticket)
+    def write_back(self) -> None:
         for view, buffer, context in self._copies:
-            view.copy_(self._compression.decompress(buffer, context))
+            view.copy_(self._compression.decompress(buffer.detach(), context))
+
+
+def make_buckets(slots: list[Slot], name: str, compression: Compressor) -> list[Bucket]:
+    """In the order to send them: the last parameters first, as a backward pass goes, and the small
+    ones after all others have been copied where they need to be."""
+    large: list[list[Slot]] = []
+    small: list[list[Slot]] = []
+    for on_gpu in (False, True):
+        size = _BUCKET_BYTES
+        small.append([])
+        for slot in (slot for slot in reversed(slots) if bridge.is_cuda(slot.param) == on_gpu):
+            if slot.param.nbytes < _SMALL_BYTES and slot.order is None:
+                small[-1].append(slot)
+                continue
+            if size >= _BUCKET_BYTES:
+                large.append([])
+                size = 0
+            large[-1].append(slot)
+            size += slot.param.nbytes
+    buckets = [Bucket(part, name, compression, False) for part in large]
+    return buckets + [Bucket(part, name, compression, True) for part in small if part]

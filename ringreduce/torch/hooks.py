@@ -1,18 +1,26 @@
 """Follows autograd's backward passes, and reduces gradients within them."""
 
+import functools
+import threading
 import weakref
 from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ringreduce.core.group import Group
-from ringreduce.torch.ledger import Ledger, Slot
+from ringreduce.torch.ledger import Ledger
+from ringreduce.torch.operations import eager
 from ringreduce.torch.rounds import Round
+from ringreduce.torch.slots import Slot, grads_of
+
+_reaches_every_leaf = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 
 
 class _Pass:
@@ -20,38 +28,57 @@ class _Pass:
 
     def __init__(self) -> None:
         self.ledgers: dict[Ledger, bool | None] = {}  # does it reduce? None until a gradient comes
-        self.full_buckets: list[tuple[Ledger, int]] = []
+        self.full_buckets: list[tuple[Ledger, int, int]] = []  # with the thread that filled it
+        self.handles: list[RemovableHandle] = []  # of hooks for this pass only
         self._rounds: dict[Group, Round] = {}
         # If backward() raises, autograd drops the callback without calling it.
         callback = self._after_backward
-        self.callback = weakref.ref(callback)
+        self.callback: Callable[[], Any] = weakref.ref(callback, self._on_failure)
         _call_after_backward(callback)
 
-    def enter(self, ledger: Ledger) -> None:
+    def _on_failure(self, _: object) -> None:
+        if _pass is self:
+            for ledger in self.ledgers:
+                ledger.only_counts = False
+
+    def count(self, ledger: Ledger, slot: Slot, on_first_use: Callable[[], None], *_: Any) -> None:
+        fired, bucket = ledger.fired, slot.bucket
+        if fired & slot.bit:
+            ledger.again |= slot.bit & ledger.sent
+            return
+        ledger.fired |= slot.bit
+        if not fired:
+            on_first_use()
+            self._enter(ledger)
+        if bucket and ledger.fired & bucket == bucket and self.ledgers[ledger]:
+            self.full_buckets.append((ledger, bucket, threading.get_ident()))
+
+    def _enter(self, ledger: Ledger) -> None:
         """At the optimizer's first gradient."""
-        assert ledger.group
         ledger.passes += ledger.syncs
-        reduces = self.ledgers[ledger] = (
-            ledger.syncs and ledger.passes % ledger.passes_per_step == 0
-        )
-        if reduces and ledger.group not in self._rounds:
-            self._rounds[ledger.group] = Round(ledger.group)
+        ledger.only_counts = set(map(type, grads_of(ledger.slots.params))) == {NoneType}
+        self.ledgers[ledger] = ledger.syncs and ledger.passes % ledger.passes_per_step == 0
 
     def send_buckets(self) -> None:
-        while self.full_buckets:
-            ledger, mask = self.full_buckets[0]
-            round = self._rounds[ledger.group]  # type: ignore[index]
+        """By a thread's next gradient, it has stored the one that filled a bucket."""
+        while self.full_buckets and self.full_buckets[0][2] == threading.get_ident():
+            ledger, mask, _ = self.full_buckets[0]
+            assert ledger.group
+            if (round := self._rounds.get(ledger.group)) is None:
+                round = self._rounds[ledger.group] = Round(ledger.group, None)
             if not round.is_open():
                 return
             del self.full_buckets[0]
             round.send_bucket(ledger, mask)
 
+    @eager
     def _after_backward(self) -> None:
         outer, callback = torch._C._current_autograd_node(), self.callback()
         if outer is None:
             self.end()
             return
 
+        @eager
         def after_outer_node(*_: Any) -> None:
             handle.remove()
             _call_after_backward(callback)
@@ -62,16 +89,15 @@ class _Pass:
         global _pass
         if _pass is not self:
             return
-        _pass = None
+        _pass, self.callback = None, lambda: None  # which breaks a cycle
+        for handle in self.handles:
+            handle.remove()
         try:
-            # In one order, since sets may overlap.
-            for group in sorted(self._rounds, key=lambda group: group.set_id):
-                mine = [
-                    each
-                    for each, reduces in self.ledgers.items()
-                    if reduces and each.group is group
-                ]
-                self._rounds[group].close({each.key: each.offer() for each in mine})
+            reducing = [ledger for ledger, reduces in self.ledgers.items() if reduces]
+            groups = {ledger.group for ledger in reducing if ledger.group}
+            for group in sorted(groups, key=lambda group: group.set_id):  # since sets may overlap
+                offers = {each.key: each.offer() for each in reducing if each.group is group}
+                (self._rounds.get(group) or Round(group, offers)).close(offers)
             for ledger in self.ledgers:
                 if ledger.fired and not self.ledgers[ledger]:
                     ledger.keep_local()
@@ -105,6 +131,20 @@ def end_failed_pass() -> None:
             param.grad = None
 
 
+@eager
+def _before_accumulating(ledger: Ledger, slot: Slot, on_first_use: Callable[[], None]) -> None:
+    running = _running_pass()
+    running.send_buckets()
+    running.ledgers.setdefault(ledger, None)
+    if slot.param.grad is not None:
+        ledger.make_way(slot, slot.param.grad)
+    if _reaches_every_leaf():
+        running.count(ledger, slot, on_first_use)
+    else:  # autograd.grad, which adds to nothing, or backward(inputs=...)
+        hook = functools.partial(eager(running.count), ledger, slot, on_first_use)
+        running.handles.append(slot.param.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -118,7 +158,7 @@ class Hooks:
     def __init__(self, ledger: Ledger, on_first_use: Callable[[], None]) -> None:
         self._ledger = ledger
         self._on_first_use = on_first_use
-        self._handles: dict[int, tuple[Slot, list[RemovableHandle]]] = {}  # by the parameter's id
+        self._handles: dict[int, tuple[Slot, RemovableHandle]] = {}  # by the parameter's id
 
     def __del__(self) -> None:
         self.remove_all()
@@ -128,10 +168,9 @@ class Hooks:
             self._remove(param_id)
 
     def _remove(self, param_id: int) -> None:
-        slot, handles = self._handles.pop(param_id)
+        slot, handle = self._handles.pop(param_id)
         slot.hooked = False
-        for handle in handles:
-            handle.remove()
+        handle.remove()
 
     def attach(self, take_over: bool) -> None:
         """To every parameter that has none of ours and can have them."""
@@ -153,42 +192,22 @@ class Hooks:
             self._holders[param] = weakref.ref(self)
             self._handles[id(param)], slot.hooked = (slot, self._register(slot)), True
 
-    def _register(self, slot: Slot) -> list[RemovableHandle]:
+    def _register(self, slot: Slot) -> RemovableHandle:
         ledger, param, bit, on_first_use = self._ledger, slot.param, slot.bit, self._on_first_use
 
-        def before_accumulating(_: Tensor) -> None:
-            # Buckets go from here, since the hook before this one still shared its gradient.
-            if _pass is not None and (_pass.full_buckets or _pass.callback() is None):
-                _running_pass().send_buckets()
-            if param.grad is not None and ledger.group:
-                _running_pass().ledgers.setdefault(ledger, None)
-                ledger.make_way(slot, param.grad)
+        # It runs just before autograd adds to param.grad. A second hook, for afterwards, would
+        # slow a model of small layers down.
+        def on_gradient(grad: Tensor | None) -> None:
+            # Most need only be counted: no old gradient is in the way, and no bucket waits.
+            if ledger.only_counts and not slot.bucket and grad is not None:
+                ledger.fired |= bit
+            elif grad is not None and ledger.group:
+                _before_accumulating(ledger, slot, on_first_use)
 
-        def after_accumulating(_: Tensor) -> None:
-            fired = ledger.fired
-            if fired & bit:
-                ledger.again |= bit & ledger.sent
-                return
-            if not fired and not ledger.group:
-                return
-            ledger.fired = now = fired | bit
-            if not fired:
-                on_first_use()
-                _running_pass().enter(ledger)
-            if (
-                (bucket := slot.bucket)
-                and now & bucket == bucket
-                and _pass
-                and _pass.ledgers[ledger]
-            ):
-                _pass.full_buckets.append((ledger, bucket))
-
-        # A frozen parameter takes no hooks, but keeps them, and may be thawed at any time.
+        skip_code(on_gradient.__code__)  # as `eager` does, but at no cost for each call
+        # A frozen parameter takes no hook, but keeps one, and may be thawed at any time.
         trained = param.requires_grad
         param.requires_grad_(True)
-        handles = [
-            param.register_hook(unserializable_hook(before_accumulating)),  # type: ignore[no-untyped-call]
-            param.register_post_accumulate_grad_hook(after_accumulating),  # type: ignore[no-untyped-call]
-        ]
+        handle: RemovableHandle = param.register_hook(unserializable_hook(on_gradient))  # type: ignore[no-untyped-call]
         param.requires_grad_(trained)
-        return handles
+        return handle

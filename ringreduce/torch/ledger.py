@@ -2,25 +2,24 @@
 
 A reduced gradient carries a mark, which goes away with it however the program clears it. Before
 autograd adds to such a gradient it is set aside, so that no pass is reduced twice.
-
-Sets of parameters are bit masks, which are quick to combine and small to send.
 """
 
-import zlib
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from ringreduce.core.group import Group
 from ringreduce.core.ops import Average, ReduceOp
 from ringreduce.core.process_sets import ProcessSet
 from ringreduce.core.staging import Arithmetic
-from ringreduce.torch.bridge import memory_order
+from ringreduce.torch.bucket import Bucket, make_buckets
 from ringreduce.torch.compression import Compressor
+from ringreduce.torch.samples import Samples
+from ringreduce.torch.slots import Slot, Slots, are_dense, grads_of
 
 # True until the next step. Then who took that, and the tensor's version, to see later changes by.
 _MARK = "_ringreduce_reduced"
@@ -35,23 +34,13 @@ class Options:
     process_set: ProcessSet
 
 
-@dataclass(eq=False, slots=True)
-class Slot:
-    param: Tensor
-    name: str
-    bit: int
-    order: tuple[int, ...] | None = None  # of its axes in memory, unless that is the usual one
-    aside: Tensor | None = None  # what its gradient was before this pass
-    hooked: bool = False  # not if a newer optimizer has it too
-    bucket: int = 0  # the parameters that it is sent with while backward runs
-
-
 class Offer(NamedTuple):
     """The parameters for which a rank has gradients to reduce."""
 
     dense: int
     sparse: dict[int, int]  # the number of sparse dimensions, by bit
     again: int = 0  # that got more after they had been sent
+    needs_samples: bool = True  # if others give them; not if it is idle, or set by hand
 
     def __bool__(self) -> bool:
         return bool(self.dense or self.sparse)
@@ -63,31 +52,34 @@ class Ledger:
         self.passes_per_step = passes_per_step
         self.key = ""  # what the ranks know it by
         self.global_step = 0
-        self.slots: list[Slot] = []
+        self.slots = Slots([], {})
         self.layout = 0  # the parameters that are in buckets
-        self.buckets: list[int] = []
+        self.buckets: dict[int, Bucket] = {}  # by mask
         self.syncs = True
-        self.next_samples: int | None = None
+        self.samples = Samples()
         self.active_ranks = 1  # in the last reduction
         self.share: tuple[ReduceOp, float] = options.how.op, 1  # how this rank counted in that
-        self._summary = ""
         self.begin_window()
         self.end_pass()
 
     def begin_window(self) -> None:
         """After a step, or once the gradients are cleared."""
         self.passes = 0
+        self.has_local_passes = self.unreduced = False  # since the last reduction
         self.reduced = 0
+        self._unmarked: list[Tensor] = []  # every gradient, if all are reduced and none marked yet
         self.replaced = 0  # reduced, and then given a new tensor by the program
         self.behind = False  # it served a backward pass that it did not run
         self.finite: dict[int, list[Tensor]] = {}  # by bit, whether what this rank sent was
-        self._weighted: bool | None = None
-        self._own_samples = self.reduced_samples = 0.0
+        self.samples.forget()
 
     def end_pass(self) -> None:
         self.fired = self.sent = self.again = 0
         self.any_aside = False
-        self._weights: tuple[float, float] | None = None
+        self.only_counts = False  # no parameter had a gradient when this pass began
+        self.all_dense: list[Tensor] = []  # the gradients, if it gave every parameter a dense one
+        self.displaced = False  # a gradient was taken from its parameter after it was sent
+        self.samples.weights = None
 
     @property
     def group(self) -> Group | None:
@@ -96,38 +88,36 @@ class Ledger:
     @property
     def is_plain(self) -> bool:
         """Is each gradient that this pass has reached simply this rank's own?"""
-        return not self.any_aside and self._weights in (None, (1, 1))
+        return not self.any_aside and self.weights == (1, 1)
 
     @property
-    def new_weight(self) -> float:
-        return self._weights[1] if self._weights else 1
+    def weights(self) -> tuple[float, float]:
+        """Of this rank's older gradients, and of this pass's."""
+        return self.samples.weights or (1, 1)
 
-    def set_slots(self, slots: list[Slot]) -> None:
-        if [id(slot.param) for slot in slots[: len(self.slots)]] != [
-            id(s.param) for s in self.slots
-        ]:
+    @property
+    def name(self) -> str:
+        return f"gradients of {self.key}"
+
+    def set_slots(self, slots: Slots) -> None:
+        if not all(map(operator.is_, slots.params, self.slots.params)):  # their bits have moved
             self.reduced = self.replaced = 0
-        self.slots, self.layout, self.buckets, self._summary = slots, 0, [], ""
+        self._catch_up_marks()
+        self.slots = slots
+        self.set_layout(0)
 
-    def select(self, mask: int) -> list[Slot]:
-        return [slot for slot in self.slots if slot.bit & mask]
-
-    def summary(self) -> str:
-        """Differs between ranks whose parameters do. It is made late, after any model.to(...)."""
-        if not self._summary:
-            made = [slot for slot in self.slots if not is_lazy(slot.param)]
-            for slot in made:
-                slot.order = None if slot.param.is_contiguous() else memory_order(slot.param)
-            described = [
-                (s.name, s.param.shape, s.param.dtype, s.param.is_cuda, s.order) for s in made
-            ]
-            checksum = zlib.crc32(ascii(described).encode())
-            self._summary = (
-                f"{len(self.slots)} parameters (checksum of their kinds: {checksum:08x})"
-            )
-        return self._summary
+    def set_layout(self, mask: int) -> None:
+        self.layout = mask
+        buckets = make_buckets(self.slots.select(mask), self.name, self.options.compression)
+        self.buckets = {bucket.mask: bucket for bucket in buckets}
+        for slot in self.slots:
+            slot.bucket = 0
+        for bucket in (bucket for bucket in buckets if not bucket.small):
+            for slot in bucket.slots:
+                slot.bucket = bucket.mask
 
     def is_reduced(self, slot: Slot, grad: Tensor) -> bool:
+        self._catch_up_marks()
         mark = getattr(grad, _MARK, None)
         if mark is None and slot.bit & self.reduced:
             self.replaced |= slot.bit
@@ -136,28 +126,38 @@ class Ledger:
         return mark is True or (mark is not None and mark[1] == grad._version)
 
     def set_reduced(self, slot: Slot, grad: Tensor) -> None:
-        setattr(grad, _MARK, True)
+        mark_reduced([grad])
         slot.param.grad, slot.aside = grad, None
 
-    def after_step(self) -> None:
-        for slot in self.slots:
-            if (grad := slot.param.grad) is not None:
-                setattr(grad, _MARK, (id(self), grad._version))
-        self.begin_window()
-        self.next_samples = None
+    def mark_later(self) -> None:
+        """For a plain average of `all_dense`. Most likely, a step follows and nobody looks."""
+        self._unmarked = self.all_dense
 
-    def after_zeroing(self) -> None:
-        for slot in self.slots:
-            if (grad := slot.param.grad) is not None:
+    def _catch_up_marks(self) -> None:
+        mark_reduced(self._unmarked)
+        self._unmarked = []
+
+    def after_step(self) -> None:
+        own = id(self)
+        # A plain average that is averaged again stays what it is, so it needs no mark from now on.
+        for grad in () if self._unmarked else grads_of(self.slots.params):
+            if grad is not None:
+                setattr(grad, _MARK, (own, grad._version))
+        self.begin_window()
+        self.samples.next = None
+
+    def after_zeroing(self, to_none: bool) -> None:
+        for grad in () if to_none else grads_of(self.slots.params):
+            if grad is not None:
                 vars(grad).pop(_MARK, None)
         self.begin_window()
 
     def make_way(self, slot: Slot, grad: Tensor) -> None:
         """Autograd is about to add to `grad`."""
         if slot.bit & self.sent & ~self.again:
-            slot.param.grad = None
+            slot.param.grad, self.displaced = None, True
         elif not slot.bit & self.fired and (
-            self.is_reduced(slot, grad) or self.next_samples is not None
+            self.is_reduced(slot, grad) or self.samples.next is not None
         ):
             slot.aside, slot.param.grad, self.any_aside = grad, None, True
 
@@ -171,8 +171,17 @@ class Ledger:
 
     def offer(self, settling: bool = False) -> Offer:
         """Outside a backward pass, what is left from this optimizer's last step is new as well."""
+        grads = grads_of(self.slots.params)
+        # The two usual cases, which cost less than the loop.
+        if self.fired == self.slots.mask and not self.again and are_dense(grads):
+            self.all_dense = grads
+            return Offer(self.fired, {})
+        if settling and self._unmarked and all(map(operator.is_, grads, self._unmarked)):
+            return Offer(0, {})
+
+        self._catch_up_marks()
         dense, sparse = 0, {}
-        for slot in self.select(~self.sent) if self.sent else self.slots:
+        for slot in self.slots.select(~self.sent):
             grad = slot.param.grad if slot.aside is None or slot.bit & self.fired else slot.aside
             if grad is None:
                 continue
@@ -189,77 +198,73 @@ class Ledger:
                 sparse[slot.bit] = grad.sparse_dim()
             else:
                 dense |= slot.bit
-        return Offer(dense | self.sent, sparse, self.again)
+        return Offer(
+            dense | self.sent,
+            sparse,
+            self.again,
+            bool(self.fired) or self.samples.weighted is False,
+        )
 
     def split(self, slot: Slot) -> tuple[Tensor | None, Tensor | None]:
         """A parameter's gradient, as the part that is reduced already and this rank's own."""
         new = slot.param.grad if slot.bit & self.fired else None
-        old = slot.param.grad if new is None and slot.aside is None else slot.aside
-        old_weight, new_weight = self._weights or (1, 1)
+        old = self._old(slot)
+        old_weight, new_weight = self.weights
         if old is not None and self.is_reduced(slot, old):
             return old, blend(None, 0, new, new_weight)
         return None, blend(old, old_weight, new, new_weight)
 
-    def samples(self) -> float | None:
-        """Those behind this rank's own gradients, with the present pass; None if not weighted."""
-        if self.next_samples is None:
-            return self._own_samples if self._weighted and not self.fired else None
-        self._forget_if_cleared()
-        return self._own_samples + self.next_samples
+    def own_samples(self) -> float | None:
+        return self.samples.total(bool(self.fired), self._is_cleared)
 
     def weigh_pass(self) -> None:
         """Before the first `split` of a pass."""
-        weighted = self.next_samples is not None
-        if self._weighted not in (None, weighted) and (self.fired or weighted):
-            self._forget_if_cleared()
-            if self._weighted is not None:
-                raise ValueError("call set_samples before every backward pass of a step, or none")
-        if self.next_samples is not None and self._weights is None:
-            total = self.samples() or 0
-            old_weight = self._own_samples / total if self._own_samples else 1
-            self._weights = old_weight, self.next_samples / total if total else 0
-        if self.fired or weighted:
-            self._weighted = weighted
+        self.samples.weigh(bool(self.fired), self._is_cleared)
 
-    def _forget_if_cleared(self) -> None:
-        """model.zero_grad() does not tell the optimizer."""
-        if self._weighted is None or self._weights:
-            return
-        olds = (
-            s.param.grad if s.aside is None and not s.bit & self.fired else s.aside
-            for s in self.slots
-        )
-        if not any(
-            old is not None and bool((old._values() if old.is_sparse else old).any())
-            for old in olds
-        ):
-            self._weighted, self._own_samples, self.reduced_samples = None, 0, 0
+    def reduced_share(self) -> float:
+        """The samples that `unreduce` would add to this rank's own."""
+        return self.samples.share(self.active_ranks, self._is_cleared)
+
+    def _old(self, slot: Slot) -> Tensor | None:
+        """The gradient from before this pass, unless the pass has been added to it."""
+        return slot.param.grad if slot.aside is None and not slot.bit & self.fired else slot.aside
+
+    def _is_cleared(self) -> bool:
+        """Was there no gradient but zeros before this pass?"""
+        olds = (old for old in map(self._old, self.slots) if old is not None)
+        return not any((old._values() if old.is_sparse else old).any() for old in olds)
+
+    def unreduce(self) -> None:
+        """Make reduced gradients this rank's share of them, to be reduced again with what follows.
+
+        Once one rank has, all must before the next reduction.
+        """
+        assert self.group
+        factor = 1.0
+        if not self.samples.take_share(self.active_ranks, self._is_cleared):
+            divisor = self.group.roster.size if self.options.how.op is Average else 1
+            factor = divisor / self.active_ranks
+        for slot in self.slots if self.any_aside or self.reduced else ():
+            old = self._old(slot)
+            if old is not None and slot.hooked and self.is_reduced(slot, old):
+                share = old if factor == 1 else old.detach() * factor
+                vars(share).pop(_MARK, None)
+                if slot.aside is None:
+                    slot.param.grad = share
+                else:
+                    slot.aside = share
+                self.unreduced = True
+        self.reduced, self.replaced, self._unmarked = 0, 0, []
 
     def keep_local(self) -> None:
-        """End a pass that is not reduced. Reduced gradients become this rank's share of them."""
-        assert self.group
-        if self.reduced_samples:
-            self._forget_if_cleared()
-            self._own_samples, self.reduced_samples = self.reduced_samples / self.active_ranks, 0
+        """End a pass that is not reduced."""
+        self.unreduce()
         self.weigh_pass()
-        share = 1.0
-        if not self._weighted:
-            ranks = self.group.roster.size if self.options.how.op is Average else 1
-            share = ranks / self.active_ranks
-        if self.any_aside or self.reduced or self._weights:
-            for slot in (slot for slot in self.slots if slot.hooked):
-                reduced, own = self.split(slot)
-                grad = blend(reduced, share * (self._weights or (1, 1))[0], own, 1)
-                if grad is not None:
-                    vars(grad).pop(_MARK, None)
-                slot.param.grad, slot.aside = grad, None
-        self._own_samples += self.next_samples or 0
-        self.reduced, self.replaced, self.next_samples = 0, 0, None
-
-    def after_reduction(self, mask: int, samples: float) -> None:
-        self.reduced |= mask
-        self.reduced_samples += samples
-        self._own_samples, self.next_samples = 0, None
+        for slot in () if self.is_plain else self.slots:
+            if slot.hooked:
+                slot.param.grad, slot.aside = self.split(slot)[1], None
+        self.samples.after_local_pass()
+        self.has_local_passes = True
 
     @contextmanager
     def not_syncing(self) -> Iterator[None]:
@@ -268,6 +273,11 @@ class Ledger:
             yield
         finally:
             self.syncs = before
+
+
+def mark_reduced(grads: list[Tensor]) -> None:
+    for grad in grads:
+        setattr(grad, _MARK, True)
 
 
 def blend(

@@ -5,6 +5,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from ringreduce.torch import hooks, rounds
 from ringreduce.torch.arguments import checked_names, checked_options
 from ringreduce.torch.broadcasts import spread_state, spread_tensors
 from ringreduce.torch.compression import Compression, Compressor
-from ringreduce.torch.ledger import Ledger, Options, Slot
+from ringreduce.torch.ledger import Ledger, Options
 from ringreduce.torch.operations import eager
+from ringreduce.torch.slots import Slots
 from ringreduce.torch.stepping import Stepping
 from ringreduce.training import joining
 from ringreduce.training.broadcasts import check_joinable, has_state
@@ -154,6 +156,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._ledger.passes_per_step = whole_number(passes, "backward_passes_per_step", minimum=1)
         self._ledger.passes = 0
 
+    @eager
     def set_samples(self, samples: int) -> None:
         """Before `backward()`, give the size of the batch that the loss is the mean over.
 
@@ -161,7 +164,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """
         if self._ledger.options.how.op is Sum:
             raise ValueError("samples weights an average. Leave it out, or use op=Average.")
-        self._ledger.next_samples = whole_number(samples, "samples")
+        self._ledger.samples.next = whole_number(samples, "samples")
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Backward passes within it only accumulate on this rank."""
@@ -200,11 +203,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
         scaler = vars(self).get("grad_scale"), vars(self).get("found_inf")
         return self._stepping.step(closure, options, *scaler)
 
+    @eager
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
         if not hooks.is_in_backward():
             self._prepare("zero_grad")
         self.optimizer.zero_grad(*arguments, **options)
-        self._ledger.after_zeroing()
+        plain = type(self.optimizer).zero_grad is torch.optim.Optimizer.zero_grad
+        self._ledger.after_zeroing(to_none=plain and not arguments and not options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
@@ -221,9 +226,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         check_joinable(stateful)
         self._prepare("join")
         group, ledger = group_of(self._process_set), self._ledger
-        last = joining.wait_for_all(group, recall_for=rounds.RULE if ledger.offer() else "")
+        unreduced = ledger.has_local_passes and ledger.offer()
+        last = joining.wait_for_all(group, recall_for=rounds.RULE if unreduced else "")
         while last is None:
-            rounds.Round(group).close({ledger.key: ledger.offer()})
+            rounds.Round(group, {ledger.key: ledger.offer()}).close()
             last = joining.wait_for_all(group)
 
         joining.equalize_steps(self._process_set, last)
@@ -297,13 +303,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _find_parameters(self) -> None:
         """The program may have changed the wrapped optimizer's groups directly."""
-        params = [param for group in self.optimizer.param_groups for param in group["params"]]
+        params = list(chain.from_iterable(group["params"] for group in self.optimizer.param_groups))
         if changed := (ids := list(map(id, params))) != self._param_ids:
-            names = {id(param): name for name, param in self._names}
-            distinct = enumerate({id(param): param for param in params}.values())
             self._param_ids = ids
             self._hooks.remove_all()
-            self._ledger.set_slots(
-                [Slot(param, names.get(id(param), f"#{i}"), 1 << i) for i, param in distinct]
-            )
+            self._ledger.set_slots(Slots(params, {id(param): name for name, param in self._names}))
         self._hooks.attach(take_over=changed)

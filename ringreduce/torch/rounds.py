@@ -2,7 +2,8 @@
 
 A *round* serves all optimizers of one process set, since a backward pass may reach different ones
 on different ranks. It opens with each rank's notes. From then on, full buckets may go out. It
-closes with what each rank has gradients for, and then the rest goes out.
+closes with what each rank has gradients for, and then the rest goes out. If no rank began before it
+knew that, one exchange does both.
 
 A rank takes part either from a backward pass, or because it is *settling* an optimizer before a
 step. That lasts until all ranks are settling and none has anything left.
@@ -34,15 +35,17 @@ class Settling(NamedTuple):
 
 
 class Round:
-    def __init__(self, group: Group, settling: Settling | None = None) -> None:
-        self._group = group
+    def __init__(
+        self, group: Group, offers: dict[str, Offer] | None, settling: Settling | None = None
+    ) -> None:
+        """With no `offers` yet, it does not wait for the other ranks."""
+        self._group, self._offers = group, offers
         self._ledgers = {key: each for key, each in ledgers.items() if each.group is group}
-        own = (
-            group.roster.rank,
-            settling,
-            {key: note_of(each) for key, each in self._ledgers.items()},
+        notes = {key: note_of(each) for key, each in self._ledgers.items()}
+        own, mode = (
+            (group.roster.rank, settling, notes, offers),
+            JOINABLE | ASYNC * (offers is None),
         )
-        mode = JOINABLE if settling else JOINABLE | ASYNC
         self._opening: Any = gather_objects(group, own, RULE, "gradients", mode)
         self._reductions: dict[str, Reduction | None] = {}
 
@@ -50,16 +53,16 @@ class Round:
         """Have all ranks begun it?"""
         return isinstance(self._opening, list) or rr.poll(self._opening)
 
-    def _openings(self) -> list[tuple[int, Settling | None, dict[str, Note]]]:
+    def _openings(self) -> list[tuple[int, Settling | None, dict[str, Note], Any]]:
         if not isinstance(self._opening, list):
             self._opening = rr.synchronize(self._opening)
         return cast(list[Any], self._opening)
 
     def settlings(self) -> dict[int, Settling | None]:
-        return {rank: settling for rank, settling, _ in self._openings()}
+        return {rank: settling for rank, settling, *_ in self._openings()}
 
     def notes(self, key: str) -> dict[int, Note | None]:
-        return {rank: notes.get(key) for rank, _, notes in self._openings()}
+        return {rank: notes.get(key) for rank, _, notes, _ in self._openings()}
 
     def _reduction(self, key: str) -> Reduction | None:
         """None if the ranks do not agree on that optimizer."""
@@ -71,17 +74,16 @@ class Round:
         return self._reductions[key]
 
     def send_bucket(self, ledger: Ledger, mask: int) -> None:
-        reduction = self._reduction(ledger.key)
-        is_dense = not any(
-            s.param.grad is None or s.param.grad.is_sparse for s in ledger.select(mask)
-        )
-        if reduction and reduction.uses_buckets and is_dense:
-            reduction.send_bucket(mask)
+        if reduction := self._reduction(ledger.key):
+            reduction.send_early(ledger.buckets[mask])
 
-    def close(self, own: dict[str, Offer]) -> None:
+    def close(self, late_offers: dict[str, Offer] | None = None) -> None:
         """Reduce every optimizer that any rank has an offer for."""
         settlings, rank = self.settlings(), self._group.roster.rank
-        gathered = dict(gather_objects(self._group, (rank, own), RULE, "gradients used", JOINABLE))
+        gathered = {rank: offers for rank, *_, offers in self._openings()}
+        if None in gathered.values():
+            own = rank, late_offers or self._offers or {}
+            gathered = dict(gather_objects(self._group, own, RULE, "gradients used", JOINABLE))
         keys = sorted({key for offers in gathered.values() for key in offers})
         errors, started = [], []
         for key in keys:
@@ -89,7 +91,7 @@ class Round:
             if (reduction := self._reduction(key)) is None:
                 errors.append(disagreement(self._group, self.notes(key)))
                 continue
-            reduction.send_rest(list(offers.values()))
+            reduction.send_rest(list(offers.values()), is_last=key == keys[-1])
             started.append(reduction)
             self._ledgers[key].behind |= bool(settlings[rank]) and not all(settlings.values())
             if ranks := reduction.unweighted_ranks(offers):
@@ -112,14 +114,14 @@ def settle(ledger: Ledger, group: Group, report: Any = None) -> dict[int, Any]:
     while True:
         offer = ledger.offer(settling=True)
         own = Settling(ledger.key, bool(offer), ledger.behind, ledger.replaced, report)
-        round = Round(group, own)
+        round = Round(group, {ledger.key: offer} if offer else {}, own)
         everyone = round.settlings()
         settlings = {rank: each for rank, each in everyone.items() if each}
         if len(settlings) == len(everyone):
             _check_same_optimizer(group, round, settlings)
             if not any(each.has_gradients for each in settlings.values()):
                 break
-        round.close({ledger.key: offer} if offer else {})
+        round.close()
 
     _agree(ledger, group, round, settlings)
     return {rank: each.report for rank, each in settlings.items()}
@@ -148,13 +150,14 @@ def _agree(ledger: Ledger, group: Group, round: Round, settlings: dict[int, Sett
     if not mask:
         return
     counts = group.roster.rank in in_time
-    grads = {slot.bit: slot.param.grad for slot in ledger.select(mask) if counts}
+    grads = {slot.bit: slot.param.grad for slot in ledger.slots.select(mask) if counts}
     dense = sum(bit for bit, grad in grads.items() if grad is not None and not grad.is_sparse)
     sparse = {bit: g.sparse_dim() for bit, g in grads.items() if g is not None and g.is_sparse}
     offers = gather_objects(group, Offer(dense, sparse), RULE, "gradients changed", JOINABLE)
-    for slot in ledger.select(0 if counts else mask):
+    for slot in ledger.slots.select(0 if counts else mask):
         slot.param.grad = None
     notes = cast(dict[int, Note], round.notes(ledger.key))
     agreement = Agreement(ledger, group, notes, counts / len(in_time))
-    agreement.send_rest(offers)
+    agreement.send_rest(offers, is_last=True)
     agreement.receive()
+    ledger.put_back()

@@ -85,11 +85,11 @@ class Stepping:
 
     def _agreeing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """An optimizer such as LBFGS branches on the loss, so all ranks need the same."""
-        ledger, samples, first = self._ledger, self._ledger.next_samples, True
+        ledger, samples, first = self._ledger, self._ledger.samples.next, True
 
         def evaluate() -> Any:
             nonlocal first
-            ledger.next_samples = samples
+            ledger.samples.next = samples
             loss = closure()
             self.synchronize()
             if loss is not None and (group := self._group()):

@@ -83,6 +83,7 @@ class _Normalize(torch.autograd.Function):
         return (output if bias is None else output.add_(_by_channel(bias, input))).to(input.dtype)
 
     @staticmethod
+    @eager
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, gain, count, mean, inverse_deviation = ctx.saved_tensors

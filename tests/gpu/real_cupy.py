@@ -47,6 +47,9 @@ def test_a_replacement_has_the_originals_interface(path, fake):
     for name, member in vars(fake).items():
         if name.startswith("_") and not SPECIAL.fullmatch(name):
             continue
+        if name == "from_external" and not hasattr(real, name):  # before CuPy 14
+            assert parameters_of(cupy.cuda.ExternalStream)[0] == "ptr"
+            continue
         assert hasattr(real, name)
         if name == "__init__" and path != "ndarray":
             assert_same_call(member, real)

@@ -111,6 +111,10 @@ class Stream:
         self.queue = deque()
         _by_handle[self.ptr] = self
 
+    @classmethod
+    def from_external(cls, obj):
+        return stream_at(obj.__cuda_stream__()[1])
+
     def __enter__(self):
         assert self._device in (None, getDevice())
         _thread.streams.append(self)

@@ -1,0 +1,28 @@
+"""Every rank of a job runs this folder's tests. tests/test_torch.py starts the jobs.
+
+With TORCH_ON_GPU set, new tensors are CUDA tensors: real ones, or the double's.
+"""
+
+import os
+
+import torch
+
+import ringreduce.torch as hvd
+from ringreduce.core.world import world
+
+if os.environ.get("TORCH_ON_GPU"):
+    import on_device
+
+hvd.init()
+
+if os.environ.get("TORCH_ON_GPU") and on_device.REAL:
+    torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
+    torch.set_default_device("cuda")
+    torch.backends.cudnn.allow_tf32 = False
+elif os.environ.get("TORCH_ON_GPU"):
+    from double import for_torch
+
+    for_torch.install()
+if os.environ.get("TORCH_ON_GPU"):
+    hvd.allreduce(torch.ones(1))
+    assert world().gpu.route_of(world()) == "NCCL"

@@ -1,0 +1,106 @@
+"""Runs the suite in tests/pytorch/ranks on every rank of real jobs, and whole torch programs."""
+
+import json
+import re
+import sys
+import textwrap
+
+import pytest
+
+from jobs import BIN, LINKS, ROOT, environment, ringrun, run, run_program
+
+PRELUDE = "import torch, ringreduce.torch as hvd\nhvd.init()\n"
+
+
+def run_torch(source, **variables):
+    return run_program(PRELUDE + textwrap.dedent(source), **variables)
+
+
+@pytest.mark.parametrize(("ranks", "link"), [(1, "MPI"), (2, "shared memory"), (3, "MPI")])
+def test_the_suite(ranks, link):
+    command = ["python", "-m", "pytest", "-xq", "--color=no", "-p", "no:cacheprovider"]
+    env = environment(PYTHONPATH="tests/ranks", RINGREDUCE_TIMEOUT="120", **LINKS[link])
+    result = run([*ringrun(ranks), *command, "tests/pytorch/ranks"], env).succeeded()
+    assert len(re.findall(r"\d+ passed", result.stdout)) == ranks, result.stdout
+
+
+def test_compiled_models_and_data_loader_workers():
+    source = """
+        from torch import nn
+        def train(distributed):
+            torch.manual_seed(0)
+            norm = hvd.SyncBatchNorm if distributed else nn.BatchNorm1d
+            model, data = nn.Sequential(nn.Linear(4, 4), norm(4), nn.Tanh()), torch.randn(24, 4)
+            opt, options = torch.optim.SGD(model.parameters(), 0.1), {"batch_size": 8}
+            if distributed:
+                opt, data = hvd.DistributedOptimizer(opt), hvd.shard(data)
+                options = {"batch_size": 4, "num_workers": 1}
+
+            def step(batch):
+                opt.zero_grad()
+                (loss := (model(batch) - 1).square().mean()).backward()
+                opt.step()
+                return hvd.allreduce(loss.detach())
+
+            step = torch.compile(step, backend="aot_eager") if distributed else step
+            return [*map(step, torch.utils.data.DataLoader(data, **options)), *model.parameters()]
+
+        torch.testing.assert_close(train(True), train(False))
+    """
+    run_torch(source).succeeded()
+
+
+def test_the_stall_message_gives_the_rule():
+    source = """
+        w = torch.nn.Parameter(torch.ones(1))
+        opt = hvd.DistributedOptimizer(torch.optim.SGD([w], 1))
+        hvd.barrier()
+        w.sum().backward() if hvd.rank() == 0 else time.sleep(60)
+    """
+    stderr = run_torch(source, RINGREDUCE_TIMEOUT="3").failed().stderr
+    rule = r"same number of backward passes outside optimizer\.no_sync\(\)"
+    assert re.search(rf"StallError: .*{rule}.*rank 1 on \S+ did not make this call", stderr)
+
+
+def test_as_horovod_holds_in_that_job_only(tmp_path):
+    (script := tmp_path / "old.py").write_text(
+        textwrap.dedent("""
+            import horovod, horovod.torch as hvd, pytest, torch
+            from horovod.common.exceptions import HorovodInternalError
+            from horovod.torch.mpi_ops import Sum
+            hvd.init()
+            assert hvd.allreduce(torch.ones(1), op=Sum).item() == 2
+            assert HorovodInternalError is horovod.torch.HorovodInternalError
+            assert hvd.mpi_enabled() and not (hvd.gloo_built() or hvd.rocm_built())
+            with pytest.raises(NotImplementedError, match="no elastic mode"):
+                from horovod.torch.elastic import run
+            with pytest.raises(ImportError, match="nothing in the place of horovod.mxnet"):
+                import horovod.mxnet
+        """)
+    )
+    run([*ringrun(2), "--as-horovod", "python", script]).succeeded()
+    assert "No module named 'horovod'" in run([*ringrun(1), "python", script]).failed().stderr
+
+
+def test_without_torch_the_import_says_what_to_install():
+    source = "import sys; sys.modules['torch'] = None; import ringreduce.torch"
+    assert 'pip install ".[torch]"' in run([sys.executable, "-c", source]).failed().stderr
+
+
+def test_the_example_resumes_on_another_number_of_ranks(tmp_path):
+    def epochs(ranks, last):
+        example = [ROOT / "examples/torch_digits.py", "--checkpoint", "digits.pt", "--epochs", last]
+        result = run([*ringrun(ranks), "python", *example], cwd=tmp_path).succeeded()
+        assert "ringreduce:" not in result.stderr
+        return re.findall(r"global step +(\d+) .* accuracy (.*)%", result.stdout)
+
+    first, second = epochs(2, 10), epochs(3, 20)
+    assert [int(step) for step, _ in first + second] == list(range(22, 441, 22))
+    assert float(second[-1][1]) >= 95
+
+
+def test_the_benchmark_runs():
+    command = [BIN / "ringreduce", "bench", "train", "--model", "deep", "--batch-size", 2, "--json"]
+    (row,) = json.loads(run(command).succeeded().stdout)["rows"]
+    assert (row["model"], row["batch"], row["wrong"]) == ("deep", 2, 0)
+    assert min(row["samples_s"], row["ddp_samples_s"]) > 0

@@ -40,7 +40,9 @@ def _built_double():
 def gpu_environment(cupy=14, package=ROOT, **variables):
     """`cupy` is the version to put the double into."""
     folders = [package, ROOT / "tests/gpu", ROOT / "tests/ranks"]
-    if not REAL:
+    if REAL:  # on whichever MPI the user has chosen
+        variables |= {name: value for name, value in os.environ.items() if "MPI4PY_" in name}
+    else:
         folders.append(cupy_folder(cupy))
         variables["DOUBLE_BUILD"] = _built_double()
     path = os.pathsep.join(map(str, [*folders, *filter(None, [os.environ.get("PYTHONPATH")])]))

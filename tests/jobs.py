@@ -35,7 +35,7 @@ class Result:
 
 
 def environment(mpi="openmpi", **variables):
-    ours = ("RINGREDUCE_", "HOROVOD_", "OMP_NUM_THREADS", "MPI4PY_")
+    ours = ("RINGREDUCE_", "HOROVOD_", "OMP_NUM_THREADS", "MPI4PY_", "PYTHONDONTWRITEBYTECODE")
     env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     if mpi != "openmpi":
         assert PREFIXES[mpi].exists(), "run the tests with `make test`, which installs MPICH"

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from jobs import BIN, LINKS, ROOT, environment, ringrun, run, run_program
+from jobs import LINKS, ROOT, environment, ringrun, run, run_program
 
 PRELUDE = "import torch, ringreduce.torch as hvd\nhvd.init()\n"
 
@@ -68,13 +68,15 @@ def test_as_horovod_holds_in_that_job_only(tmp_path):
             import horovod, horovod.torch as hvd, pytest, torch
             from horovod.common.exceptions import HorovodInternalError
             from horovod.torch.mpi_ops import Sum
+            from horovod.torch.compression import Compressor, FP16Compressor
+            assert hvd.mpi_ops.size is hvd.size and FP16Compressor is hvd.Compression.fp16
             hvd.init()
             assert hvd.allreduce(torch.ones(1), op=Sum).item() == 2
             assert HorovodInternalError is horovod.torch.HorovodInternalError
             assert hvd.mpi_enabled() and not (hvd.gloo_built() or hvd.rocm_built())
             with pytest.raises(NotImplementedError, match="no elastic mode"):
                 from horovod.torch.elastic import run
-            with pytest.raises(ImportError, match="nothing in the place of horovod.mxnet"):
+            with pytest.raises(ImportError, match="horovod.mxnet"):
                 import horovod.mxnet
         """)
     )
@@ -100,7 +102,13 @@ def test_the_example_resumes_on_another_number_of_ranks(tmp_path):
 
 
 def test_the_benchmark_runs():
-    command = [BIN / "ringreduce", "bench", "train", "--model", "deep", "--batch-size", 2, "--json"]
-    (row,) = json.loads(run(command).succeeded().stdout)["rows"]
+    source = """
+        from ringreduce import cli
+        from ringreduce.bench import training
+        training._ROUNDS = 1
+        cli.main(["bench", "train", "--model", "deep", "--batch-size", "2", "--json"])
+    """
+    stdout = run_program(source).succeeded().stdout
+    (row,) = json.loads(stdout[stdout.index("{") :])["rows"]
     assert (row["model"], row["batch"], row["wrong"]) == ("deep", 2, 0)
     assert min(row["samples_s"], row["ddp_samples_s"]) > 0

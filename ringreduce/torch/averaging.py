@@ -68,6 +68,7 @@ class Reduction:
         self._how, self._compression = ledger.options.how, ledger.options.compression
         self._sent: list[tuple[list[Slot], list[Tensor], Callable[[], None]]] = []
         self._sparse: list[tuple[Slot, Handle]] = []
+        self._is_only = False
         self._carried: dict[Slot, Tensor] = {}
         # A rank that had joined has missed changes to the buckets.
         self._uses_buckets = len({note.layout for note in notes.values()}) == 1
@@ -87,8 +88,8 @@ class Reduction:
         if self._uses_buckets and are_dense(grads_of(bucket.params)):
             self._send(bucket)
 
-    def send_rest(self, offers: list[Offer], is_last: bool) -> None:
-        """If this `is_last` in its round, it may wait, which saves waking another thread."""
+    def send_rest(self, offers: list[Offer], is_only: bool) -> None:
+        """`is_only` says that the round serves no other optimizer."""
         ledger = self._ledger
         self._dense = reduce(or_, (offer.dense for offer in offers))
         self._again = reduce(or_, (offer.again for offer in offers))
@@ -98,7 +99,9 @@ class Reduction:
         seconds = {slot: slot.param.grad for slot in late if slot.bit & ledger.again}
 
         rest = self._dense | (sum(self._dims) if ledger.options.sparse_as_dense else 0)
-        buckets, may_wait = self._buckets_for(rest), is_last and not late and not self._dims
+        self._is_only = is_only
+        # Waiting for the last saves waking another thread.
+        buckets, may_wait = self._buckets_for(rest), is_only and not late and not self._dims
         for bucket in buckets:
             self._send(bucket, may_wait and bucket is buckets[-1])
         for bucket in make_buckets(late, f"second {ledger.name}", self._compression):
@@ -143,7 +146,9 @@ class Reduction:
 
     def _start(self, bucket: Bucket, grads: list[Tensor], wait: bool = False) -> None:
         self._note_faults(bucket.slots, grads)
-        self._sent.append((bucket.slots, grads, bucket.send(self._group, grads, self._how, wait)))
+        self._sent.append(
+            (bucket.slots, grads, bucket.send(self._group, grads, self._how, wait, self._is_only))
+        )
 
     def _note_faults(self, slots: list[Slot], grads: list[Tensor]) -> None:
         """Once they are reduced, there is no telling which rank was at fault."""

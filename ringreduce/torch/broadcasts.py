@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import Tensor
 
@@ -27,6 +28,8 @@ def broadcast_parameters(
 
     `params` is `model.state_dict()`, or any dict, or tensors or (name, tensor) pairs.
     """
+    if isinstance(params, Mapping):  # a module's extra state is a copy, which it would not see
+        params = {k: v for k, v in params.items() if not str(k).endswith("_extra_state")}
     spread_tensors(group_of(process_set), params, root_rank)
 
 
@@ -72,7 +75,7 @@ def spread_state(group: Group, make: Callable[[], Any], root_rank: int) -> Any:
     """The root's state. Its tensors travel apart: pickled, they would land on the root's GPU."""
     tensors: list[Tensor] = []
 
-    class Writer(pickle.Pickler):
+    class Writer(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: object) -> object:
             if not isinstance(value, Tensor) or value.layout is not torch.strided:
                 return None

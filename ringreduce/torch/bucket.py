@@ -34,12 +34,19 @@ class Bucket:
         self._as_they_are = small and compression is Compression.none
 
     def send(
-        self, group: Group, grads: list[Tensor], how: Arithmetic, wait: bool
+        self, group: Group, grads: list[Tensor], how: Arithmetic, wait: bool, is_only: bool
     ) -> Callable[[], None]:
-        """Once what this returns has been called, `grads` hold the result."""
+        """Once what this returns has been called, `grads` hold the result.
+
+        Unless it `is_only` optimizer in its round, small gradients may share memory with another's.
+        """
         copies = _Copies(self._compression)
         with group.refusing(Kind.ALLREDUCE, self._name), torch.no_grad():
-            buffers = grads if self._as_they_are else list(map(copies.buffer, self.slots, grads))
+            buffers = (
+                grads
+                if self._as_they_are and is_only
+                else list(map(copies.buffer, self.slots, grads))
+            )
             arrays = bridge.arrays_of_gradients(buffers)
         with bridge.stream_of(grads[:1]):
             mode, argument = GROUPED | IN_PLACE | ASYNC * (not wait), how if how.scales else how.op

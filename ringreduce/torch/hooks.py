@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
+from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -55,9 +56,13 @@ class _Pass:
 
     def _enter(self, ledger: Ledger) -> None:
         """At the optimizer's first gradient."""
-        ledger.passes += ledger.syncs
         ledger.only_counts = set(map(type, grads_of(ledger.slots.params))) == {NoneType}
-        self.ledgers[ledger] = ledger.syncs and ledger.passes % ledger.passes_per_step == 0
+        if ledger.only_counts and ledger.samples.next is None:  # an empty batch leaves none either
+            ledger.passes = 0  # model.zero_grad() does not tell the optimizer
+        ledger.passes += ledger.syncs
+        reduces = ledger.syncs and ledger.passes % ledger.passes_per_step == 0
+        self.ledgers[ledger] = reduces
+        ledger.ran_a_reduction |= reduces
 
     def send_buckets(self) -> None:
         """By a thread's next gradient, it has stored the one that filled a bucket."""
@@ -159,9 +164,26 @@ class Hooks:
         self._ledger = ledger
         self._on_first_use = on_first_use
         self._handles: dict[int, tuple[Slot, RemovableHandle]] = {}  # by the parameter's id
+        self._taken_from: weakref.WeakSet[Hooks] = weakref.WeakSet()
+        self._lazy_watch: RemovableHandle | None = None
 
     def __del__(self) -> None:
         self.remove_all()
+        if self._lazy_watch:
+            self._lazy_watch.remove()
+        for older in list(self._taken_from):
+            older.attach(take_over=False)
+
+    def others(self) -> list[Ledger]:
+        """Those of the newer optimizers that reduce some of this one's parameters."""
+        if len(self._handles) == len(self._ledger.slots):
+            return []
+        holders = (self._holder_of(slot.param) for slot in self._ledger.slots if not slot.hooked)
+        return list({holder._ledger for holder in holders if holder})
+
+    def _holder_of(self, param: Tensor) -> "Hooks | None":
+        holder: Hooks | None = self._holders.get(param, lambda: None)()  # type: ignore[no-untyped-call]
+        return holder if holder and id(param) in holder._handles else None
 
     def remove_all(self) -> None:
         for param_id in list(self._handles):
@@ -184,13 +206,28 @@ class Hooks:
                 or not (param.is_floating_point() or param.is_complex())
             ):
                 continue
-            holder = self._holders.get(param, lambda: None)()  # type: ignore[no-untyped-call]
-            if holder and id(param) in holder._handles:
+            if holder := self._holder_of(param):
                 if not take_over:
                     continue
                 holder._remove(id(param))
+                self._taken_from.add(holder)
             self._holders[param] = weakref.ref(self)
             self._handles[id(param)], slot.hooked = (slot, self._register(slot)), True
+        self._watch_lazy_parameters()
+
+    def _watch_lazy_parameters(self) -> None:
+        """They take a hook only after their first forward pass, and need it before the backward."""
+        this, waiting = weakref.ref(self), any(map(is_lazy, self._ledger.slots.params))
+
+        def after_forward(*_: object) -> None:
+            if hooks := this():
+                hooks.attach(take_over=False)
+
+        if waiting and not self._lazy_watch:
+            self._lazy_watch = register_module_forward_hook(eager(after_forward))
+        elif self._lazy_watch and not waiting:
+            self._lazy_watch.remove()
+            self._lazy_watch = None
 
     def _register(self, slot: Slot) -> RemovableHandle:
         ledger, param, bit, on_first_use = self._ledger, slot.param, slot.bit, self._on_first_use

@@ -69,6 +69,7 @@ class Ledger:
         self.reduced = 0
         self._unmarked: list[Tensor] = []  # every gradient, if all are reduced and none marked yet
         self.replaced = 0  # reduced, and then given a new tensor by the program
+        self.ran_a_reduction = False  # in a backward pass of its own
         self.behind = False  # it served a backward pass that it did not run
         self.finite: dict[int, list[Tensor]] = {}  # by bit, whether what this rank sent was
         self.samples.forget()
@@ -215,21 +216,21 @@ class Ledger:
         return None, blend(old, old_weight, new, new_weight)
 
     def own_samples(self) -> float | None:
-        return self.samples.total(bool(self.fired), self._is_cleared)
+        return self.samples.total(bool(self.fired), self.is_cleared)
 
     def weigh_pass(self) -> None:
         """Before the first `split` of a pass."""
-        self.samples.weigh(bool(self.fired), self._is_cleared)
+        self.samples.weigh(bool(self.fired), self.is_cleared)
 
     def reduced_share(self) -> float:
         """The samples that `unreduce` would add to this rank's own."""
-        return self.samples.share(self.active_ranks, self._is_cleared)
+        return self.samples.share(self.active_ranks, self.is_cleared)
 
     def _old(self, slot: Slot) -> Tensor | None:
         """The gradient from before this pass, unless the pass has been added to it."""
         return slot.param.grad if slot.aside is None and not slot.bit & self.fired else slot.aside
 
-    def _is_cleared(self) -> bool:
+    def is_cleared(self) -> bool:
         """Was there no gradient but zeros before this pass?"""
         olds = (old for old in map(self._old, self.slots) if old is not None)
         return not any((old._values() if old.is_sparse else old).any() for old in olds)
@@ -241,7 +242,7 @@ class Ledger:
         """
         assert self.group
         factor = 1.0
-        if not self.samples.take_share(self.active_ranks, self._is_cleared):
+        if not self.samples.take_share(self.active_ranks, self.is_cleared):
             divisor = self.group.roster.size if self.options.how.op is Average else 1
             factor = divisor / self.active_ranks
         for slot in self.slots if self.any_aside or self.reduced else ():

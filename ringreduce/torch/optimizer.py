@@ -4,7 +4,7 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -106,9 +106,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return getattr(self.optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        theirs = (
-            name in vars(self.optimizer) and name not in _OWN_ATTRIBUTES and name not in vars(self)
-        )
+        is_property = isinstance(getattr(type(self.optimizer), name, None), property)
+        theirs = is_property or name in vars(self.optimizer)
+        theirs &= name not in _OWN_ATTRIBUTES and name not in vars(self)
         object.__setattr__(self.optimizer if theirs else self, name, value)
 
     def __repr__(self) -> str:
@@ -148,6 +148,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def backward_passes_per_step(self) -> int:
         return self._ledger.passes_per_step
 
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int) -> None:
+        self.set_backward_passes_per_step(passes)
+
+    @property
+    def op(self) -> int:
+        return self._ledger.options.how.op
+
+    @property
+    def process_set(self) -> ProcessSet:
+        return self._process_set
+
     @property
     def _parameter_names(self) -> dict[Tensor, str]:
         return {slot.param: slot.name for slot in self._ledger.slots}
@@ -164,11 +176,20 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """
         if self._ledger.options.how.op is Sum:
             raise ValueError("samples weights an average. Leave it out, or use op=Average.")
+        if self._hooks.others():
+            raise ValueError(
+                "set_samples cannot weigh parameters that a newer optimizer has too. Give each "
+                "parameter to one optimizer only."
+            )
         self._ledger.samples.next = whole_number(samples, "samples")
 
-    def no_sync(self) -> AbstractContextManager[None]:
-        """Backward passes within it only accumulate on this rank."""
-        return self._ledger.not_syncing()
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Within it, backward passes only accumulate this optimizer's gradients, on this rank."""
+        with ExitStack() as stack:
+            for ledger in (self._ledger, *self._hooks.others()):
+                stack.enter_context(ledger.not_syncing())
+            yield
 
     @eager
     def synchronize(self) -> None:
@@ -193,6 +214,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @eager
     def _step(self, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
         self._prepare("step")
+        own = self._ledger.options, self._ledger.passes_per_step
+        if any((other.options, other.passes_per_step) != own for other in self._hooks.others()):
+            raise ValueError(
+                "a newer DistributedOptimizer has some of these parameters too, and reduces them "
+                "with other options. Give both the same, or each parameter to one only."
+            )
         if self._synchronized and not self._skipping_synchronize:
             warnings.warn(
                 "optimizer.step() called without optimizer.skip_synchronize() after "

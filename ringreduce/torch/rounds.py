@@ -30,6 +30,7 @@ class Settling(NamedTuple):
     key: str
     has_gradients: bool
     behind: bool
+    too_few_passes: bool  # it is behind, though it ran some
     replaced: int
     report: Any
 
@@ -91,7 +92,7 @@ class Round:
             if (reduction := self._reduction(key)) is None:
                 errors.append(disagreement(self._group, self.notes(key)))
                 continue
-            reduction.send_rest(list(offers.values()), is_last=key == keys[-1])
+            reduction.send_rest(list(offers.values()), is_only=len(keys) == 1)
             started.append(reduction)
             self._ledgers[key].behind |= bool(settlings[rank]) and not all(settlings.values())
             if ranks := reduction.unweighted_ranks(offers):
@@ -111,9 +112,12 @@ class Round:
 
 def settle(ledger: Ledger, group: Group, report: Any = None) -> dict[int, Any]:
     """Reduce whatever is still unreduced. Returns the reports of the ranks that have not joined."""
+    too_few_passes = False
     while True:
         offer = ledger.offer(settling=True)
-        own = Settling(ledger.key, bool(offer), ledger.behind, ledger.replaced, report)
+        own = Settling(
+            ledger.key, bool(offer), ledger.behind, too_few_passes, ledger.replaced, report
+        )
         round = Round(group, {ledger.key: offer} if offer else {}, own)
         everyone = round.settlings()
         settlings = {rank: each for rank, each in everyone.items() if each}
@@ -121,9 +125,16 @@ def settle(ledger: Ledger, group: Group, report: Any = None) -> dict[int, Any]:
             _check_same_optimizer(group, round, settlings)
             if not any(each.has_gradients for each in settlings.values()):
                 break
+        elif ledger.ran_a_reduction and not ledger.behind:
+            too_few_passes = not ledger.is_cleared()
         round.close()
 
     _agree(ledger, group, round, settlings)
+    if short := [rank for rank, each in settlings.items() if each.too_few_passes]:
+        # Some pass was paired with another rank's next, perhaps of a different loss.
+        raise MismatchError(
+            f"{group.roster.name(short)} ran fewer backward passes than others: {RULE}"
+        )
     return {rank: each.report for rank, each in settlings.items()}
 
 
@@ -158,6 +169,6 @@ def _agree(ledger: Ledger, group: Group, round: Round, settlings: dict[int, Sett
         slot.param.grad = None
     notes = cast(dict[int, Note], round.notes(ledger.key))
     agreement = Agreement(ledger, group, notes, counts / len(in_time))
-    agreement.send_rest(offers, is_last=True)
+    agreement.send_rest(offers, is_only=True)
     agreement.receive()
     ledger.put_back()

@@ -1,11 +1,13 @@
 """Decides, the same on every rank, whether a step is applied, and applies it."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from ringreduce.core.calls import Kind
 from ringreduce.core.errors import MismatchError
@@ -92,20 +94,27 @@ class Stepping:
             ledger.samples.next = samples
             loss = closure()
             self.synchronize()
-            if loss is not None and (group := self._group()):
-                op, weight = ledger.share
-                own = torch.as_tensor(
-                    loss, dtype=None if isinstance(loss, Tensor) else torch.float64
-                )
-                own = own.detach() * weight if weight else torch.zeros_like(own)
-                total = operations.run(group, Kind.ALLREDUCE, own, 0, None, op, "a closure's loss")
-                loss = total if isinstance(loss, Tensor) else total.item()
+            if (group := self._group()) and isinstance(loss, Tensor):
+                loss = self._combined(group, loss.squeeze()).reshape(loss.shape)
+            elif group:
+                loss = tree_map(functools.partial(self._combined, group), loss)
             if first:  # later, the parameters have been changed
                 first = False
                 self._decide(None, None, loss)
             return loss
 
         return evaluate
+
+    def _combined(self, group: Group, value: Any) -> Any:
+        """A closure may return more than the loss. Only single floats are taken for losses."""
+        is_tensor = isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()
+        if not is_tensor and not isinstance(value, float):
+            return value
+        op, weight = self._ledger.share
+        own = value.detach() if is_tensor else torch.tensor(value, dtype=torch.float64)
+        own = own * weight if weight else torch.zeros_like(own)
+        total = operations.run(group, Kind.ALLREDUCE, own, 0, None, op, "a closure's loss")
+        return total if is_tensor else total.item()
 
     def _decide(self, scale: Tensor | None, found_inf: Tensor | None, loss: Any = None) -> None:
         """Reduce what is left, and raise _SkippedError if there is to be no update."""

@@ -31,7 +31,8 @@ class SyncBatchNorm(_BatchNorm):
         with world().refusing(Kind.ALLREDUCE):
             self._check_input_dim(input)
         count, mean, variance = _statistics(input.detach())
-        if self.running_mean is not None and self.running_var is not None:
+        if self.track_running_stats and self.running_mean is not None:
+            assert self.running_var is not None
             assert self.num_batches_tracked is not None
             self.num_batches_tracked += 1
             share = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum

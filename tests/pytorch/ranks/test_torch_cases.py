@@ -319,3 +319,47 @@ def test_a_new_optimizer_takes_over_and_a_dead_one_lets_go():
     w.grad = None
     backward((w, RANK))
     assert w.grad.item() == RANK
+
+
+def test_an_older_optimizer_over_the_same_parameters():
+    w = weight()
+    old, new = sgd([w]), sgd([w], backward_passes_per_step=1, op=hvd.Sum)
+    with old.no_sync():
+        backward((w, RANK))
+    assert w.grad.item() == RANK
+    with pytest.raises(ValueError, match="newer optimizer has too"):
+        old.set_samples(1)
+    with pytest.raises(ValueError, match="with other options"):
+        old.step()
+    del new
+    w.grad = None
+    backward((w, 2 * RANK))
+    assert w.grad.item() == SIZE - 1
+
+
+@several_ranks
+def test_unequal_numbers_of_passes_are_refused():
+    opt = sgd([w := weight()])
+    for _ in range(1 + (RANK > 0)):
+        backward((w, 1))
+    with pytest.raises(hvd.MismatchError, match=r"rank 0 on \S+ ran fewer backward passes"):
+        opt.step()
+    assert (opt.global_step, w.item()) == (0, 0)
+
+
+def test_clearing_the_model_restarts_the_count_of_passes():
+    opt = sgd([w := weight()], backward_passes_per_step=2)
+    backward((w, 100))
+    w.grad = None
+    for _ in range(2):
+        backward((w, RANK))
+    assert (w.grad.item(), opt.global_step) == (SIZE - 1, 0)
+
+
+def test_gradients_of_two_optimizers_that_share_memory():
+    a, b = weight(0.0, 0.0), weight(0.0, 0.0)
+    optimizers = sgd([a], op=hvd.Sum), sgd([b], op=hvd.Sum)
+    backward((a.view(1, -1) + b.view(1, -1), [[1.0, 2.0]]))
+    for opt in optimizers:
+        opt.step()
+    assert a.tolist() == b.tolist() == [-SIZE, -2 * SIZE]

@@ -143,6 +143,13 @@ def test_sync_batch_norm_equals_batch_norm_on_the_joined_batch(options):
         assert_close(mine, theirs, 1e-8)
 
 
+def test_sync_batch_norm_can_be_frozen():
+    norm = hvd.SyncBatchNorm(2)
+    norm.track_running_stats = False
+    norm(torch.ones(3, 2))
+    assert norm.running_mean.tolist() == [0, 0]
+
+
 @several_ranks
 def test_training_with_sync_batch_norm():
     def loop(model, optimizer, batch):

@@ -102,8 +102,31 @@ def test_lazy_modules():
     for _ in range(2):
         opt.zero_grad()
         model(torch.full((1, 2), SIZE * float(RANK == 0))).sum().backward()
-        opt.step()
         assert_close(model.weight.grad, [[1, 1]])
+        opt.step()
+    assert not nn.modules.module._global_forward_hooks
+
+
+def test_a_property_of_the_wrapped_optimizer_and_a_lambda_in_its_groups():
+    class WithRate(torch.optim.SGD):
+        rate = property(None, lambda self, lr: self.param_groups[0].update(lr=lr))
+
+    opt = hvd.DistributedOptimizer(WithRate([{"params": [weight()], "decay": lambda r=RANK: r}], 1))
+    opt.rate = 0.5
+    hvd.broadcast_optimizer_state(opt, 0)
+    assert (opt.param_groups[0]["lr"], opt.param_groups[0]["decay"]()) == (0.5, 0)
+
+
+def test_a_closure_may_return_more_than_the_loss():
+    opt, own = sgd([w := weight()]), torch.ones(RANK + 2)
+
+    def closure():
+        backward((w, 1))
+        return {"loss": torch.tensor(2.0 * RANK), "number": 2.0 * RANK, "outputs": own}
+
+    returned = opt.step(closure)
+    assert returned["loss"].item() == returned["number"] == SIZE - 1
+    assert returned["outputs"] is own
 
 
 def test_bad_arguments():

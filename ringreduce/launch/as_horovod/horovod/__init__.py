@@ -4,7 +4,7 @@ import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 __version__ = "0.28.1"  # the release whose interface this is
 
@@ -23,13 +23,8 @@ class _Aliases:
     """Finds and loads. Each alias is a module of its own, so that ours gain no attributes."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if not name.startswith("horovod."):
-            return None
         if name not in _OURS:
-            raise ModuleNotFoundError(
-                f"ringreduce has nothing in the place of {name}. It stands in for horovod.torch.",
-                name=name,
-            )
+            return None
         loader: Any = self
         return ModuleSpec(name, loader, is_package=True)
 
@@ -41,6 +36,18 @@ class _Aliases:
         vars(module).update({name: getattr(ours, name) for name in vars(ours).get("__all__", ())})
         if "__getattr__" in vars(ours):
             vars(module)["__getattr__"] = ours.__getattr__
+        if module.__name__ == "horovod.torch":
+            for part in _TORCH_PARTS:
+                importlib.import_module(f"horovod.torch.{part}")
+        if module.__name__ == "horovod.torch.compression":
+            choices = ours.Compression
+            vars(module).update(
+                Compressor=object, NoneCompressor=choices.none, FP16Compressor=choices.fp16
+            )
+
+
+def run(*_: object, **__: object) -> NoReturn:
+    raise NotImplementedError("ringreduce has no horovod.run. Start the function with ringrun.")
 
 
 sys.meta_path.insert(0, _Aliases())

@@ -44,7 +44,8 @@ bench: .venv/.installed .venv/.tools build/mpi/mpich/.installed build/mpi/impi-r
 	$(BIN)/ringreduce bench async --jobs 5
 	$(BIN)/ringreduce bench grouped --jobs 5
 	$(BIN)/ringreduce bench memory --jobs 5
-	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 3
+	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 3 --model wide transformer resnet50
+	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 9 --model deep
 
 clean:
 	rm -rf .venv build dist *.egg-info ringreduce/*.so

@@ -1,8 +1,9 @@
 """Torch tensors as NumPy or CuPy arrays over the same memory, and back."""
 
 import functools
+import operator
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ringreduce.core.arrays import Array
 from ringreduce.core.compression import dtype_named
 
 _ON_THE_CPU = nullcontext()
+_DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 
 def is_cuda(tensor: Tensor) -> bool:
@@ -62,12 +64,13 @@ def array_of(tensor: Tensor) -> Array:
     return _native.array_over(tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), tensor)
 
 
-def arrays_of_gradients(grads: list[Tensor]) -> list[Array]:
-    """All on one device. Nobody resizes a gradient, so the quickest way will do."""
-    if not is_cuda(grads[0]):
-        with suppress(TypeError, RuntimeError):  # bfloat16, or part of a graph
-            return list(map(Tensor.numpy, grads))
-    return list(map(array_of, grads))
+def arrays_of(tensors: list[Tensor]) -> list[Array]:
+    """Of tensors on one device, with no Python call for each."""
+    if is_cuda(tensors[0]):
+        return list(map(array_of, tensors))
+    addresses, dtypes = map(Tensor.data_ptr, tensors), map(_numpy_dtype, map(_DTYPE, tensors))
+    shapes, strides = map(_SHAPE, tensors), map(Tensor.stride, tensors)
+    return list(map(_native.array_over, addresses, dtypes, shapes, strides, tensors))
 
 
 def tensor_of(array: Any) -> Tensor:

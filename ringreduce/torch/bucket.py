@@ -47,7 +47,7 @@ class Bucket:
                 if self._as_they_are and is_only
                 else list(map(copies.buffer, self.slots, grads))
             )
-            arrays = bridge.arrays_of_gradients(buffers)
+            arrays = bridge.arrays_of(buffers)
         with bridge.stream_of(grads[:1]):
             mode, argument = GROUPED | IN_PLACE | ASYNC * (not wait), how if how.scales else how.op
             ticket = submit(group, Kind.ALLREDUCE, arrays, mode, self._name, argument)

@@ -57,7 +57,8 @@ def ranks_running(ranks, *arguments):
 
 def run_gpu_program(source, ranks=2, before_init="", **variables):
     """The program starts after init(), with the names of gpu_support."""
-    start = f"import cupy, on_device\n{PRELUDE}{before_init}\nrr.init()\n"
+    # The slow imports come first, so that they do not count against a short deadline.
+    start = f"import cupy, hypothesis, on_device, pytest\n{PRELUDE}{before_init}\nrr.init()\n"
     start += "from gpu_support import *\nRANK = rr.rank()\n"
     command = ranks_running(ranks, "-c", start + textwrap.dedent(source))
     return run(command, gpu_environment(**variables), timeout=120)

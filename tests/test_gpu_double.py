@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -88,15 +89,21 @@ def test_with_every_wait_in_place_those_tests_pass(route):
     run_ordering_tests(ROOT, 2, " or ".join(test for *_, test in WAITS), route).succeeded()
 
 
-@pytest.mark.parametrize(("file", "line", "test"), WAITS, ids=[line for _, line, _ in WAITS])
-def test_a_missing_wait_is_noticed(file, line, test, tmp_path):
+def test_every_missing_wait_is_noticed(tmp_path):
+    gpu_environment()  # builds the double, once
+    with ThreadPoolExecutor(2) as pool:
+        folders = (tmp_path / str(index) for index in range(len(WAITS)))
+        list(pool.map(assert_noticed, *zip(*WAITS, strict=True), folders))
+
+
+def assert_noticed(file, line, test, tmp_path):
     shutil.copytree(ROOT / "ringreduce", tmp_path / "ringreduce")
     path = tmp_path / "ringreduce" / file
     source, removed = re.subn(rf"(?m)^( +){re.escape(line)}$", r"\1pass", path.read_text())
-    assert removed == 1
+    assert removed == 1, line
     path.write_text(source)
 
     staged = "through_host" in file
     ranks = 2 if staged or test in ("interrupted", "being_copied") else 1
-    result = run_ordering_tests(tmp_path, ranks, test, "shared gpu" if staged else "nccl").failed()
-    assert re.search(f"(FAILED|ERROR) .*{test}", result.stdout), result.stdout + result.stderr
+    result = run_ordering_tests(tmp_path, ranks, test, "shared gpu" if staged else "nccl")
+    assert re.search(f"(FAILED|ERROR) .*{test}", result.stdout), (line, result)

@@ -13,7 +13,13 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     run([sys.executable, "-m", "build", "--outdir", tmp_path], timeout=900).succeeded()
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert {"ringreduce/py.typed", "ringreduce/_native.pyi"} <= set(archive.namelist())
+        files = [
+            "py.typed",
+            "_native.pyi",
+            "gpu/kernels.cu",
+            "launch/as_horovod/horovod/__init__.py",
+        ]
+        assert {f"ringreduce/{file}" for file in files} <= set(archive.namelist())
 
     venv = tmp_path / "a venv"
     run([sys.executable, "-m", "venv", venv]).succeeded()

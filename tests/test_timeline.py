@@ -44,7 +44,10 @@ def test_a_straggler_is_plain_to_see(link, tmp_path):
         assert wait[0] < arrival < wait[1] <= transfer[0] < transfer[1]
         assert (rank, 'transfer allreduce.é"\\\n') in slices
     assert [rank for rank, name in sorted(slices) if name == "transfer broadcast"] == [1, 2]
-    labels = [event["args"]["name"] for event in json.loads(path.read_text()) if event["ph"] == "M"]
+    events = json.loads(path.read_text())
+    (clock,) = [event["args"] for event in events if event.get("name") == "clock"]
+    assert 0 < path.stat().st_mtime + 1 - clock["start_time_since_epoch_in_micros"] / 1e6 < 130
+    labels = [event["args"]["name"] for event in events if event.get("name") == "process_name"]
     assert sorted(label.split(" on ")[0] for label in labels) == ["rank 0", "rank 1", "rank 2"]
 
 

@@ -16,11 +16,20 @@ def run_torch(source, **variables):
     return run_program(PRELUDE + textwrap.dedent(source), **variables)
 
 
-@pytest.mark.parametrize(("ranks", "link"), [(1, "MPI"), (2, "shared memory"), (3, "MPI")])
-def test_the_suite(ranks, link):
+@pytest.mark.parametrize(
+    ("ranks", "link", "selection"),
+    [
+        (1, "MPI", "loops and not any_sequence"),
+        (2, "shared memory", ""),
+        (3, "MPI", "not any_sequence"),
+    ],
+)
+def test_the_suite(ranks, link, selection):
     command = ["python", "-m", "pytest", "-xq", "--color=no", "-p", "no:cacheprovider"]
     env = environment(PYTHONPATH="tests/ranks", RINGREDUCE_TIMEOUT="120", **LINKS[link])
-    result = run([*ringrun(ranks), *command, "tests/pytorch/ranks"], env).succeeded()
+    result = run(
+        [*ringrun(ranks), *command, "-k", selection, "tests/pytorch/ranks"], env
+    ).succeeded()
     assert len(re.findall(r"\d+ passed", result.stdout)) == ranks, result.stdout
 
 

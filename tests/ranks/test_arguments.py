@@ -121,7 +121,7 @@ REFUSED = [
     (lambda: rr.alltoall(ONES, [3.0] * SIZE), TypeError, "splits must be an integer"),
     (lambda: rr.synchronize(3), TypeError, "handle must be"),
     (lambda: rr.poll(None), TypeError, "handle must be"),
-    (lambda: rr.allgather_object(lambda: 0), TypeError, "cannot be pickled"),
+    (lambda: rr.allgather_object(n for n in ()), TypeError, "cannot be pickled"),
 ]
 
 

@@ -106,5 +106,5 @@ def test_a_refusal_on_one_rank_raises_on_the_others(name):
 
 def test_a_root_that_cannot_pickle_raises_everywhere():
     with pytest.raises(TypeError if ODD_ONE else rr.MismatchError, match="cannot be pickled"):
-        rr.broadcast_object(lambda: 0, root_rank=1)
+        rr.broadcast_object((n for n in ()), root_rank=1)
     assert_job_still_works()

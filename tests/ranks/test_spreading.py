@@ -62,7 +62,7 @@ def test_objects(length):
 
 
 def test_only_the_roots_object_is_looked_at():
-    array = rr.broadcast_object(np.arange(3) if RANK == 0 else lambda: None)
+    array = rr.broadcast_object(np.arange(3) if RANK == 0 else (n for n in ()))
     array += 1
     assert array.tolist() == [1, 2, 3]
 

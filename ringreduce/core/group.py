@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _REASON_LENGTH = 500
 # Python handles signals between slices.
-_SLICE_SECONDS = 0.05
+SLICE_SECONDS = 0.05
 
 
 class Group:
@@ -67,7 +67,7 @@ class Group:
         return self.result(outcome)
 
     def wait(self, ticket: Ticket) -> None:
-        while not self.engine.wait(ticket, _SLICE_SECONDS):
+        while not self.engine.wait(ticket, SLICE_SECONDS):
             self.keep_deadline(ticket)
 
     def keep_deadline(self, ticket: Ticket) -> None:

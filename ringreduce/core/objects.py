@@ -64,9 +64,11 @@ def _unpickled(received: Array) -> list[Any]:
     return objects
 
 
-def gather_from_active(group: Group, obj: Any, purpose: str) -> dict[int, Any]:
+def gather_from_active(
+    group: Group, obj: Any, purpose: str, name: str | None = None
+) -> dict[int, Any]:
     """The objects by rank, leaving out the ranks that have joined."""
-    return dict(gather_objects(group, (group.roster.rank, obj), purpose, mode=JOINABLE))
+    return dict(gather_objects(group, (group.roster.rank, obj), purpose, name, JOINABLE))
 
 
 def _pickled(obj: Any) -> bytes:

@@ -49,6 +49,11 @@ class Arithmetic:
     def scales(self) -> bool:
         return self.prescale != 1 or self.postscale != 1
 
+    @property
+    def simplest(self) -> "Arithmetic | ReduceOp":
+        """What to submit: the op alone skips staging."""
+        return self if self.scales or self.compression is not Compression.none else self.op
+
     def result_dtype(self, dtype: np.dtype[Any], what: str, in_place: bool) -> np.dtype[Any]:
         if dtype.kind in "iu" and (self.op is Average or self.scales):
             if in_place:
@@ -107,6 +112,11 @@ def _scaled(array: Array, factor: float) -> Array:
     return np.asarray(product) if isinstance(product, np.generic) else product
 
 
+def label_of(index: int, grouped: bool) -> str:
+    """How an error names one of a call's tensors."""
+    return f"tensor {index}" if grouped else "the tensor"
+
+
 def listed(tensors: Any, grouped: bool) -> Sequence[Any]:
     if not grouped:
         return [tensors]
@@ -140,7 +150,7 @@ class Staged:
         self._grouped = grouped
         self._in_place = in_place
         self._parts = [
-            _Part(tensor, f"tensor {index}" if grouped else "the tensor", in_place, arithmetic)
+            _Part(tensor, label_of(index, grouped), in_place, arithmetic)
             for index, tensor in enumerate(listed(tensors, grouped))
         ]
         self.arrays = [part.array for part in self._parts]

@@ -9,8 +9,8 @@ from ringreduce.core.calls import UNEVEN, Kind
 from ringreduce.core.compression import is_cast
 from ringreduce.core.devices import is_on_gpu
 from ringreduce.core.errors import RingReduceError
-from ringreduce.core.group import Group
-from ringreduce.core.staging import Arithmetic, Staged
+from ringreduce.core.group import SLICE_SECONDS, Group
+from ringreduce.core.staging import Arithmetic, Staged, label_of
 from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE, check_has_rows
 from ringreduce.gpu import cuda
 from ringreduce.gpu.flight import Launch
@@ -18,9 +18,6 @@ from ringreduce.gpu.forms import form_of
 from ringreduce.gpu.launcher import Launcher
 from ringreduce.gpu.plans import rows_of
 from ringreduce.gpu.work import Work, addresses
-
-# Python handles signals between slices.
-_SLICE_SECONDS = 0.05
 
 
 class GpuCall:
@@ -75,7 +72,7 @@ class GpuCall:
 
     def _check_devices(self, tensors: list[Any], when: str = "") -> None:
         for index, tensor in enumerate(tensors):
-            what = (f"tensor {index}" if self._mode & GROUPED else "the tensor") + when
+            what = label_of(index, bool(self._mode & GROUPED)) + when
             if not is_on_gpu(tensor):
                 raise ValueError(
                     f"{what} is in host memory, and others in this call are on the GPU. Make one "
@@ -128,7 +125,7 @@ class GpuCall:
 
     def _launch(self, match: Ticket) -> Launch:
         work, launcher = self._work, self._launcher
-        while not work.launched.acquire(timeout=_SLICE_SECONDS):
+        while not work.launched.acquire(timeout=SLICE_SECONDS):
             launcher.flight.keep_deadline(launcher.lane_of(self._group), match)
         work.launched.release()
         assert work.launch

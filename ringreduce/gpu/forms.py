@@ -12,7 +12,7 @@ from ringreduce.core.arrays import sendable, working_dtype
 from ringreduce.core.calls import Call, Kind
 from ringreduce.core.compression import cast_dtype
 from ringreduce.core.ops import ReduceOp, Sum
-from ringreduce.core.staging import Arithmetic, staging_details
+from ringreduce.core.staging import Arithmetic, label_of, staging_details
 
 _FORMS_KEPT = 4096
 
@@ -71,7 +71,7 @@ def form_of(
     """Of tensors with these dtypes, shapes and strides. Any compression must be one of ours."""
     items = []
     for index, (dtype, shape, _) in enumerate(tensors):
-        what = f"tensor {index}" if grouped else "the tensor"
+        what = label_of(index, grouped)
         sendable(dtype, what)
         result, sent = dtype, dtype.name
         if arithmetic:

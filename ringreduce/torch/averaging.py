@@ -17,7 +17,7 @@ from ringreduce.torch.bucket import Bucket, make_buckets
 from ringreduce.torch.compression import Compression
 from ringreduce.torch.ledger import Ledger, Offer, blend, mark_reduced
 from ringreduce.torch.operations import Handle, start_sparse_sum
-from ringreduce.torch.slots import Slot, are_dense, grads_of
+from ringreduce.torch.slots import Slot, are_dense, grads_of, values_of
 
 
 class Note(NamedTuple):
@@ -240,4 +240,4 @@ class Agreement(Reduction):
 
 
 def is_finite(grad: Tensor) -> Tensor:
-    return (grad._values() if grad.is_sparse else grad).isfinite().all()
+    return values_of(grad).isfinite().all()

@@ -49,8 +49,8 @@ class Bucket:
             )
             arrays = bridge.arrays_of(buffers)
         with bridge.stream_of(grads[:1]):
-            mode, argument = GROUPED | IN_PLACE | ASYNC * (not wait), how if how.scales else how.op
-            ticket = submit(group, Kind.ALLREDUCE, arrays, mode, self._name, argument)
+            mode = GROUPED | IN_PLACE | ASYNC * (not wait)
+            ticket = submit(group, Kind.ALLREDUCE, arrays, mode, self._name, how.simplest)
 
         def finish() -> None:
             if not wait:

@@ -19,7 +19,7 @@ from ringreduce.core.staging import Arithmetic
 from ringreduce.torch.bucket import Bucket, make_buckets
 from ringreduce.torch.compression import Compressor
 from ringreduce.torch.samples import Samples
-from ringreduce.torch.slots import Slot, Slots, are_dense, grads_of
+from ringreduce.torch.slots import Slot, Slots, are_dense, grads_of, values_of
 
 # True until the next step. Then who took that, and the tensor's version, to see later changes by.
 _MARK = "_ringreduce_reduced"
@@ -233,7 +233,7 @@ class Ledger:
     def is_cleared(self) -> bool:
         """Was there no gradient but zeros before this pass?"""
         olds = (old for old in map(self._old, self.slots) if old is not None)
-        return not any((old._values() if old.is_sparse else old).any() for old in olds)
+        return not any(values_of(old).any() for old in olds)
 
     def unreduce(self) -> None:
         """Make reduced gradients this rank's share of them, to be reduced again with what follows.

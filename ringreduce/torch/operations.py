@@ -13,7 +13,7 @@ from ringreduce.core import transfers
 from ringreduce.core.calls import Kind
 from ringreduce.core.group import Group
 from ringreduce.core.ops import Average
-from ringreduce.core.staging import Arithmetic, listed, staging_details
+from ringreduce.core.staging import Arithmetic, label_of, listed, staging_details
 from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE, JOINABLE, submit
 from ringreduce.horovod_api import chosen_op
 from ringreduce.torch import bridge
@@ -45,7 +45,7 @@ class Handle:
 def _checked(tensors: Any, mode: int) -> tuple[list[Tensor], AbstractContextManager[object]]:
     grouped, in_place = bool(mode & GROUPED), bool(mode & IN_PLACE)
     given = [
-        bridge.checked(tensor, f"tensor {index}" if grouped else "the tensor", in_place)
+        bridge.checked(tensor, label_of(index, grouped), in_place)
         for index, tensor in enumerate(listed(tensors, grouped))
     ]
     if len(set(map(bridge.is_cuda, given))) > 1:
@@ -103,7 +103,7 @@ def reduce(
         if truncates:
             given = [each.detach() for each in _checked(tensors, mode)[0]]
     if not truncates:
-        return run(group, kind, tensors, mode, name, how if how.scales else how.op)
+        return run(group, kind, tensors, mode, name, how.simplest)
 
     # As in Horovod, integers keep their dtype, and each stage rounds toward zero.
     def finish(results: list[Tensor]) -> list[Tensor]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ringreduce.core.checks import whole_number
-from ringreduce.core.ops import Average, Sum
+from ringreduce.core.ops import Average
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.torch import hooks, rounds
 from ringreduce.torch.arguments import checked_names, checked_options
@@ -174,14 +174,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         The gradient is then the mean over the samples of all ranks and passes.
         """
-        if self._ledger.options.how.op is Sum:
-            raise ValueError("samples weights an average. Leave it out, or use op=Average.")
+        samples = self._stepping.policy.checked_samples(samples)
         if self._hooks.others():
             raise ValueError(
                 "set_samples cannot weigh parameters that a newer optimizer has too. Give each "
                 "parameter to one optimizer only."
             )
-        self._ledger.samples.next = whole_number(samples, "samples")
+        self._ledger.samples.next = samples
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

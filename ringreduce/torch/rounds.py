@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 import ringreduce as rr
 from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
-from ringreduce.core.objects import gather_objects
+from ringreduce.core.objects import gather_from_active, gather_objects
 from ringreduce.core.submit import ASYNC, JOINABLE
 from ringreduce.torch.averaging import Agreement, Note, Reduction, disagreement, note_of
 from ringreduce.torch.ledger import Ledger, Offer
@@ -83,8 +83,8 @@ class Round:
         settlings, rank = self.settlings(), self._group.roster.rank
         gathered = {rank: offers for rank, *_, offers in self._openings()}
         if None in gathered.values():
-            own = rank, late_offers or self._offers or {}
-            gathered = dict(gather_objects(self._group, own, RULE, "gradients used", JOINABLE))
+            own = late_offers or self._offers or {}
+            gathered = gather_from_active(self._group, own, RULE, "gradients used")
         keys = sorted({key for offers in gathered.values() for key in offers})
         errors, started = [], []
         for key in keys:

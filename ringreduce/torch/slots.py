@@ -53,6 +53,10 @@ def grads_of(params: list[Tensor]) -> list[Any]:
     return list(map(_GRAD, params))
 
 
+def values_of(grad: Tensor) -> Tensor:
+    return grad._values() if grad.is_sparse else grad
+
+
 def are_dense(grads: list[Tensor | None]) -> bool:
     try:
         return not any(map(_IS_SPARSE, grads))

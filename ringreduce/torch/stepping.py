@@ -16,6 +16,7 @@ from ringreduce.core.process_sets import group_of
 from ringreduce.torch import bridge, operations, rounds
 from ringreduce.torch.averaging import is_finite
 from ringreduce.torch.ledger import Ledger
+from ringreduce.torch.slots import values_of
 from ringreduce.training.findings import Finding
 from ringreduce.training.nonfinite import explain_nonfinite
 from ringreduce.training.parameters import Parameters
@@ -82,7 +83,7 @@ class Stepping:
         grads = [slot.param.grad for slot in self._ledger.slots if slot.param.grad is not None]
         inverse = 1 / float(scale)
         with torch.no_grad():
-            torch._foreach_mul_([g._values() if g.is_sparse else g for g in grads], inverse)
+            torch._foreach_mul_(list(map(values_of, grads)), inverse)
         return optimizer.step(**options)
 
     def _agreeing(self, closure: Callable[[], Any]) -> Callable[[], Any]:

@@ -6,7 +6,6 @@ import numpy as np
 
 from ringreduce.core.arrays import Array, working_dtype
 from ringreduce.core.calls import Kind
-from ringreduce.core.compression import Compression
 from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
 from ringreduce.core.objects import gather_from_active
@@ -74,12 +73,13 @@ def combine(
             return np.zeros_like(param, dtype, order="C")
         return grad.astype(dtype, copy=False) if weight == 1 else scaled(grad, weight)
 
-    plain = how.op if how.compression is Compression.none else how  # skips staging
     combined: list[Array | None] = [None] * len(params.keys)
     with np.errstate(all="ignore"):
         with group.refusing(Kind.ALLREDUCE):
             contributions = [contribution(index) for index in census.used]
-        results = submit_by_device(group, Kind.ALLREDUCE, contributions, 0, plain, "gradients")
+        results = submit_by_device(
+            group, Kind.ALLREDUCE, contributions, 0, how.simplest, "gradients"
+        )
         for index, result in zip(census.used, results, strict=True):
             combined[index] = result.astype(params.arrays[index].dtype, copy=False)
     return combined

@@ -11,7 +11,7 @@ from ringreduce.core.compression import Compression, Compressor
 from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
 from ringreduce.core.objects import spread_object
-from ringreduce.core.ops import Average, ReduceOp, Sum
+from ringreduce.core.ops import Average, ReduceOp
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.core.staging import Arithmetic
 from ringreduce.training import joining
@@ -212,9 +212,7 @@ class DistributedOptimizer:
         self, params: Parameters, grads: Arrays, samples: int | None, kept: bool
     ) -> Window:
         if samples is not None:
-            if self._policy.how.op is Sum:
-                raise ValueError("samples weights an average. Leave it out, or use op=Average.")
-            samples = whole_number(samples, "samples")
+            samples = self._policy.checked_samples(samples)
         return self._window.plus(params, params.match(grads), samples, kept=kept)
 
     def _learning_rate(self) -> float | None:

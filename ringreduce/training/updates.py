@@ -3,6 +3,7 @@
 import logging
 
 from ringreduce.core.arrays import Array
+from ringreduce.core.checks import whole_number
 from ringreduce.core.errors import MismatchError, RingReduceError
 from ringreduce.core.group import Group
 from ringreduce.core.notices import logger
@@ -32,6 +33,11 @@ class UpdatePolicy:
         self.skipped_steps = skipped_steps
         self._skips_in_a_row = 0
         self._checked_at: int | None = None
+
+    def checked_samples(self, samples: object) -> int:
+        if self.how.op is Sum:
+            raise ValueError("samples weights an average. Leave it out, or use op=Average.")
+        return whole_number(samples, "samples")
 
     def gradients(
         self,

@@ -142,6 +142,31 @@ Ticket submit_on_gpu(BoundEngine& self, nb::handle kind, nb::list tensors, int m
   return self.submit_on_gpu(request, splits_of(request, argument), tensors, mode, name, token);
 }
 
+// Mapped before there is an engine, so that ranks can first agree that all of them have it.
+struct SharedMemory {
+  SharedMemory(int fd, int ranks) : bytes(map_shared_memory(fd, ranks)), ranks(ranks) {}
+
+  std::shared_ptr<std::byte> bytes;
+  int ranks;
+};
+
+BoundEngine* engine_over_shared_memory(const SharedMemory& memory, int rank,
+                                       std::vector<pid_t> pids, const EngineOptions& options) {
+  return new BoundEngine(shared_memory_transport(memory.bytes, rank, memory.ranks, std::move(pids)),
+                         options);
+}
+
+BoundEngine* engine_over_mpi(std::shared_ptr<MpiCommunicator> comm, int rank,
+                             const std::vector<int>& leaders, std::optional<SharedMemory> memory,
+                             const EngineOptions& options) {
+  const Hosts hosts(leaders);
+  std::optional<Transport> own_host;
+  if (memory) {
+    own_host = shared_memory_transport(memory->bytes, hosts.local_rank(rank), memory->ranks, {});
+  }
+  return new BoundEngine(mpi_transport(std::move(comm), rank, hosts, std::move(own_host)), options);
+}
+
 void bind_engine(nb::module_& module) {
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def("__init__", [](EngineOptions* self, bool crowded, std::shared_ptr<Timeline> timeline,
@@ -150,19 +175,12 @@ void bind_engine(nb::module_& module) {
                                  std::move(sequencer), set_id};
       });
 
+  nb::class_<SharedMemory>(module, "SharedMemory").def(nb::init<int, int>());
+
   nb::class_<BoundEngine>(module, "Engine")
-      .def_static(
-          "over_shared_memory",
-          [](int fd, int rank, int size, std::vector<pid_t> pids, const EngineOptions& options) {
-            return new BoundEngine(
-                shared_memory_transport(map_shared_memory(fd, size), rank, size, std::move(pids)),
-                options);
-          })
-      .def_static("over_mpi",
-                  [](std::shared_ptr<MpiCommunicator> comm, int rank, int size,
-                     const EngineOptions& options) {
-                    return new BoundEngine(mpi_transport(std::move(comm), rank, size), options);
-                  })
+      .def_static("over_shared_memory", &engine_over_shared_memory)
+      .def_static("over_mpi", &engine_over_mpi, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+                  nb::arg())
       .def("submit", &submit, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
            nb::arg().none(), nb::arg(), nb::arg())
       .def("submit_on_gpu", &submit_on_gpu, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
@@ -249,6 +267,7 @@ void bind_process(nb::module_& module) {
   });
   module.def("end_mpi_at_exit", &end_mpi_at_exit);
   module.def("end_with_launcher", &end_with_launcher);
+  module.def("report_failure_to", &report_failure_to);
   module.def("abort_job_at_exit", &abort_job_at_exit);
 
   nb::class_<Watchdog>(module, "Watchdog")

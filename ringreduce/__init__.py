@@ -62,6 +62,7 @@ from ringreduce.core.world import (
     rank,
     size,
 )
+from ringreduce.launch.function import run
 from ringreduce.training.broadcasts import broadcast_optimizer_state, broadcast_parameters
 from ringreduce.training.distributed_optimizer import DistributedOptimizer
 from ringreduce.training.joining import join
@@ -121,6 +122,7 @@ __all__ = [
     "reducescatter",
     "reducescatter_async",
     "remove_process_set",
+    "run",
     "shard",
     "shutdown",
     "size",

@@ -73,14 +73,23 @@ class EngineOptions:
         /,
     ) -> None: ...
 
+class SharedMemory:
+    def __init__(self, fd: int, ranks: int, /) -> None:
+        """Maps the file or, if `fd` is -1, private memory."""
+
 class Engine:
     @staticmethod
     def over_shared_memory(
-        fd: int, rank: int, size: int, pids: list[int], options: EngineOptions, /
+        memory: SharedMemory, rank: int, pids: list[int], options: EngineOptions, /
     ) -> Engine: ...
     @staticmethod
     def over_mpi(
-        comm: MpiCommunicator, rank: int, size: int, options: EngineOptions, /
+        comm: MpiCommunicator,
+        rank: int,
+        leaders: list[int],
+        own_host: SharedMemory | None,
+        options: EngineOptions,
+        /,
     ) -> Engine: ...
     def submit(
         self,
@@ -138,6 +147,7 @@ def open_mpi_communicator(
 def read_process(pid: int, address: int, length: int, /) -> bytes: ...
 def end_mpi_at_exit(world: MpiCommunicator, who: str, /) -> None: ...
 def end_with_launcher(pidfd: int, files: list[str], /) -> None: ...
+def report_failure_to(fd: int, /) -> None: ...
 def abort_job_at_exit() -> None: ...
 def shared_memory_bytes(size: int, /) -> int: ...
 def instruction_set() -> str: ...

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ringreduce._version import __version__
 from ringreduce.bench import command as bench
-from ringreduce.launch.mpiexec import LaunchError
+from ringreduce.launch.errors import LaunchError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -52,7 +52,7 @@ def gpu_environment(cupy=14, package=ROOT, **variables):
 def ranks_running(ranks, *arguments):
     """Without the installed script, which `make test-gpu` does not have."""
     ringrun = "from ringreduce.launch.ringrun import main; main()"
-    return [sys.executable, "-c", ringrun, "-np", ranks, sys.executable, *arguments]
+    return [sys.executable, "-c", ringrun, "--no-tags", "-np", ranks, sys.executable, *arguments]
 
 
 def run_gpu_program(source, ranks=2, before_init="", **variables):

@@ -64,7 +64,7 @@ def run(command, env=None, cwd=ROOT, timeout=300):
 
 
 def ringrun(ranks):
-    return [BIN / "ringrun", "-np", ranks]
+    return [BIN / "ringrun", "--no-tags", "-np", ranks]
 
 
 def mpiexec(ranks, mpi):

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "kernels/kernels.h"
+#include "links/hosts.h"
 
 namespace ringreduce {
 
@@ -25,16 +26,22 @@ class Reduction {
   // mean. can_reduce(dtype, op) must hold.
   Reduction(DType dtype, Op op, int size, bool round_once);
 
+  // The two halves of a reduction over several hosts. In between, a host's share of an average is
+  // its sum or, in 16 bits, its mean.
+  static Reduction within_host(DType dtype, Op op, int size);
+  static Reduction across(const Hosts& hosts, DType dtype, Op op);
+
   size_t element_bytes() const { return element_bytes_; }
   size_t partial_bytes() const { return kernels_.partial_bytes; }
 
-  // Folds in the input of the rank at `position` in the order. At the last position `partial` and
-  // `output` both receive the result. There must be two ranks or more.
-  void apply(int position, const std::byte* input, std::byte* partial, std::byte* output,
-             size_t count) const;
+  // Folds in the input of the rank at `position` in the segment's order. At the last position
+  // `partial` and `output` both receive the result. There must be two ranks or more.
+  void apply(int segment, int position, const std::byte* input, std::byte* partial,
+             std::byte* output, size_t count) const;
 
  private:
-  Weights weights(int position) const;
+  void make_headroom(int ranks);
+  Weights weights(int segment, int position) const;
 
   int size_;
   bool average_;
@@ -42,6 +49,7 @@ class Reduction {
   double headroom_ = 1;
   size_t element_bytes_;
   Kernels kernels_;
+  const Hosts* hosts_ = nullptr;  // if each input stands for a whole host
 };
 
 // Does alone what the ring would, given every rank's input. `scratch` holds `count` partials.

@@ -26,19 +26,15 @@ void Ring::add_reduction(const Reduction& reduction, const std::byte* input, std
   }
 }
 
-void Ring::add_scatter(const Reduction& reduction, const std::byte* input, std::byte* output,
-                       size_t rows, size_t row_length) {
+void Ring::add_scatter(const Reduction& reduction, int owner, const std::byte* input,
+                       std::byte* output, size_t count) {
+  if (count == 0) return;
   const auto index = static_cast<uint32_t>(reductions_.size());
   reductions_.push_back(reduction);
   last_position_ = link_.size() - 1;
-  for (int owner = 0; owner < link_.size(); ++owner) {
-    const Range share = segment_of(rows, owner, link_.size());
-    if (share.count * row_length == 0) return;
-    // A segment's reduction ends one rank before the one that loads it.
-    segments_[(owner + 1) % link_.size()].pieces.push_back(
-        {input + share.first * row_length * reduction.element_bytes(),
-         owner == link_.rank() ? output : nullptr, share.count * row_length, index});
-  }
+  // A segment's reduction ends one rank before the one that loads it.
+  segments_[(owner + 1) % link_.size()].pieces.push_back(
+      {input, owner == link_.rank() ? output : nullptr, count, index});
 }
 
 void Ring::add_spread(int origin, const std::byte* input, std::byte* output, size_t bytes) {
@@ -75,7 +71,7 @@ bool Ring::launch() {
   if (!launching()) return false;
   std::optional<Packet> packet = link_.try_acquire();
   if (!packet) return false;
-  packet->size = serve(first_position_, segments_[link_.rank()], packet->data);
+  packet->size = serve(first_position_, link_.rank(), packet->data);
   packet->tag = first_position_ + 1;
   link_.send(link_.neighbour(1), *packet);
   return true;
@@ -88,7 +84,7 @@ bool Ring::relay() {
   if (!packet) return false;
   const int position = packet->tag;
   const int origin = link_.neighbour(-((position - first_position_) % link_.size()));
-  serve(position, segments_[origin], packet->data);
+  serve(position, origin, packet->data);
   if (position == last_position_) {
     link_.release(*packet);
   } else {
@@ -99,7 +95,8 @@ bool Ring::relay() {
 }
 
 // Does this rank's part for the segment's next packet. Returns the bytes that the packet holds.
-uint32_t Ring::serve(int position, Segment& segment, std::byte* packet) {
+uint32_t Ring::serve(int position, int origin, std::byte* packet) {
+  Segment& segment = segments_[origin];
   const bool reducing = first_position_ == 0;
   const bool folding = reducing && position < link_.size();
   Cursor& cursor = folding ? segment.reduced : segment.spread;
@@ -115,7 +112,7 @@ uint32_t Ring::serve(int position, Segment& segment, std::byte* packet) {
     const size_t offset = cursor.element * element_bytes;
     std::byte* output = piece.output ? piece.output + offset : nullptr;
     if (folding) {
-      reduction->apply(position, piece.input + offset, packet + used, output, count);
+      reduction->apply(origin, position, piece.input + offset, packet + used, output, count);
     } else if (position > first_position_) {
       isa_.copy(packet + used, output, count * element_bytes);
     } else {

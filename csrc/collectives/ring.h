@@ -27,9 +27,9 @@ class Ring {
   // only one of the three. `input` may equal `output`.
   void add_reduction(const Reduction& reduction, const std::byte* input, std::byte* output,
                      size_t count);
-  // `input` has `rows` rows; `output` receives this rank's share of them, as segment_of gives it.
-  void add_scatter(const Reduction& reduction, const std::byte* input, std::byte* output,
-                   size_t rows, size_t row_length);
+  // Only the `owner` receives the result.
+  void add_scatter(const Reduction& reduction, int owner, const std::byte* input, std::byte* output,
+                   size_t count);
   void add_spread(int origin, const std::byte* input, std::byte* output, size_t bytes);
   void start();
 
@@ -59,7 +59,7 @@ class Ring {
   bool launching() const;
   bool launch();
   bool relay();
-  uint32_t serve(int position, Segment& segment, std::byte* packet);
+  uint32_t serve(int position, int origin, std::byte* packet);
   void clear();
 
   Link& link_;

@@ -38,7 +38,7 @@ Engine::Engine(Transport transport, EngineOptions options)
       background_patience_(Patience::in_background(transport_.shared_memory, options_.crowded)),
       exchange_(*transport_.control),
       matcher_(transport_.control->rank(), size(), *this),
-      executor_(*transport_.data, transport_.shared_memory, options_.crowded,
+      executor_(transport_, options_.crowded,
                 [this](Operation& operation) { finish(operation, Status::kDone); }),
       gpu_queue_(options_.sequencer, options_.set_id, size()),
       messages_(size()),

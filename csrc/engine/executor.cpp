@@ -77,15 +77,19 @@ void count_result_rows(Operation& operation, const std::vector<Call>& calls, int
   }
 }
 
-Executor::Executor(Link& link, bool shared_memory, bool crowded, Listener on_done)
-    : rank_(link.rank()),
-      size_(link.size()),
-      shared_memory_(shared_memory),
-      largest_payload_(largest_payload(size_, shared_memory && !crowded)),
+Executor::Executor(const Transport& transport, bool crowded, Listener on_done)
+    : rank_(transport.data->rank()),
+      size_(transport.data->size()),
+      shared_memory_(transport.shared_memory),
+      largest_payload_(largest_payload(size_, shared_memory_ && !crowded)),
       on_done_(std::move(on_done)),
-      ring_(link),
-      pairwise_(link),
-      payloads_(size_) {}
+      hosts_(transport.hosts),
+      host_by_host_(transport.data, hosts_.in_order()),
+      ring_(hosts_.count() > 1 ? host_by_host_ : *transport.data),
+      pairwise_(*transport.data),
+      payloads_(size_) {
+  if (TwoLevelRing::suits(hosts_)) two_level_ring_.emplace(transport);
+}
 
 bool Executor::wants_payload(const Operation& operation) const {
   if (operation.on_gpu) return false;
@@ -129,7 +133,10 @@ bool Executor::try_finish_from_payloads(Operation& operation, const std::vector<
   }
   for (size_t index = 0; index < tensor_count; ++index) {
     const Tensor& tensor = operation.tensors[index];
-    if (operation.kind == Kind::kAllreduce) {
+    if (operation.kind == Kind::kAllreduce && two_level_ring_) {
+      two_level_ring_->reduce_locally(tensor.dtype, operation.op, payloads_.data(), tensor.output,
+                                      tensor.count);
+    } else if (operation.kind == Kind::kAllreduce) {
       const Reduction how = reduction(operation, tensor);
       scratch_.resize(std::max(scratch_.size(), tensor.count * how.partial_bytes()));
       reduce_locally(how, payloads_.data(), size_, scratch_.data(), tensor.output, tensor.count);
@@ -162,15 +169,24 @@ void Executor::add_to_ring(const Operation& operation) {
     if (operation.kind == Kind::kAllreduce) {
       ring_.add_reduction(reduction(operation, tensor), tensor.input, tensor.output, tensor.count);
     } else if (operation.kind == Kind::kReducescatter) {
-      const Rows& rows = operation.rows[index];
-      ring_.add_scatter(reduction(operation, tensor), tensor.input, rows.result.get(),
-                        rows.in_input, rows.bytes_each / info(tensor.dtype).bytes);
+      add_scatter_to_ring(operation, index);
     } else {
       for (int origin = 0; origin < size_; ++origin) {
         const Block block = block_from(origin, operation, index);
-        ring_.add_spread(origin, tensor.input, block.output, block.bytes);
+        ring_.add_spread(hosts_.place_of(origin), tensor.input, block.output, block.bytes);
       }
     }
+  }
+}
+
+void Executor::add_scatter_to_ring(const Operation& operation, size_t index) {
+  const Tensor& tensor = operation.tensors[index];
+  const Rows& rows = operation.rows[index];
+  const Reduction how = reduction(operation, tensor);
+  for (int owner = 0; owner < size_; ++owner) {
+    const Range share = segment_of(rows.in_input, owner, size_);
+    ring_.add_scatter(how, hosts_.place_of(owner), tensor.input + share.first * rows.bytes_each,
+                      rows.result.get(), share.count * rows.bytes_each / how.element_bytes());
   }
 }
 
@@ -186,6 +202,14 @@ bool Executor::goes_pairwise(const Operation& operation) const {
 
 void Executor::start(const Batch& batch) {
   const Operation& first = *batch.operations[0];
+  if (first.kind == Kind::kAllreduce && two_level_ring_) {
+    for (const OperationPtr& operation : batch.operations) {
+      for (const auto& [input, output, count, dtype] : operation->tensors) {
+        two_level_ring_->add_reduction(dtype, operation->op, input, output, count);
+      }
+    }
+    return two_level_ring_->start();
+  }
   if (batch.operations.size() > 1 || !goes_pairwise(first)) {
     for (const OperationPtr& operation : batch.operations) add_to_ring(*operation);
     return ring_.start();
@@ -202,11 +226,20 @@ void Executor::start(const Batch& batch) {
   pairwise_.start();
 }
 
+bool Executor::transferring() const {
+  return !ring_.done() || !pairwise_.done() || (two_level_ring_ && !two_level_ring_->done());
+}
+
+bool Executor::advance_transfer() {
+  if (!ring_.done()) return ring_.advance();
+  return pairwise_.done() ? two_level_ring_->advance() : pairwise_.advance();
+}
+
 bool Executor::advance() {
   if (batches_.empty()) return false;
   const Batch& batch = batches_.front();
   if (!transferring()) start(batch);
-  if (!(ring_.done() ? pairwise_.advance() : ring_.advance())) return false;
+  if (!advance_transfer()) return false;
   ++steps_;
   if (!transferring()) {
     for (const OperationPtr& operation : batch.operations) on_done_(*operation);

@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "collectives/pairwise.h"
-#include "collectives/ring.h"
+#include "collectives/two_level_ring.h"
 #include "engine/matcher.h"
 
 namespace ringreduce {
@@ -17,7 +17,7 @@ class Executor {
  public:
   using Listener = std::function<void(Operation&)>;
 
-  Executor(Link& link, bool shared_memory, bool crowded, Listener on_done);
+  Executor(const Transport& transport, bool crowded, Listener on_done);
 
   // Should this rank send the operation's data along with its announcement?
   bool wants_payload(const Operation& operation) const;
@@ -47,15 +47,20 @@ class Executor {
   bool try_finish_from_payloads(Operation& operation, const std::vector<Call>& calls);
   void enqueue(OperationPtr operation);
   void add_to_ring(const Operation& operation);
+  void add_scatter_to_ring(const Operation& operation, size_t index);
   bool goes_pairwise(const Operation& operation) const;
   void start(const Batch& batch);
-  bool transferring() const { return !ring_.done() || !pairwise_.done(); }
+  bool transferring() const;
+  bool advance_transfer();
 
   const int rank_, size_;
   const bool shared_memory_;
   const size_t largest_payload_;
   Listener on_done_;
+  const Hosts& hosts_;
+  LinkView host_by_host_;  // in this order a ring crosses the network least
   Ring ring_;
+  std::optional<TwoLevelRing> two_level_ring_;
   Pairwise pairwise_;
   std::deque<Batch> batches_;
   bool batch_open_ = false;

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "links/doorbell.h"
+#include "links/hosts.h"
 
 namespace ringreduce {
 
@@ -63,9 +64,11 @@ class Link {
 // Two links, so that matching an operation never queues behind another's data.
 struct Transport {
   std::unique_ptr<Link> control;
-  std::unique_ptr<Link> data;
+  std::shared_ptr<Link> data;
   std::shared_ptr<Doorbell> doorbell;
   bool shared_memory;  // then peers ring the doorbell, and a byte sent costs little
+  Hosts hosts;
+  std::shared_ptr<Link> within_host;  // a second link for data, if there are several hosts
 };
 
 }  // namespace ringreduce

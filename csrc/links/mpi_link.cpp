@@ -7,6 +7,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "links/link_view.h"
+
 namespace ringreduce {
 namespace {
 
@@ -130,10 +132,18 @@ class MpiLink final : public Link {
 
 }  // namespace
 
-Transport mpi_transport(std::shared_ptr<MpiCommunicator> comm, int rank, int size) {
-  return {std::make_unique<MpiLink>(comm, 0, kControl, rank, size),
-          std::make_unique<MpiLink>(comm, 1, kData, rank, size), std::make_shared<Doorbell>(),
-          false};
+Transport mpi_transport(std::shared_ptr<MpiCommunicator> comm, int rank, Hosts hosts,
+                        std::optional<Transport> own_host) {
+  const auto link = [&](int tag, Limits limits) {
+    return std::make_unique<MpiLink>(comm, tag, limits, rank, hosts.size());
+  };
+  const std::vector<int>& neighbours = hosts.ranks_on(hosts.host_of(rank));
+  return {link(0, kControl),
+          link(1, kData),
+          own_host ? own_host->doorbell : std::make_shared<Doorbell>(),
+          false,
+          hosts,
+          own_host ? own_host->data : std::make_shared<LinkView>(link(2, kData), neighbours)};
 }
 
 }  // namespace ringreduce

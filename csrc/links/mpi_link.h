@@ -6,7 +6,9 @@
 
 namespace ringreduce {
 
-// Nobody else may send or receive on `comm`.
-Transport mpi_transport(std::shared_ptr<MpiCommunicator> comm, int rank, int size);
+// Nobody else may send or receive on `comm`. `own_host` is shared memory for this host's ranks, if
+// they have some.
+Transport mpi_transport(std::shared_ptr<MpiCommunicator> comm, int rank, Hosts hosts,
+                        std::optional<Transport> own_host = std::nullopt);
 
 }  // namespace ringreduce

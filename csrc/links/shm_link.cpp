@@ -203,7 +203,9 @@ Transport shared_memory_transport(std::shared_ptr<std::byte> memory, int rank, i
       std::make_unique<ShmLink>(memory, data_offset, data_layout(size), rank, size,
                                 std::move(pids)),
       {memory, reinterpret_cast<Doorbell*>(memory.get()) + rank},
-      true};
+      true,
+      Hosts(std::vector<int>(size)),
+      nullptr};
 }
 
 }  // namespace ringreduce

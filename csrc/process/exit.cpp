@@ -19,7 +19,10 @@ struct Job {
   pid_t pid;
 };
 
+constexpr unsigned kSecondsForRingrun = 3;
+
 std::atomic<bool> must_abort{false};
+std::atomic<int> report_fd{-1};
 
 // MPICH's launcher drops output that it has not read by the time it is told to abort.
 void let_launcher_read(int fd) {
@@ -38,6 +41,7 @@ void end_mpi(int status, void* argument) {
   std::fprintf(stderr, "ringreduce: %s failed with status %d; ending the job\n", job.who.c_str(),
                status);
   std::fflush(nullptr);
+  if (report_fd >= 0 && dprintf(report_fd, "failed %d\n", status) > 0) sleep(kSecondsForRingrun);
   let_launcher_read(STDOUT_FILENO);
   let_launcher_read(STDERR_FILENO);
   job.world->abort(status);
@@ -53,6 +57,8 @@ void end_mpi_at_exit(std::shared_ptr<MpiCommunicator> world, std::string who) {
   std::atexit([] { end_mpi(0, job); });  // only abort_job_at_exit() tells of a failure
 #endif
 }
+
+void report_failure_to(int fd) { report_fd = fd; }
 
 void abort_job_at_exit() { must_abort = true; }
 

@@ -1,11 +1,11 @@
 """The command line of `ringreduce bench`: it starts jobs, or measures within the one it is in."""
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -22,8 +22,13 @@ from ringreduce.core import mpi
 from ringreduce.core.compression import dtype_named
 from ringreduce.core.launchers import HOW_TO_GET_MPI, was_launched
 from ringreduce.core.world import world
-from ringreduce.launch.mpiexec import LaunchError, find_launcher, plan_job
-from ringreduce.launch.ringrun import positive_integer
+from ringreduce.launch.errors import LaunchError
+from ringreduce.launch.flags import positive_integer
+from ringreduce.launch.hosts import Host
+from ringreduce.launch.mpiexec import find_launcher
+from ringreduce.launch.options import Options
+from ringreduce.launch.plan import plan_job
+from ringreduce.launch.supervisor import Supervisor
 
 _DTYPES = ["float32", "float64", "float16", "bfloat16", "int8", "int32", "int64"]
 _TRANSFERS = ["broadcast", "allgather", "reducescatter", "alltoall"]
@@ -92,6 +97,7 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
         each.add_argument(
             "--device", choices=["cpu", "cuda"], default="cpu", help="cuda: beside bare NCCL calls"
         )
+    add("network", "an allreduce across hosts, beside MPI's and with fp16; use ringrun", bytes="64M")
     add("memory", "the peak memory that an in-place allreduce adds to a rank", bytes="1G")
 
 
@@ -133,6 +139,10 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
         return {}, on_device.grouped(arguments.tensors, arguments.bytes)
     if arguments.benchmark == "async":
         return {}, measurements.asynchronous(arguments.tensors, arguments.bytes)
+    if arguments.benchmark == "network":
+        if not was_launched():
+            raise UsageError("this one needs hosts, as in: ringrun -H a,b ringreduce bench network")
+        return {}, measurements.network(arguments.bytes)
     if arguments.benchmark == "memory":
         return {}, measurements.memory(arguments.bytes)
     if arguments.factor < 2 or arguments.min_bytes > arguments.max_bytes:
@@ -190,9 +200,10 @@ def _launch(arguments: argparse.Namespace, argv: Sequence[str]) -> report.Report
     with tempfile.TemporaryDirectory() as directory:
         file = Path(directory, "report.json")
         command = [sys.executable, "-m", "ringreduce", *argv, "--report-file", str(file)]
-        plan = plan_job(ranks, command, os.environ)
-        status = subprocess.run(plan.argv, env=plan.environ, stdout=sys.stderr).returncode
-        if status != 0:
-            raise LaunchError(f"the benchmark's job failed with status {status}; see above.")
+        options = Options(ranks, hosts=[Host("localhost", ranks)])
+        with contextlib.redirect_stdout(sys.stderr):
+            outcome = Supervisor(plan_job(options, command, os.environ), options).run()
+        if outcome.status:
+            raise LaunchError(f"the benchmark's job failed: {outcome.explanation}")
         result: report.Report = json.loads(file.read_text())
         return result

@@ -11,6 +11,7 @@ from ringreduce.bench.samples import Sample, fill, wrong_on_all_ranks
 from ringreduce.bench.timing import interleave, median_microseconds, median_ratio
 from ringreduce.core.arrays import Array
 from ringreduce.core.ops import ReduceOp
+from ringreduce.core.world import world
 
 Row: TypeAlias = dict[str, float | None]
 
@@ -74,6 +75,33 @@ def _mpi_allreduce(array: Array) -> Callable[[], object]:
     call, in_place, total = MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, MPI.SUM
     message = [array, MPI.Datatype.fromcode(array.dtype.char)]
     return lambda: call(in_place, message, total)
+
+
+def network(size_bytes: int) -> Iterator[Row]:
+    hosts = len(set(world().roster.leaders))
+    sample = Sample(size_bytes, np.dtype(np.float32))
+    array = sample.array
+    rivals = {
+        "ours": lambda: rr.allreduce_(array, op=rr.Sum),
+        "fp16": lambda: rr.allreduce_(array, op=rr.Sum, compression=rr.Compression.fp16),
+    }
+    wrong = 0
+    for call in rivals.values():
+        sample.fill()
+        call()
+        wrong += wrong_on_all_ranks(sample)
+    seconds = interleave(rivals | {"mpi": _mpi_allreduce(array)}, sample.fill)
+    time_us = median_microseconds(seconds["ours"])
+    yield {
+        "hosts": hosts,
+        "bytes": array.nbytes,
+        "time_us": time_us,
+        "link_gbit_s": 2 * (hosts - 1) / hosts * 8 * array.nbytes / time_us / 1e3,
+        "wrong": wrong,
+        **comparison(seconds, "mpi"),
+        "fp16_us": median_microseconds(seconds["fp16"]),
+        "fp16_gain": median_ratio(seconds["ours"], seconds["fp16"]),
+    }
 
 
 def transfer(collective: str, sizes: list[int]) -> Iterator[Row]:

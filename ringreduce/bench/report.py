@@ -9,6 +9,10 @@ _SUMMARY_FROM_BYTES = 16 << 10
 _UNITS = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "B": 1}
 _HEADINGS = {
     "tensors": "tensors",
+    "hosts": "hosts",
+    "link_gbit_s": "Gbit/s",
+    "fp16_us": "fp16 (us)",
+    "fp16_gain": "fp16 gain",
     "bytes": "size",
     "time_us": "time (us)",
     "algbw_gb_s": "algbw GB/s",
@@ -82,6 +86,8 @@ def _cell(column: str, value: Any) -> str:
         return "-"
     if column == "bytes":
         return next(f"{value // n} {unit}" for unit, n in _UNITS.items() if value % n == 0)
+    if column == "link_gbit_s":
+        return f"{value:.3f}"
     if isinstance(value, int | str):
         return str(value)
     return f"{value:.0f}" if value >= 1000 else f"{value:.2f}"

@@ -15,7 +15,7 @@ from ringreduce.core.gateway import GpuGateway
 from ringreduce.core.group import Group
 from ringreduce.core.roster import Roster
 from ringreduce.core.settings import Settings
-from ringreduce.core.shared_memory import over_shared_memory
+from ringreduce.core.shared_memory import map_together, readable_pids
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -118,15 +118,30 @@ class Connector:
             self._crowded, timeline, set_id == 0, self.gpu.sequencer, set_id
         )
         if comm is None or roster.size == 1:
-            return _native.Engine.over_shared_memory(-1, 0, 1, [], options), "none"
-        on_one_host = roster.local_size == roster.size and self._use_shared_memory
-        if on_one_host and (shared := over_shared_memory(comm, roster, options)):
-            return shared, "shared memory"
+            alone = _native.SharedMemory(-1, 1)
+            return _native.Engine.over_shared_memory(alone, 0, [], options), "none"
+        memory = self._memory_of_host(comm, roster)
+        if memory and roster.local_size == roster.size:
+            pids = readable_pids(comm)
+            engine = _native.Engine.over_shared_memory(memory, roster.rank, pids, options)
+            return engine, "shared memory"
         from mpi4py import MPI
 
         comm.Set_errhandler(MPI.ERRORS_RETURN)
-        native_comm = mpi.native_communicator(comm)
-        return _native.Engine.over_mpi(native_comm, roster.rank, roster.size, options), "MPI"
+        engine = _native.Engine.over_mpi(
+            mpi.native_communicator(comm), roster.rank, list(roster.leaders), memory, options
+        )
+        return engine, "shared memory and MPI" if memory else "MPI"
+
+    def _memory_of_host(self, comm: "Intracomm", roster: Roster) -> _native.SharedMemory | None:
+        """Collective. Each host finds out for itself whether it has any."""
+        if not self._use_shared_memory:
+            return None
+        host = cast("Intracomm", comm.Split(roster.leaders[roster.rank]))
+        try:
+            return map_together(host, roster.own_host()) if host.size > 1 else None
+        finally:
+            host.Free()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What the environment says about the launcher that started this process."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +37,16 @@ def launched_size() -> LaunchedSize | None:
 
 def was_launched() -> bool:
     return any(variable in os.environ for variable in _SIZE_VARIABLES + _OTHER_VARIABLES)
+
+
+def report_pipe() -> int | None:
+    """Under ringrun, a new descriptor for the pipe on which a rank can tell it things."""
+    descriptor, _, inode = os.environ.get("_RINGREDUCE_REPORT", "").partition(":")
+    with contextlib.suppress(OSError, ValueError):
+        # A wrapper may have closed it, and the number may now be some other file's.
+        if os.fstat(int(descriptor)).st_ino == int(inode):
+            return os.dup(int(descriptor))
+    return None
 
 
 def launcher_pid() -> int | None:

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING
 
 from ringreduce import _native
 from ringreduce.core.errors import RingReduceError
-from ringreduce.core.launchers import HOW_TO_GET_MPI, LaunchedSize, launched_size, was_launched
+from ringreduce.core.launchers import (
+    HOW_TO_GET_MPI,
+    LaunchedSize,
+    launched_size,
+    report_pipe,
+    was_launched,
+)
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -129,6 +135,8 @@ def _arrange_ending(before_finalize: Callable[[], None]) -> None:
     _native.end_mpi_at_exit(
         native_communicator(world), f"rank {world.rank} on {socket.gethostname()}"
     )
+    if (pipe := report_pipe()) is not None:
+        _native.report_failure_to(pipe)
     # MPI_Finalize first deletes the attributes of COMM_SELF, which lets us stop using MPI in time
     # if the program finalizes it.
     key = MPI.Comm.Create_keyval(delete_fn=lambda *_: before_finalize())

@@ -1,6 +1,5 @@
 """Collectives on any Python objects, which travel pickled."""
 
-import importlib.util
 import io
 import pickle
 from collections.abc import Callable
@@ -76,10 +75,10 @@ def _pickled(obj: Any) -> bytes:
         try:
             return pickle.dumps(obj, protocol=5)
         except _UNPICKLABLE:
-            if not importlib.util.find_spec("cloudpickle"):
-                raise
-        # It takes lambdas and local classes too, as Horovod's scripts expect.
-        return bytes(importlib.import_module("cloudpickle").dumps(obj, protocol=5))
+            import cloudpickle
+
+            # It takes lambdas and local classes too, as Horovod's scripts expect.
+            return bytes(cloudpickle.dumps(obj, protocol=5))
     except _UNPICKLABLE as error:
         raise TypeError(
             f"the object cannot be pickled ({error}). Send plain data, or define its functions "

@@ -58,6 +58,10 @@ class Roster:
             self.pids,
         )
 
+    def own_host(self) -> "Roster":
+        own = self.leaders[self.rank]
+        return self.subset([rank for rank, leader in enumerate(self.leaders) if leader == own])
+
     def dead_ranks(self) -> list[int]:
         """Only those on this host can be known."""
         pids = enumerate(map(self.pids.get, self.job_ranks))

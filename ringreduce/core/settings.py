@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-_SWITCH = dict.fromkeys(["1", "on", "true", "yes"], True) | dict.fromkeys(
+SWITCH = dict.fromkeys(["1", "on", "true", "yes"], True) | dict.fromkeys(
     ["0", "off", "false", "no"], False
 )
-_LOG_LEVELS = {
+LOG_LEVELS = {
     "trace": logging.DEBUG,
     "debug": logging.DEBUG,
     "info": logging.INFO,
@@ -19,7 +19,7 @@ _LOG_LEVELS = {
 }
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     try:
         if 0 <= float(text) < math.inf:
             return float(text)
@@ -32,7 +32,7 @@ def _timeline_path(text: str) -> str:
     return "" if text == "DYNAMIC" else text  # Horovod's word for: only by start_timeline
 
 
-def _one_of(choices: Mapping[str, object]) -> Callable[[str], object]:
+def one_of(choices: Mapping[str, object]) -> Callable[[str], object]:
     def parse(text: str) -> object:
         if text.lower() not in choices:
             raise ValueError(f"one of {', '.join(choices)}")
@@ -49,14 +49,14 @@ def _setting(default: object, parse: Callable[[str], object], horovod: str = "")
 class Settings:
     """A field `x` is set by RINGREDUCE_X or, failing that, by its Horovod variable."""
 
-    stall_warning: float = _setting(60.0, _seconds, "HOROVOD_STALL_CHECK_TIME_SECONDS")
-    timeout: float = _setting(1800.0, _seconds, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS")
-    log_level: int | None = _setting(None, _one_of(_LOG_LEVELS), "HOROVOD_LOG_LEVEL")
+    stall_warning: float = _setting(60.0, seconds, "HOROVOD_STALL_CHECK_TIME_SECONDS")
+    timeout: float = _setting(1800.0, seconds, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS")
+    log_level: int | None = _setting(None, one_of(LOG_LEVELS), "HOROVOD_LOG_LEVEL")
     timeline: str = _setting("", _timeline_path, "HOROVOD_TIMELINE")
-    timeline_mark_cycles: bool = _setting(False, _one_of(_SWITCH), "HOROVOD_TIMELINE_MARK_CYCLES")
-    shared_memory: bool = _setting(True, _one_of(_SWITCH))
-    choose_gpu: bool = _setting(True, _one_of(_SWITCH))
-    replica_check: str = _setting("warn", _one_of({m: m for m in ("warn", "raise", "off")}))
+    timeline_mark_cycles: bool = _setting(False, one_of(SWITCH), "HOROVOD_TIMELINE_MARK_CYCLES")
+    shared_memory: bool = _setting(True, one_of(SWITCH))
+    choose_gpu: bool = _setting(True, one_of(SWITCH))
+    replica_check: str = _setting("warn", one_of({m: m for m in ("warn", "raise", "off")}))
 
 
 def read_settings(environ: Mapping[str, str]) -> Settings:
@@ -67,12 +67,12 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
         except ValueError as expected:
             raise ValueError(f"{variable} is {text!r}, but must be {expected}") from None
 
-    stall_checks_off = read("HOROVOD_STALL_CHECK_DISABLE", _one_of(_SWITCH))
+    stall_checks_off = read("HOROVOD_STALL_CHECK_DISABLE", one_of(SWITCH))
     values: dict[str, Any] = {}
     for setting in fields(Settings):
         parse = setting.metadata["parse"]
         value = read(f"RINGREDUCE_{setting.name.upper()}", parse)
-        if value is None and stall_checks_off and parse is _seconds:
+        if value is None and stall_checks_off and parse is seconds:
             value = 0.0
         if value is None:
             value = read(setting.metadata["horovod"], parse)

@@ -17,13 +17,10 @@ if TYPE_CHECKING:
 _DIRECTORY = "/dev/shm"
 
 
-def over_shared_memory(
-    comm: "Intracomm", roster: Roster, options: _native.EngineOptions
-) -> _native.Engine | None:
+def map_together(comm: "Intracomm", roster: Roster) -> _native.SharedMemory | None:
     """Map one file on all ranks. If any cannot, say so once and return None on all."""
     size = _native.shared_memory_bytes(roster.size)
-    pids = _readable_pids(comm)
-    engine = path = problem = None
+    memory = path = problem = None
     with ExitStack() as cleanup:
         if roster.rank == 0:
             try:
@@ -35,14 +32,12 @@ def over_shared_memory(
             try:
                 fd = os.open(path, os.O_RDWR)
                 cleanup.callback(os.close, fd)
-                engine = _native.Engine.over_shared_memory(
-                    fd, roster.rank, roster.size, pids, options
-                )
+                memory = _native.SharedMemory(fd, roster.size)
             except (OSError, RuntimeError) as error:
                 problem = str(error)
         problems = {rank: text for rank, text in enumerate(comm.allgather(problem)) if text}
     if not problems:
-        return engine
+        return memory
     if roster.rank == 0:
         logger.warning(
             "%s could not get %.1f MiB of shared memory in %s (%s), so data goes through MPI, "
@@ -55,7 +50,7 @@ def over_shared_memory(
     return None
 
 
-def _readable_pids(comm: "Intracomm") -> list[int]:
+def readable_pids(comm: "Intracomm") -> list[int]:
     """Every rank's process id, or none unless all may read each other's memory."""
     # A random token, since in another container the id may be some other process's.
     token = np.frombuffer(os.urandom(16), np.uint8)

@@ -11,24 +11,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ringreduce.core.launchers import HOW_TO_GET_MPI, PARENT_VARIABLE
-from ringreduce.launch.cores import usable_cores
+from ringreduce.launch.cluster import Cluster
+from ringreduce.launch.errors import LaunchError
 
-# mpiexec reads a lone ":" and some options even after the program's name, so the command goes
-# past it in a variable.
-_COMMAND_VARIABLE = "_RINGREDUCE_COMMAND"
-_STARTUP = Path(__file__).with_name("startup")
-_AS_HOROVOD = Path(__file__).with_name("as_horovod")
-_LONGEST_COMMAND = 120_000  # Linux allows a variable 128 KiB
-
-
-class LaunchError(Exception):
-    """The job cannot be started; the message says what to do."""
+STARTUP = Path(__file__).with_name("startup")
+_SSH = "ringrun-ssh"  # in STARTUP; found by PATH, since Open MPI would split a path at spaces
+# Horovod's manual has these, and Open MPI 5 takes them only with two dashes.
+_RESPELT = {f"-{name}": f"--{name}" for name in ("bind-to", "map-by", "rank-by", "mca")}
 
 
 class Flavor(enum.Enum):
-    OPEN_MPI = enum.auto()
-    HYDRA = enum.auto()  # MPICH, Intel MPI and their relatives
+    OPEN_MPI = "Open MPI"
+    HYDRA = "MPICH"  # and its relatives
+    INTEL = "Intel MPI"
 
 
 @dataclass(frozen=True)
@@ -36,55 +31,82 @@ class Launcher:
     path: Path
     flavor: Flavor
 
+    def library_defaults(self) -> dict[str, str]:
+        """Intel's wheel has no script to set this, and without it finds no network."""
+        providers = self.path.parent.parent / "lib/libfabric"
+        is_wheel = self.flavor is Flavor.INTEL and providers.is_dir()
+        return {"FI_PROVIDER_PATH": str(providers)} if is_wheel else {}
 
-@dataclass(frozen=True)
-class Plan:
-    argv: list[str]
-    environ: dict[str, str]
+    def command(
+        self,
+        cluster: Cluster,
+        extra: Sequence[str],
+        program: Sequence[str],
+        exported: list[str],
+        environ: Mapping[str, str],
+    ) -> tuple[list[str], dict[str, str]]:
+        """The arguments and variables with which to run `program` for each of the ranks."""
+        # Otherwise mpiexec would go by the allocation.
+        env = {k: v for k, v in environ.items() if cluster.by_slurm or not k.startswith("SLURM")}
+        env["PATH"] += os.pathsep + os.pathsep.join([str(self.path.parent), str(STARTUP)])
+        if cluster.ssh:
+            env["_RINGREDUCE_SSH"] = shlex.join(cluster.ssh.command)
+        # The keeper's interpreter may need it to start.
+        exported = exported + ["LD_LIBRARY_PATH"] * ("LD_LIBRARY_PATH" in env)
+        ranks = ["-n", str(cluster.ranks), *program]
+        if self.flavor is Flavor.OPEN_MPI:
+            options, defaults = _for_open_mpi(cluster, extra, exported)
+        else:
+            options, defaults = _for_hydra(cluster, extra, exported, self.flavor is Flavor.INTEL)
+            env["_RINGREDUCE_LAST"] = ""  # MPICH 5.0's -genvlist cannot find the last variable
+        if self.flavor is Flavor.INTEL and not cluster.is_local:  # its -hosts takes no counts
+            each = ([":", "-host", name, "-n", str(n), *program] for name, n in cluster.hosts)
+            ranks = [word for words in each for word in words][1:]
+        return [str(self.path), *options, *ranks], defaults | env
 
 
-def plan_job(
-    ranks: int, command: Sequence[str], environ: Mapping[str, str], as_horovod: bool = False
-) -> Plan:
-    """How to run `command` as `ranks` ranks on this host."""
-    env = dict(environ)
-    env.pop(PARENT_VARIABLE, None)
-    # As if the environment that ringrun came from were activated.
-    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
-    _check_program(command[0], env["PATH"])
-    if as_horovod:
-        _put_on_python_path(env, _AS_HOROVOD)
-    cores = usable_cores()
-    if not env.get("OMP_NUM_THREADS"):  # OpenBLAS, MKL and PyTorch follow it too
-        env["OMP_NUM_THREADS"] = str(max(1, cores // ranks))
-
-    launcher = find_launcher(env)
-    if launcher is None:
-        if ranks == 1:
-            return Plan(list(command), env)
-        raise LaunchError(f"{ranks} ranks need an MPI, and none was found. {HOW_TO_GET_MPI}")
-
-    env[_COMMAND_VARIABLE] = shlex.join(command)
-    if len(os.fsencode(env[_COMMAND_VARIABLE])) > _LONGEST_COMMAND:
-        raise LaunchError(
-            f"the command is longer than {_LONGEST_COMMAND} bytes. Put its arguments in a file."
-        )
+def _for_open_mpi(
+    cluster: Cluster, extra: Sequence[str], exported: list[str]
+) -> tuple[list[str], dict[str, str]]:
+    extra = [_RESPELT.get(word, word) for word in extra]
     # Pinned to one core, a rank could not use its threads.
-    options, rank = [], ["/bin/sh", str(_STARTUP / "report_kill.sh")]
-    if launcher.flavor is Flavor.OPEN_MPI:
-        options = ["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]
-        rank = ["/bin/sh", "-c", f'eval "exec ${_COMMAND_VARIABLE}"']
-        if ranks > cores:
-            env.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
-    else:
-        env.setdefault("I_MPI_PIN", "0")
-    _put_on_python_path(env, _STARTUP)
-    env["PATH"] += os.pathsep + str(launcher.path.parent)  # for its helper programs
-    return Plan([str(launcher.path), *options, "-n", str(ranks), *rank], env)
+    wanted = [["--bind-to", "none"], ["--oversubscribe"], ["--allow-run-as-root"]]
+    if not cluster.is_local:
+        wanted += [["--map-by", "slot"], ["-H", ",".join(map(str, cluster.hosts))]]
+    given = {word.partition("=")[0] for word in extra}  # it refuses an option that comes twice
+    options = [word for option in wanted if option[0] not in given for word in option]
+    options += [word for name in exported for word in ("-x", name)]
+
+    settings = {}  # by their names in versions 4 and 5
+    if cluster.ssh:
+        settings["plm_rsh_agent", "plm_ssh_agent"] = _SSH
+        # Or hosts would start each other, without our ssh options.
+        settings["plm_rsh_no_tree_spawn", "plm_ssh_no_tree_spawn"] = "1"
+        settings["orte_keep_fqdn_hostnames", "prte_keep_fqdn_hostnames"] = "1"
+    if cluster.network and cluster.network.control_subnets:
+        subnets = ",".join(cluster.network.control_subnets)
+        settings["oob_tcp_if_include", "oob_tcp_if_include"] = subnets
+    variables = {}
+    for (old, new), value in settings.items():
+        variables[f"OMPI_MCA_{old}"] = variables[f"PRTE_MCA_{new}"] = value
+    return options + extra, variables
 
 
-def _put_on_python_path(env: dict[str, str], folder: Path) -> None:
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), env.get("PYTHONPATH")]))
+def _for_hydra(
+    cluster: Cluster, extra: Sequence[str], exported: list[str], is_intel: bool
+) -> tuple[list[str], dict[str, str]]:
+    options, variables = [], {"I_MPI_PIN": "0"}
+    if not cluster.is_local:
+        options += ["-genvlist", ",".join(exported)]
+        options += [] if is_intel else ["-hosts", ",".join(map(str, cluster.hosts))]
+        variables["I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] = "0"
+    if cluster.ssh:
+        word = "-bootstrap" if is_intel else "-launcher"
+        options += [word, "ssh", f"{word}-exec", str(STARTUP / _SSH)]
+        variables["I_MPI_HYDRA_BRANCH_COUNT"] = "0"  # as for Open MPI's tree
+    if cluster.network and cluster.network.launchers_address:
+        options += ["-localhost", cluster.network.launchers_address]
+    return [*options, *extra], variables
 
 
 def find_launcher(environ: Mapping[str, str]) -> Launcher | None:
@@ -117,13 +139,6 @@ def _flavor(path: str) -> Flavor:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise LaunchError(f"{path} does not run ({error}). Reinstall that MPI.") from error
-    is_open_mpi = any(name in result.stdout for name in (b"Open MPI", b"OpenRTE"))
-    return Flavor.OPEN_MPI if is_open_mpi else Flavor.HYDRA
-
-
-def _check_program(program: str, search_path: str) -> None:
-    if shutil.which(program, path=search_path):
-        return
-    if program.endswith(".py"):
-        raise LaunchError(f"{program!r} is not a program. Put `python` before it.")
-    raise LaunchError(f"no program {program!r} was found. Check its name, or give its full path.")
+    if b"Open MPI" in result.stdout or b"OpenRTE" in result.stdout:
+        return Flavor.OPEN_MPI
+    return Flavor.INTEL if b"Intel(R) MPI" in result.stdout else Flavor.HYDRA

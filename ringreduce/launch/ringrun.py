@@ -1,56 +1,91 @@
 """The `ringrun` command."""
 
-import argparse
+import importlib.util
 import os
+import shlex
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
+from ringreduce import horovod_api
 from ringreduce._version import __version__
-from ringreduce.core.settings import read_settings
-from ringreduce.launch.mpiexec import LaunchError, plan_job
+from ringreduce.launch.errors import LaunchError
+from ringreduce.launch.flags import Request, parse_flags
+from ringreduce.launch.mpiexec import find_launcher
+from ringreduce.launch.plan import Plan, plan_job
+from ringreduce.launch.supervisor import Supervisor
 
-
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
-    return int(text)
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FRAMEWORKS = {"PyTorch": "torch", "TensorFlow": "tensorflow", "Keras": "keras", "JAX": "jax"}
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    parser = argparse.ArgumentParser(
-        prog="ringrun",
-        usage="ringrun -np N [--as-horovod] command [argument ...]",
-        description="Run a command as N ranks on this host.",
-        epilog="example: ringrun -np 2 python train.py",
-        allow_abbrev=False,
-    )
-    parser.add_argument("-v", "--version", action="version", version=__version__)
-    parser.add_argument(
-        "-np",
-        "--num-proc",
-        type=positive_integer,
-        required=True,
-        metavar="N",
-        help="ranks to start",
-    )
-    parser.add_argument(
-        "--as-horovod", action="store_true", help="make `import horovod.torch` load ringreduce"
-    )
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="what each rank runs")
-    arguments = parser.parse_args(argv)
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not command:
-        parser.error("give a command to run, as in: ringrun -np 2 python train.py")
-
     try:
-        read_settings(os.environ)  # one message here, rather than one from each rank
-        plan = plan_job(arguments.num_proc, command, os.environ, arguments.as_horovod)
-        # Python ignores these, and the job would inherit that.
-        for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(ignored, signal.SIG_DFL)
-        # Becoming the launcher leaves signals, the terminal and the exit status to it.
-        os.execvpe(plan.argv[0], plan.argv, plan.environ)
+        sys.exit(_run(parse_flags(argv, os.environ)))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # as after `| head`; Python would complain again as it exits
+        os._exit(128 + signal.SIGPIPE)
     except (LaunchError, OSError, ValueError) as error:
-        sys.exit(f"ringrun: {error}")
+        _say(str(error))
+        sys.exit(1)
+
+
+def _run(request: Request) -> int:
+    if request.check_build:
+        print(*_build_report(), sep="\n")
+        return 0
+    if request.without_effect:
+        _say(f"these have no effect in ringreduce: {', '.join(request.without_effect)}")
+    plan = plan_job(request.options, request.command, os.environ, survey=not request.dry_run)
+    if request.dry_run or request.options.verbose:
+        stream = sys.stdout if request.dry_run else sys.stderr
+        print(*_plan_report(plan, request), sep="\n", file=stream, flush=True)
+    if request.dry_run:
+        return 0
+    supervisor = Supervisor(plan, request.options)
+    for number in _PASSED_ON:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, supervisor.pass_on)
+    outcome = supervisor.run()
+    if outcome.explanation:
+        _say(outcome.explanation)
+    return outcome.status
+
+
+def _say(text: str) -> None:
+    for line in text.splitlines():
+        print(f"ringrun: {line}", file=sys.stderr, flush=True)
+
+
+def _plan_report(plan: Plan, request: Request) -> Iterator[str]:
+    cluster = plan.cluster
+    yield f"hosts: {','.join(map(str, cluster.hosts))}{' from Slurm' * cluster.by_slurm}"
+    if cluster.ssh:
+        yield f"ssh: {shlex.join(cluster.ssh.command)}"
+    if cluster.network:
+        for machine, interfaces in zip(cluster.machines, cluster.network.interfaces, strict=True):
+            yield f"network on {machine.name}: {', '.join(map(str, interfaces))}"
+    for name, value in request.options.variables.items():
+        yield f"variable: {name}={shlex.quote(value)}"
+    yield f"launcher: {shlex.join(plan.argv)}"
+    yield f"each rank: {shlex.join(request.command)}"
+
+
+def _build_report() -> Iterator[str]:
+    """Laid out as horovodrun's, which scripts search for such marks."""
+
+    def line(name: str, available: object) -> str:
+        return f"    [{'X' if available else ' '}] {name}"
+
+    launcher = find_launcher(os.environ)
+    yield f"ringreduce v{__version__}:\n\nAvailable Frameworks:"
+    yield line("NumPy", True)
+    for name, module in _FRAMEWORKS.items():
+        yield line(name, all(map(importlib.util.find_spec, (module, f"ringreduce.{module}"))))
+    yield "\nAvailable Controllers:"
+    yield line(f"MPI ({launcher.flavor.value}, {launcher.path})" if launcher else "MPI", launcher)
+    yield "\nAvailable Tensor Operations:"
+    yield line("NCCL", horovod_api.nccl_built())
+    yield line("MPI", launcher)

@@ -11,10 +11,11 @@ namespace {
 // One rank speaks up, and the others join when they hear of it. Returns the messages sent.
 size_t run_exchange(int size, size_t longest) {
   FakeNetwork network(size);
+  const Hosts one_host{std::vector<int>(size)};
   std::vector<Transport> transports;
   std::vector<Exchange> exchanges;
   for (int rank = 0; rank < size; ++rank) {
-    transports.push_back(mpi_transport(network.communicator(rank), rank, size));
+    transports.push_back(mpi_transport(network.communicator(rank), rank, one_host));
     exchanges.emplace_back(*transports.back().control);
   }
   const auto message_of = [&](int rank) {

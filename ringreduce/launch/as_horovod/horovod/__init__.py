@@ -4,7 +4,7 @@ import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 __version__ = "0.28.1"  # the release whose interface this is
 
@@ -46,8 +46,10 @@ class _Aliases:
             )
 
 
-def run(*_: object, **__: object) -> NoReturn:
-    raise NotImplementedError("ringreduce has no horovod.run. Start the function with ringrun.")
+def run(*args: Any, **kwargs: Any) -> list[Any]:
+    import ringreduce
+
+    return ringreduce.run(*args, **kwargs)
 
 
 sys.meta_path.insert(0, _Aliases())

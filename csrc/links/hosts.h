@@ -1,0 +1,35 @@
+// Which ranks share a host.
+#pragma once
+
+#include <vector>
+
+namespace ringreduce {
+
+// Hosts are numbered in the order of their lowest ranks, and a host's ranks are listed in order.
+class Hosts {
+ public:
+  // Ranks with equal `labels` share a host.
+  explicit Hosts(const std::vector<int>& labels);
+
+  int count() const { return static_cast<int>(ranks_.size()); }
+  int size() const { return static_cast<int>(host_of_.size()); }  // in ranks
+  int host_of(int rank) const { return host_of_[rank]; }
+  const std::vector<int>& ranks_on(int host) const { return ranks_[host]; }
+  int fewest_ranks() const { return fewest_ranks_; }
+
+  // The ranks on `hosts` consecutive hosts, going round from `first`.
+  int ranks_in(int first, int hosts) const { return before_[first + hosts] - before_[first]; }
+
+  // All ranks, host by host, and where in that list one is.
+  const std::vector<int>& in_order() const { return in_order_; }
+  int place_of(int rank) const { return place_of_[rank]; }
+  int local_rank(int rank) const { return place_of_[rank] - before_[host_of_[rank]]; }
+
+ private:
+  std::vector<std::vector<int>> ranks_;
+  std::vector<int> host_of_, place_of_, in_order_;
+  std::vector<int> before_;  // the ranks before each host, for two laps
+  int fewest_ranks_;
+};
+
+}  // namespace ringreduce

@@ -1,0 +1,188 @@
+"""ringrun's command line, which is horovodrun's and a little more."""
+
+import argparse
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+from ringreduce._version import __version__
+from ringreduce.core.settings import seconds
+from ringreduce.launch import tunables
+from ringreduce.launch.hosts import parse_hosts, read_hostfile
+from ringreduce.launch.options import NO_ELASTIC, Options
+from ringreduce.launch.tunables import CONTROLLER, LOG_TIMESTAMP, TUNABLES, Tunable
+
+_ELASTIC = (
+    *("--min-np", "--min-num-proc", "--max-np", "--max-num-proc", "--host-discovery-script"),
+    *("--slots-per-host", "--elastic-timeout", "--reset-limit", "--blacklist-cooldown-range"),
+)
+_MISSING = dict.fromkeys(_ELASTIC, NO_ELASTIC) | {
+    "--jsrun": "ringrun cannot use jsrun. Start the script with jsrun itself."
+}
+_DISABLE_CACHE = Tunable("disable-cache", "", tunables.switch)
+
+
+class Request(NamedTuple):
+    options: Options
+    command: list[str]
+    without_effect: list[str]
+    check_build: bool
+    dry_run: bool
+
+
+class _Refuse(argparse.Action):
+    def __call__(self, *arguments: object, **_: object) -> NoReturn:
+        flag = self.option_strings[0]
+        raise ValueError(f"{flag} cannot be used: {_MISSING[flag]}")
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def argument_type(parse: Callable[[str], object]) -> Callable[[str], object]:
+    def checked(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as expected:
+            raise argparse.ArgumentTypeError(f"must be {expected}, not {text!r}") from None
+
+    return checked
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ringrun",
+        usage="ringrun [-np N] [-H a:2,b:2] [option ...] command [argument ...]",
+        description="Run a command as the ranks of a job, on this host or several.",
+        epilog="horovodrun's other flags are accepted and have no effect, except that elastic mode "
+        "is refused. Example: ringrun -np 8 -H a:4,b:4 python train.py",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("command", nargs=argparse.REMAINDER, help="what each rank runs")
+    add("-v", "--version", action="version", version=__version__)
+    add("-cb", "--check-build", action="store_true", help="show what is installed, and exit")
+    add("--dry-run", action="store_true", help="show what would be started, and contact no host")
+    add("--verbose", action="store_true", help="show that too, and all of mpiexec's messages")
+    add("--as-horovod", action="store_true", help="make `import horovod` load ringreduce")
+    add(
+        "-x",
+        action="append",
+        default=[],
+        metavar="VAR[=VALUE]",
+        help="set a variable for all ranks",
+    )
+    add("--config-file", metavar="FILE", help="settings in horovodrun's YAML; flags win")
+
+    group = parser.add_argument_group("ranks and hosts")
+    add, add_one = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add("-np", "--num-proc", type=positive_integer, metavar="N", help="default: one for each slot")
+    add_one("-H", "--hosts", metavar="a:2,b:2", help="default: Slurm's, or this host")
+    add_one("-hostfile", "--hostfile", metavar="FILE", help="lines such as `a slots=2`")
+    add("-p", "--ssh-port", type=positive_integer, metavar="PORT")
+    add("-i", "--ssh-identity-file", metavar="FILE")
+    add(
+        "--network-interface",
+        "--network-interfaces",
+        action="append",
+        default=[],
+        metavar="LIST",
+        help="names or subnets; default: a subnet that the hosts share",
+    )
+    add("--tcp", action="store_true", help="use TCP between hosts, even if they have InfiniBand")
+    add("--start-timeout", type=argument_type(seconds), metavar="SECONDS", help="default: 30")
+    add("--mpi-args", "--binding-args", action="append", default=[], help="added to mpiexec's")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--output-filename", metavar="FOLDER", help="also write FOLDER/rank.R/stdout and stderr")
+    add("--no-tags", action="store_true", help="do not put the rank before each line")
+    add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
+
+    add = parser.add_argument_group("settings").add_argument
+    for tunable in TUNABLES:
+        flag, text = f"--{tunable.flag}", tunable.help or argparse.SUPPRESS
+        if tunable.parse is tunables.switch:
+            add(flag, action=argparse.BooleanOptionalAction, dest=tunable.flag, help=text)
+        else:
+            kind, word = argument_type(tunable.parse), tunable.flag.rpartition("-")[2].upper()
+            add(flag, type=kind, dest=tunable.flag, metavar=word, help=text)
+    for flag, tunable, value in (
+        ("--gloo", CONTROLLER, True),
+        ("--mpi", CONTROLLER, False),
+        ("--disable-cache", _DISABLE_CACHE, True),
+        ("--log-without-timestamp", LOG_TIMESTAMP, False),
+    ):
+        add(flag, action="store_const", const=value, dest=tunable.flag, help=argparse.SUPPRESS)
+    for flag in _MISSING:
+        add(flag, action=_Refuse, nargs="?", help=argparse.SUPPRESS)
+    return parser
+
+
+def parse_flags(argv: Sequence[str] | None, environ: Mapping[str, str]) -> Request:
+    parser = _parser()
+    given = parser.parse_args(argv)
+    command = given.command[1:] if given.command[:1] == ["--"] else given.command
+    if not command and not given.check_build:
+        parser.error("give a command to run, as in: ringrun -np 2 python train.py")
+
+    from_file = tunables.read_config_file(given.config_file) if given.config_file else {}
+    flagged = {each: vars(given)[each.flag] for each in (*TUNABLES, CONTROLLER, _DISABLE_CACHE)}
+    flagged = {each: value for each, value in flagged.items() if value is not None}
+    values = from_file | flagged
+    mpi_args, exported = split_mpi_args(" ".join(given.mpi_args))
+    hosts = parse_hosts(given.hosts) if given.hosts is not None else []
+    options = Options(
+        ranks=given.num_proc,
+        hosts=read_hostfile(given.hostfile) if given.hostfile is not None else hosts,
+        ssh_port=given.ssh_port,
+        ssh_identity_file=given.ssh_identity_file,
+        interfaces=split_interfaces(given.network_interface),
+        tcp_only=given.tcp,
+        start_timeout=given.start_timeout,
+        mpi_args=mpi_args,
+        variables=exported_variables(exported + given.x, environ) | tunables.variables_for(values),
+        as_horovod=given.as_horovod,
+        output_folder=given.output_filename,
+        tags=not given.no_tags,
+        timestamps=given.prefix_output_with_timestamp,
+        verbose=given.verbose,
+    )
+    # Turning off what does not exist needs no notice.
+    unused = [each for each, value in values.items() if not each.variable and value is not False]
+    names = [f"--{each.flag}" if each in flagged else each.key for each in unused]
+    return Request(options, command, names, given.check_build, given.dry_run)
+
+
+def split_interfaces(lists: Iterable[str]) -> list[str]:
+    return [name for each in lists for name in each.replace(",", " ").split()]
+
+
+def split_mpi_args(text: str) -> tuple[list[str], list[str]]:
+    """The words for mpiexec, and the variables given by -x, which not every mpiexec takes."""
+    try:
+        words = iter(shlex.split(text))
+    except ValueError as error:
+        raise ValueError(f"cannot read the MPI arguments {text!r}: {error}") from None
+    kept, exported = [], []
+    for word in words:
+        if word == "-x":
+            exported.append(next(words, ""))
+        else:
+            kept.append(word)
+    return kept, exported
+
+
+def exported_variables(exported: Iterable[str], environ: Mapping[str, str]) -> dict[str, str]:
+    variables = {}
+    for text in exported:
+        name, has_value, value = text.partition("=")
+        if not re.fullmatch(r"[A-Za-z_]\w*", name):
+            raise ValueError(f"-x takes VAR or VAR=value, not {text!r}")
+        # Horovod's command lines name LD_LIBRARY_PATH whether it is set or not.
+        if has_value or name in environ:
+            variables[name] = value if has_value else environ[name]
+    return variables

@@ -1,0 +1,154 @@
+"""`ringreduce.run`: a function as the ranks of a job. worker.py is the other end."""
+
+import base64
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from ringreduce.core import notices
+
+_T = TypeVar("_T")
+_Path = str | os.PathLike[str]
+
+# No more than a pipe holds: MPICH's launcher gives up on a rank that falls behind with its input.
+_CHUNK_BYTES = 1 << 15
+
+
+class RankTraceback(Exception):
+    """The cause of an exception that was raised again here: where it came from."""
+
+
+def run(
+    func: Callable[..., _T],
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int | None = None,
+    *,
+    np: int | None = None,
+    hosts: str | None = None,
+    hostfile: _Path | None = None,
+    start_timeout: float | None = None,
+    ssh_port: int | None = None,
+    ssh_identity_file: _Path | None = None,
+    output_filename: _Path | None = None,
+    verbose: bool | None = None,
+    mpi_args: str | None = None,
+    network_interface: str | None = None,
+    network_interfaces: Sequence[str] | None = None,
+    executable: str | None = None,
+    **horovods: Any,
+) -> list[_T]:
+    """Call `func(*args, **kwargs)` on each rank of a new job, and return the results by rank.
+
+    The function calls `init()` itself. If it raises, the job ends and the first rank's exception is
+    raised here. The options are `ringrun`'s, under the names that `horovod.run` gives them.
+    """
+    # Loaded late, since every rank imports this module and few call it.
+    from ringreduce.launch import flags
+    from ringreduce.launch.errors import LaunchError
+    from ringreduce.launch.hosts import parse_hosts, read_hostfile
+    from ringreduce.launch.options import Options
+    from ringreduce.launch.plan import plan_job
+    from ringreduce.launch.supervisor import Supervisor
+
+    _check_horovods(horovods)
+    if hosts is not None and hostfile is not None:
+        raise ValueError("pass either hosts or hostfile, not both")
+    if hosts is not None and not isinstance(hosts, str):
+        raise TypeError(f'hosts must be a string such as "a:2,b:2", not {hosts!r}')
+    listed = parse_hosts(hosts) if hosts is not None else []
+    listed = read_hostfile(hostfile) if hostfile is not None else listed
+    words, exported = flags.split_mpi_args(mpi_args or "")
+    interfaces = network_interfaces or network_interface or []
+    options = Options(
+        ranks=_ranks(num_proc, np) or (None if listed else 1),
+        hosts=listed,
+        ssh_port=ssh_port,
+        ssh_identity_file=os.fspath(ssh_identity_file) if ssh_identity_file else None,
+        interfaces=flags.split_interfaces(
+            [interfaces] if isinstance(interfaces, str) else interfaces
+        ),
+        start_timeout=start_timeout,
+        mpi_args=words,
+        variables=flags.exported_variables(exported, os.environ),
+        output_folder=os.fspath(output_filename) if output_filename else None,
+        verbose=bool(verbose),
+    )
+    exchange = _Exchange(_pickled_call(func, tuple(args), dict(kwargs or {})))
+    command = [executable or sys.executable, "-m", "ringreduce.launch.worker"]
+    plan = plan_job(options, command, os.environ)
+    outcome = Supervisor(plan, options, exchange.on_report).run()
+    if outcome.failed_rank in exchange.errors:
+        where, pickled = exchange.errors[outcome.failed_rank]
+        try:
+            error = pickle.loads(pickled)
+        except Exception:
+            error = LaunchError(outcome.explanation)
+        raise error from RankTraceback(where)
+    if outcome.status:
+        raise LaunchError(outcome.explanation)
+    if silent := sorted(set(range(plan.cluster.ranks)) - set(exchange.results)):
+        raise LaunchError(f"rank {silent[0]} exited before its function returned")
+    return [pickle.loads(exchange.results.pop(rank)) for rank in range(plan.cluster.ranks)]
+
+
+class _Exchange:
+    """Hosts need not share files: the call goes out on stdin, and results come back as reports."""
+
+    def __init__(self, call: bytes) -> None:
+        self._unsent = memoryview(call)
+        self.results: dict[int, bytes] = {}
+        self.errors: dict[int | None, tuple[str, bytes]] = {}
+
+    def on_report(self, rank: int, line: bytes) -> bytes:
+        word, _, text = line.partition(b" ")
+        if word == b"more":
+            chunk, self._unsent = self._unsent[:_CHUNK_BYTES], self._unsent[_CHUNK_BYTES:]
+            return b"%d\n%b" % (len(chunk), chunk)
+        if word == b"result":
+            self.results[rank] = base64.b64decode(text)
+        elif word == b"error":
+            self.errors[rank] = pickle.loads(base64.b64decode(text))
+        return b""
+
+
+def _pickled_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    import cloudpickle
+
+    if not callable(func):
+        raise TypeError(f"func must be a function, not {func!r}")
+    try:
+        call = cloudpickle.dumps((func, args, kwargs))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise TypeError(
+            f"the function or its arguments cannot be pickled ({error}). Make such objects inside "
+            "the function."
+        ) from error
+    # The call may need modules that only this path leads to.
+    return pickle.dumps((sys.path, call))
+
+
+def _ranks(num_proc: int | None, np: int | None) -> int | None:
+    if None not in (num_proc, np) and num_proc != np:
+        raise ValueError(f"np is {np} and num_proc is {num_proc}. Pass only one of them.")
+    ranks = num_proc if np is None else np
+    if ranks is not None and (not hasattr(ranks, "__index__") or ranks < 1):
+        raise ValueError(f"np must be a whole number from 1, not {ranks!r}")
+    return None if ranks is None else int(ranks)
+
+
+def _check_horovods(given: Mapping[str, Any]) -> None:
+    from ringreduce.launch.options import NO_ELASTIC
+
+    elastic = {"min_num_proc", "max_num_proc", "min_np", "max_np", "slots", "reset_limit"}
+    elastic |= {"cooldown_range", "host_discovery_script"}
+    for name, value in given.items():
+        if name not in {*elastic, "use_gloo", "use_mpi", "disable_cache"}:
+            raise TypeError(f"run() got an unexpected keyword argument {name!r}")
+        if name in elastic and value is not None:
+            raise NotImplementedError(f"{name} cannot be used: {NO_ELASTIC}")
+    if unused := [name for name in ("use_gloo", "disable_cache") if given.get(name)]:
+        notices.configure(None)
+        notices.logger.warning("these have no effect in ringreduce: %s", ", ".join(unused))

@@ -1,0 +1,106 @@
+"""Reads lists of hosts, and places ranks on them."""
+
+import codecs
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+_LARGEST_FILE = 1 << 20
+_MOST_SLOTS = 65_535
+# Nothing that ssh or mpiexec could take for an option, a list or a command.
+_NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
+_ENTRY = re.compile(
+    r"""(?P<name>[^\s:]+)
+    (?: (?: \s*:\s* | \s+slots\s*=\s* | \s+(?=\d) ) (?P<slots>\S*) )?
+    (?: \s+max[-_]slots\s*=\s*\d+ )?""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+class Host(NamedTuple):
+    name: str
+    slots: int
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.slots}"
+
+
+def parse_hosts(text: str) -> list[Host]:
+    """As in `-H a:2,b:2`."""
+    entries = [entry.strip() for entry in text.split(",")]
+    hosts = merged(_parse_entry(entry, "the list of hosts") for entry in entries if entry)
+    if not hosts:
+        raise ValueError("the list of hosts is empty. Write it as a:2,b:2.")
+    return hosts
+
+
+def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
+    lines = re.split("\r\n|\r|\n", read_small_file(path, "hostfile"))
+    entries = enumerate((line.partition("#")[0].strip() for line in lines), 1)
+    hosts = merged(_parse_entry(entry, f"{path}, line {n}") for n, entry in entries if entry)
+    if not hosts:
+        raise ValueError(f"{path} names no host. Give each a line such as `a slots=2`.")
+    return hosts
+
+
+def read_small_file(path: str | os.PathLike[str], what: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read the {what} {path}: {error.strerror}") from None
+    if len(data) > _LARGEST_FILE:
+        raise ValueError(f"{path} is larger than 1 MiB, the limit for a {what}. Check the path.")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
+
+
+def _parse_entry(entry: str, where: str) -> Host:
+    match = _ENTRY.fullmatch(entry)
+    if not match:
+        raise ValueError(
+            f"{where}: cannot read {entry!r}. Write one host as `a`, `a:2` or `a slots=2`."
+        )
+    name, slots = match["name"], "1" if match["slots"] is None else match["slots"]
+    if not _NAME.fullmatch(name):
+        hint = " Set the user in ~/.ssh/config." if "@" in name else ""
+        raise ValueError(f"{where}: {name!r} is not a host name or an IPv4 address.{hint}")
+    if not re.fullmatch("[0-9]{1,9}", slots) or not 1 <= int(slots) <= _MOST_SLOTS:
+        raise ValueError(
+            f"{where}: the slots of {name} must be a whole number from 1 to {_MOST_SLOTS}, not "
+            f"{slots!r}"
+        )
+    return Host(name, int(slots))
+
+
+def merged(hosts: Iterable[Host]) -> list[Host]:
+    """A host that is listed again, as in PBS's node files, gets more slots."""
+    slots: Counter[str] = Counter()
+    for host in hosts:
+        slots[host.name] += host.slots
+    return [Host(*pair) for pair in slots.items()]
+
+
+def place(ranks: int | None, hosts: Sequence[Host]) -> list[Host]:
+    """Fill the hosts in order. Returns those that are used, with their ranks as slots."""
+    slots = sum(host.slots for host in hosts)
+    left = slots if ranks is None else ranks
+    if left > slots:
+        raise ValueError(
+            f"{ranks} ranks were asked for, but the hosts have {slots} slots "
+            f"({some(hosts)}). Ask for fewer, or add slots."
+        )
+    placed = []
+    for host in hosts:
+        if left:
+            placed.append(Host(host.name, min(left, host.slots)))
+            left -= placed[-1].slots
+    return placed
+
+
+def some(things: Sequence[object], limit: int = 8) -> str:
+    """A list for a message, which a large cluster does not make endless."""
+    more = f" and {len(things) - limit} more" if len(things) > limit else ""
+    return ", ".join(map(str, things[:limit])) + more

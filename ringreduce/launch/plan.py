@@ -1,0 +1,153 @@
+"""Turns options and a command into all that is needed to start a job."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ringreduce._version import __version__
+from ringreduce.core.launchers import HOW_TO_GET_MPI, PARENT_VARIABLE
+from ringreduce.core.settings import Settings, read_settings, seconds
+from ringreduce.launch.cluster import Cluster, choose_cluster
+from ringreduce.launch.console import terminal_sizes
+from ringreduce.launch.errors import LaunchError
+from ringreduce.launch.mpiexec import STARTUP, find_launcher
+from ringreduce.launch.options import Options
+from ringreduce.launch.protocol import Briefing
+
+_BARE = Path(__file__).with_name("bare.py")
+_AS_HOROVOD = Path(__file__).with_name("as_horovod")
+_LONGEST_COMMAND = 120_000
+_START_SECONDS = 30.0
+SECONDS_BETWEEN_SIGNS_OF_LIFE = 2.0
+
+# These describe this host or this login, so other hosts keep their own.
+_STAYS_HERE = re.compile(
+    r"HOST(NAME)?|DISPLAY|XAUTHORITY|TMPDIR|OLDPWD|_|KRB5CCNAME|DBUS_\w+|SSH_\w+|BASH_FUNC_.*"
+    r"|XDG_(RUNTIME|SESSION)_\w+|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|_RINGREDUCE_\w+"
+)
+# What mpiexec sets for a rank must win.
+_MPIS_OWN = ("OMPI_", "PRTE_", "PMI_", "PMIX_", "HYDRA_", "MPI_LOCAL", "MPIR_CVAR_", "I_MPI_")
+_TCP_ONLY = {
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "^openib,uct,ofi,usnic",
+    "UCX_TLS": "tcp,self",
+    "FI_PROVIDER": "tcp",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    argv: list[str]
+    environ: dict[str, str]
+    cluster: Cluster
+    settings: Settings
+    start_timeout: float
+
+
+def bare_command(module: str) -> list[str]:
+    return [sys.executable, "-IS", str(_BARE), module]
+
+
+def plan_job(
+    options: Options, command: Sequence[str], environ: Mapping[str, str], survey: bool = True
+) -> Plan:
+    """With `survey`, it checks the other hosts and chooses the network."""
+    env = _job_environment(options, environ)
+    settings = read_settings(env)  # one message here, rather than one from each rank
+    start_timeout = _start_timeout(options, env)
+    _check_command(command, env["PATH"])
+    cluster = choose_cluster(options, env)
+    launcher = find_launcher(env)
+    if launcher is None and (cluster.ranks > 1 or not cluster.is_local):
+        raise LaunchError(
+            f"{cluster.ranks} ranks need an MPI, and none was found. {HOW_TO_GET_MPI}"
+        )
+    if launcher:
+        _put_on_python_path(env, STARTUP)
+        env = launcher.library_defaults() | env
+    if launcher and survey:
+        needs = {
+            "version": __version__,
+            "paths": [str(_BARE), str(launcher.path)],
+            "folder": os.getcwd(),
+            "program": command[0],
+            "search": env["PATH"],
+        }
+        cluster = cluster.surveyed(options, needs, start_timeout)
+
+    briefing = _briefing(options, command, env, cluster).as_variables()
+    argv, env = bare_command("keeper"), env | briefing
+    if launcher:
+        argv, env = launcher.command(cluster, options.mpi_args, argv, list(briefing), env)
+    return Plan(argv, env, cluster, settings, start_timeout)
+
+
+def _job_environment(options: Options, environ: Mapping[str, str]) -> dict[str, str]:
+    env = {**environ, **(_TCP_ONLY if options.tcp_only else {}), **options.variables}
+    env.pop(PARENT_VARIABLE, None)
+    # As if the environment that ringrun came from were activated.
+    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
+    # Or output would come late, and the last of it be lost when the job is ended.
+    env.setdefault("PYTHONUNBUFFERED", "1")
+    if options.as_horovod:
+        _put_on_python_path(env, _AS_HOROVOD)
+    return env
+
+
+def _briefing(
+    options: Options, command: Sequence[str], env: Mapping[str, str], cluster: Cluster
+) -> Briefing:
+    def travels(name: str) -> bool:
+        set_by_srun = cluster.by_slurm and name.startswith("SLURM")
+        return name in options.variables or not (set_by_srun or _STAYS_HERE.fullmatch(name))
+
+    variables = {name: value for name, value in env.items() if travels(name)}
+    defaults = {name: variables.pop(name) for name in [*variables] if name.startswith(_MPIS_OWN)}
+    by_address = cluster.variables_by_address()
+    if "btl_tcp_if_exclude" in " ".join([*env, *options.mpi_args]):  # Open MPI refuses both
+        for each in by_address.values():
+            del each["OMPI_MCA_btl_tcp_if_include"]
+    return Briefing(
+        list(map(os.fsencode, command)),
+        os.getcwdb(),
+        _encoded(variables),
+        _encoded(cluster.variables_everywhere(options) | defaults),
+        {address: _encoded(each) for address, each in by_address.items()},
+        terminal_sizes(options, cluster.ranks),
+        0 if cluster.is_local else SECONDS_BETWEEN_SIGNS_OF_LIFE,
+    )
+
+
+def _encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
+    return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+
+
+def _start_timeout(options: Options, env: Mapping[str, str]) -> float:
+    if options.start_timeout is not None:
+        return options.start_timeout
+    text = env.get("HOROVOD_START_TIMEOUT", "").strip()
+    try:
+        return seconds(text) if text else _START_SECONDS
+    except ValueError as expected:
+        raise ValueError(f"HOROVOD_START_TIMEOUT is {text!r}, but must be {expected}") from None
+
+
+def _put_on_python_path(env: dict[str, str], folder: Path) -> None:
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), env.get("PYTHONPATH")]))
+
+
+def _check_command(command: Sequence[str], search_path: str) -> None:
+    program = command[0]
+    if sum(len(os.fsencode(word)) + 1 for word in command) > _LONGEST_COMMAND:
+        raise LaunchError(
+            f"the command is longer than {_LONGEST_COMMAND} bytes. Put its arguments in a file."
+        )
+    if shutil.which(program, path=search_path):
+        return
+    if program.endswith(".py"):
+        raise LaunchError(f"{program!r} is not a program. Put `python` before it.")
+    raise LaunchError(f"no program {program!r} was found. Check its name, or give its full path.")

@@ -1,0 +1,245 @@
+"""Runs mpiexec, shows the job's output, keeps its deadlines, and says how it ended."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ringreduce.launch import protocol
+from ringreduce.launch.hosts import some
+from ringreduce.launch.options import Options
+from ringreduce.launch.output import Output
+from ringreduce.launch.plan import SECONDS_BETWEEN_SIGNS_OF_LIFE, Plan, bare_command
+from ringreduce.launch.ranks import Rank
+
+_TICK_SECONDS = 0.1
+_SECONDS_FOR_THE_CAUSE = 1
+_SECONDS_TO_STOP = 2.5
+_SECONDS_TO_SAVE = 30  # after SIGTERM, on which a program may write a checkpoint
+_SECONDS_TO_CLEAR_UP = 20
+_SECONDS_TO_ANSWER = 4
+
+
+class Outcome(NamedTuple):
+    status: int
+    explanation: str = ""
+    failed_rank: int | None = None
+
+
+class Supervisor:
+    def __init__(
+        self, plan: Plan, options: Options, on_report: Callable[[int, bytes], bytes] | None = None
+    ) -> None:
+        """`on_report` gets the lines from the ranks' report pipes, and returns input for rank 0."""
+        self._plan = plan
+        self._verbose = options.verbose
+        self._on_report = on_report
+        self._output = Output(options, plan.cluster.ranks)
+        self._ranks = [Rank(number) for number in range(plan.cluster.ranks)]
+        self._failures: list[Rank] = []
+        self._signals: list[int] = []
+        self._outcome: Outcome | None = None
+        self._warned_of: set[str | None] = set()
+        # Seconds spent listening. Time suspended, or blocked on output, is nobody's silence.
+        self._clock = 0.0
+        self._stop_at = self._kill_at = float("inf")
+
+    def pass_on(self, number: int, _: object = None) -> None:
+        """A signal handler."""
+        self._signals.append(number)
+
+    def run(self) -> Outcome:
+        self._process = subprocess.Popen(
+            [*bare_command("tie"), str(os.getpid()), *self._plan.argv],
+            env=self._plan.environ,
+            stdin=subprocess.PIPE if self._on_report else None,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            bufsize=0,
+        )
+        with self._process as process:
+            self._unread = {pipe.fileno(): b"" for pipe in (process.stdout, process.stderr) if pipe}
+            try:
+                self._follow()
+            except BaseException:
+                self._end_unheard()
+                raise
+        self._output.close()
+        return self._conclude()
+
+    def _follow(self) -> None:
+        while self._process.poll() is None:
+            before = time.monotonic()
+            self._listen(_TICK_SECONDS)
+            if not self._unread:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_TICK_SECONDS)
+            self._keep_deadlines(min(time.monotonic() - before, 2 * _TICK_SECONDS))
+        while self._listen(0):
+            pass
+
+    def _listen(self, seconds: float) -> bool:
+        events = select.poll()
+        for descriptor in self._unread:
+            events.register(descriptor, select.POLLIN)
+        ready = events.poll(seconds * 1000) if self._unread else []
+        for descriptor, _ in ready:
+            data = os.read(descriptor, 1 << 16)
+            *lines, self._unread[descriptor] = (self._unread[descriptor] + data).split(b"\n")
+            if not data and (rest := self._unread.pop(descriptor)):
+                lines.append(rest)
+            for line in lines:
+                said, record = protocol.split_record(line + b"\n")
+                # Once the cause is known, mpiexec's account of the end would only bury it.
+                if said and (self._verbose or not (self._failures or self._outcome)):
+                    self._output.from_launcher(said)
+                if record and record.rank < len(self._ranks):
+                    self._take(self._ranks[record.rank], record.kind, record.data)
+        self._output.flush()
+        return bool(ready)
+
+    def _take(self, rank: Rank, kind: bytes, data: bytes) -> None:
+        rank.silent_seconds = 0
+        if kind == protocol.STARTED:
+            rank.host = os.fsdecode(data)
+        elif kind in (protocol.STDOUT, protocol.STDERR):
+            self._output.from_rank(rank.number, kind == protocol.STDERR, data)
+            if kind == protocol.STDERR and not rank.failure:
+                rank.add_stderr(data)
+        elif kind == protocol.REPORT:
+            rank.unread_report += data
+            if b"\n" in data:
+                *lines, rank.unread_report = rank.unread_report.split(b"\n")
+                for line in lines:
+                    self._take_report(rank, bytes(line))
+        elif kind in (protocol.ENDED, protocol.STOPPED):
+            rank.has_ended = True
+            if kind == protocol.ENDED:
+                self._note_status(rank, int(data))
+
+    def _take_report(self, rank: Rank, line: bytes) -> None:
+        word, _, status = line.partition(b" ")
+        if word == b"failed":  # from csrc/process/exit.cpp
+            self._note_status(rank, int(status))
+        elif self._on_report and self._process.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.write(self._on_report(rank.number, line))
+
+    def _note_status(self, rank: Rank, status: int) -> None:
+        if status and not rank.failure and not self._outcome:
+            rank.failure = status
+            self._failures.append(rank)
+            wait = _SECONDS_FOR_THE_CAUSE if rank.follows_another() else 0
+            self._stop_at = min(self._stop_at, self._clock + wait)
+
+    def _keep_deadlines(self, elapsed: float) -> None:
+        self._clock += elapsed
+        while self._signals:
+            self._on_signal(self._signals.pop(0))
+        if self._clock >= self._kill_at:
+            self._kill()
+        if self._outcome:
+            return
+        if self._clock >= self._stop_at:
+            self._stop(self._blame())
+        elif all(rank.has_ended for rank in self._ranks):
+            self._stop_at = min(self._stop_at, self._clock + _SECONDS_TO_CLEAR_UP)
+        elif 0 < self._plan.start_timeout <= self._clock and (late := self._unstarted()):
+            advice = "Check what mpiexec said above, and the firewall, or raise --start-timeout."
+            limit = self._plan.start_timeout
+            self._stop(Outcome(1, f"no rank started on {late} within {limit:g} s. {advice}"))
+        elif not self._plan.cluster.is_local:
+            self._watch_hosts(elapsed)
+
+    def _watch_hosts(self, elapsed: float) -> None:
+        """A host that loses power or its link says nothing, and mpiexec waits for it for ever."""
+        silence: dict[str | None, float] = {}
+        for rank in self._ranks:
+            if rank.host and not rank.has_ended:
+                rank.silent_seconds += elapsed
+                silence[rank.host] = min(silence.get(rank.host, 1e99), rank.silent_seconds)
+        settings = self._plan.settings
+        for host, seconds in silence.items():
+            # With this margin, ranks that wait for the host can first say what for.
+            overdue = seconds - 2 * SECONDS_BETWEEN_SIGNS_OF_LIFE
+            text = f"nothing has come from host {host} for {seconds:.0f} s. Check that it is up."
+            if 0 < settings.timeout <= overdue:
+                return self._stop(Outcome(1, f"{text} RINGREDUCE_TIMEOUT sets this deadline."))
+            if 0 < settings.stall_warning <= overdue and host not in self._warned_of:
+                self._warned_of.add(host)
+                self._output.say(text)
+        return None
+
+    def _unstarted(self) -> str:
+        names = (host.name for host in self._plan.cluster.hosts for _ in range(host.slots))
+        late = (name for name, rank in zip(names, self._ranks, strict=True) if not rank.host)
+        return some(list(dict.fromkeys(late)))
+
+    def _on_signal(self, number: int) -> None:
+        if number in (signal.SIGUSR1, signal.SIGUSR2):
+            self._process.send_signal(number)
+        elif self._outcome:
+            self._kill_at = min(self._kill_at, self._clock + _SECONDS_TO_STOP)
+        else:
+            stopped = Outcome(128 + number, f"stopped by {signal.Signals(number).name}")
+            self._outcome = self._blame() if self._failures else stopped
+            patience = _SECONDS_TO_SAVE if number == signal.SIGTERM else _SECONDS_TO_STOP
+            self._kill_at = self._clock + patience
+            # mpiexec has had the terminal's Ctrl-C too, and would not clear up after a second.
+            if number != signal.SIGINT or not _is_in_foreground():
+                self._process.send_signal(number)
+
+    def _stop(self, outcome: Outcome) -> None:
+        self._outcome, self._kill_at = outcome, self._clock + _SECONDS_TO_STOP
+        self._process.terminate()
+
+    def _end_unheard(self) -> None:
+        """When this process cannot go on, as after Ctrl-C in a notebook or a closed pipe."""
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired, ValueError):
+            self._process.communicate(timeout=_SECONDS_TO_STOP)
+        if self._process.poll() is None:
+            self._kill()
+
+    def _kill(self) -> None:
+        """Daemons on other hosts end when they lose mpiexec, and keepers when they lose those."""
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self._process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        self._process.kill()
+
+    def _blame(self) -> Outcome:
+        if not self._failures:
+            return Outcome(0)
+        first = next((r for r in self._failures if not r.follows_another()), self._failures[0])
+        return Outcome(first.exit_status, first.describe_failure(), first.number)
+
+    def _conclude(self) -> Outcome:
+        outcome, status = self._outcome or self._blame(), self._process.returncode
+        if not self._outcome and not self._failures and status:
+            late = self._unstarted()
+            when = f", and no rank had started on {late}" if late else ""
+            text = f"mpiexec ended with status {status}{when}. Its messages are above."
+            outcome = Outcome(status if status > 0 else 128 - status, text)
+        cluster = self._plan.cluster
+        was_signalled = outcome.status > 128 and outcome.failed_rank is None and self._outcome
+        if outcome.status and cluster.ssh and not was_signalled:
+            lost = cluster.ssh.unreachable(cluster.remote_names, _SECONDS_TO_ANSWER)
+            if lost:
+                text = f"host {some(lost)} can no longer be reached, which is the likely cause."
+                return outcome._replace(explanation=f"{outcome.explanation}\n{text}")
+        return outcome
+
+
+def _is_in_foreground() -> bool:
+    for descriptor in (0, 1, 2):
+        with contextlib.suppress(OSError):
+            return os.tcgetpgrp(descriptor) == os.getpgrp()
+    return False

@@ -1,0 +1,24 @@
+"""Ties a process to its parent, so that it ends even if the parent is killed outright."""
+
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+
+def tie_to_parent(parent: int, blow: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(blow))
+    if os.getppid() != parent:  # too late
+        os._exit(1)
+
+
+def main(arguments: list[str]) -> None:
+    """Become a command. A process with threads cannot safely do this between fork and exec."""
+    parent, *command = arguments
+    tie_to_parent(int(parent), signal.SIGTERM)
+    try:
+        os.execv(command[0], command)
+    except OSError as error:
+        sys.exit(f"cannot run {command[0]}: {error.strerror}")

@@ -157,14 +157,15 @@ BoundEngine* engine_over_shared_memory(const SharedMemory& memory, int rank,
 }
 
 BoundEngine* engine_over_mpi(std::shared_ptr<MpiCommunicator> comm, int rank,
-                             const std::vector<int>& leaders, std::optional<SharedMemory> memory,
-                             const EngineOptions& options) {
+                             const std::vector<int>& leaders, size_t packet_bytes,
+                             std::optional<SharedMemory> memory, const EngineOptions& options) {
   const Hosts hosts(leaders);
   std::optional<Transport> own_host;
   if (memory) {
     own_host = shared_memory_transport(memory->bytes, hosts.local_rank(rank), memory->ranks, {});
   }
-  return new BoundEngine(mpi_transport(std::move(comm), rank, hosts, std::move(own_host)), options);
+  return new BoundEngine(
+      mpi_transport(std::move(comm), rank, hosts, packet_bytes, std::move(own_host)), options);
 }
 
 void bind_engine(nb::module_& module) {
@@ -179,8 +180,8 @@ void bind_engine(nb::module_& module) {
 
   nb::class_<BoundEngine>(module, "Engine")
       .def_static("over_shared_memory", &engine_over_shared_memory)
-      .def_static("over_mpi", &engine_over_mpi, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-                  nb::arg())
+      .def_static("over_mpi", &engine_over_mpi, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+                  nb::arg().none(), nb::arg())
       .def("submit", &submit, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
            nb::arg().none(), nb::arg(), nb::arg())
       .def("submit_on_gpu", &submit_on_gpu, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),

@@ -87,6 +87,7 @@ class Engine:
         comm: MpiCommunicator,
         rank: int,
         leaders: list[int],
+        packet_bytes: int,
         own_host: SharedMemory | None,
         options: EngineOptions,
         /,

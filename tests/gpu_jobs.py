@@ -15,7 +15,6 @@ from jobs import PRELUDE, ROOT, environment, run
 REAL = os.environ.get("REAL_GPU") == "1"
 DOUBLE = ROOT / "tests/gpu/double"
 ON_DEVICE = ROOT / "tests/gpu/on_device.py"
-PYTEST = ["-m", "pytest", "-xq", "--color=no", "-p", "no:cacheprovider"]
 
 with_the_double = pytest.mark.skipif(REAL, reason="needs a fault that only the double can make")
 

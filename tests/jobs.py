@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ PREFIXES = {"openmpi": BIN.parent, "mpich": ROOT / "build/mpi/mpich"}
 MPIS = list(PREFIXES)
 LINKS = {"shared memory": {}, "MPI": {"RINGREDUCE_SHARED_MEMORY": "0"}}
 
+PYTEST = ["-m", "pytest", "-xq", "--color=no", "-p", "no:cacheprovider", "-p", "no:xdist"]
 PRELUDE = "import os, sys, time\nimport numpy as np\nimport ringreduce as rr\n"
 
 
@@ -35,7 +37,15 @@ class Result:
 
 
 def environment(mpi="openmpi", **variables):
-    ours = ("RINGREDUCE_", "HOROVOD_", "OMP_NUM_THREADS", "MPI4PY_", "PYTHONDONTWRITEBYTECODE")
+    ours = (
+        "RINGREDUCE_",
+        "SLURM",
+        "PYTEST_",
+        "HOROVOD_",
+        "OMP_NUM_THREADS",
+        "MPI4PY_",
+        "PYTHONDONTWRITEBYTECODE",
+    )
     env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     if mpi != "openmpi":
         assert PREFIXES[mpi].exists(), "run the tests with `make test`, which installs MPICH"
@@ -43,24 +53,39 @@ def environment(mpi="openmpi", **variables):
     return env | variables
 
 
-def run(command, env=None, cwd=ROOT, timeout=300):
-    process = subprocess.Popen(
+def start(command, env=None, cwd=ROOT, stdin=subprocess.DEVNULL):
+    return subprocess.Popen(
         list(map(str, command)),
         env=env or environment(),
         cwd=cwd,
-        stdin=subprocess.DEVNULL,
+        stdin=stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
     )
+
+
+def finish(process, timeout=300):
     try:
         stdout, stderr = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGTERM)  # the launcher ends its ranks
-        stdout, stderr = process.communicate(timeout=30)
+        stdout, stderr = process.communicate(timeout=60)
         pytest.fail(f"the job hung\n{stdout}\n{stderr}")
     return Result(process.returncode, stdout, stderr)
+
+
+def run(command, env=None, cwd=ROOT, timeout=300):
+    return finish(start(command, env, cwd), timeout)
+
+
+def eventually(condition):
+    for _ in range(1200):
+        if condition():
+            return True
+        time.sleep(0.05)
+    return False
 
 
 def ringrun(ranks):

@@ -25,12 +25,13 @@ ADDRESSES = {name: f"10.77.0.{number}" for number, name in enumerate([*INTERFACE
 SUBNET = "10.77.0.0/24"
 PORT = 2222
 
+_SERVICES = ("sh", "cat", "sshd", "sshd-session")
 _TOOLS = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"])
 _BOOT = """
     hostname $NAME
     mount -t tmpfs none /dev/shm
     mount -t tmpfs none /run
-    mkdir /run/sshd
+    mkdir /run/sshd /run/tmp  # Open MPI names its files by process id, which hosts repeat
     mount --bind hosts /etc/hosts
     mount --bind ssh_config /etc/ssh/ssh_config
     ip link set lo up
@@ -43,8 +44,10 @@ _BOOT = """
     ip link set $INTERFACE up
     mount -t sysfs none /sys
     $SSHD -f /dev/null -h "$PWD/key" -o ListenAddress=$ADDRESS:$PORT -o StrictModes=no \
-        -o AuthorizedKeysFile="$PWD/key.pub" -o PasswordAuthentication=no -o SetEnv=HOME="$PWD"
-    until [ -s /run/sshd.pid ] && grep -q up /sys/class/net/$INTERFACE/operstate; do sleep 0.02; done
+        -o AuthorizedKeysFile="$PWD/key.pub" -o PasswordAuthentication=no \
+        -o SetEnv="HOME=$PWD TMPDIR=/run/tmp"
+    until [ -s /run/sshd.pid ]; do sleep 0.02; done
+    until grep -q up /sys/class/net/$INTERFACE/operstate; do sleep 0.02; done
     echo ready; cat  # the shell adopts orphans, and the host ends with it
 """
 
@@ -80,7 +83,8 @@ class Hosts(contextlib.ExitStack):
 
     def on(self, name, folder=None):
         """What to put before a command to run it on that host."""
-        return ["nsenter", "--target", self._inits[name].pid, "--all", f"--wdns={folder or os.getcwd()}"]
+        enter = ["nsenter", "--target", self._inits[name].pid, "--all"]
+        return [*enter, f"--wdns={folder or os.getcwd()}", "env", "TMPDIR=/run/tmp"]
 
     def shell(self, name, script):
         return _check([*self.on(name), "sh", "-ec", script])
@@ -96,16 +100,19 @@ class Hosts(contextlib.ExitStack):
 
     def limit_rate(self, rate):
         for name, interface in INTERFACES.items():
-            self.shell(name, f"tc qdisc add dev {interface} root tbf rate {rate} burst 256k latency 20ms")
+            self.shell(
+                name, f"tc qdisc add dev {interface} root tbf rate {rate} burst 256k latency 20ms"
+            )
 
-    def processes(self, name):
-        """The command lines of what runs on a host, apart from its own services."""
+    def processes(self, *names):
+        """The command lines of what runs on those hosts, or on all, but their own services."""
         found = []
         for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error, OSError):
-                here = os.path.samefile(*(f"/proc/{p.pid}/ns/pid" for p in (process, self._inits[name])))
-                if here and process.name() not in ("sh", "cat", "sshd", "sshd-session"):
-                    found.append(" ".join(process.cmdline()))
+            for name in names or INTERFACES:
+                with contextlib.suppress(psutil.Error, OSError):
+                    spaces = (f"/proc/{each.pid}/ns/pid" for each in (process, self._inits[name]))
+                    if os.path.samefile(*spaces) and process.name() not in _SERVICES:
+                        found.append(" ".join(process.cmdline()))
         return list(filter(None, found))
 
     def _write_files(self):

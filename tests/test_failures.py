@@ -7,25 +7,16 @@ import os
 import signal
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
-from jobs import LINKS, MPIS, environment, mpiexec, python, ringrun, run, run_program
+from jobs import LINKS, MPIS, environment, eventually, mpiexec, python, ringrun, run, run_program
 
 HOST = socket.gethostname()
 MPI_FIRST = "from mpi4py import MPI"
 RECORD_PID = "open(f'{os.environ[\"FOLDER\"]}/{rr.rank()}.pid', 'w').write(str(os.getpid()))"
 REDUCE_FOR_EVER = "array = np.ones(1 << 20)\nwhile True: rr.allreduce_(array)"
-
-
-def eventually(condition):
-    for _ in range(1200):
-        if condition():
-            return True
-        time.sleep(0.05)
-    return False
 
 
 def pids_in(folder):

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpu_jobs import PYTEST, cupy_folder, gpu_environment, ranks_running
-from jobs import ROOT, environment, python, run
+from gpu_jobs import cupy_folder, gpu_environment, ranks_running
+from jobs import PYTEST, ROOT, environment, python, run
 
 CUPYS = pytest.mark.parametrize("cupy", [13, 14])
 

@@ -7,14 +7,13 @@ import pytest
 
 from gpu_jobs import (
     ON_DEVICE,
-    PYTEST,
     REAL,
     gpu_environment,
     ranks_running,
     run_gpu_program,
     with_the_double,
 )
-from jobs import LINKS, run, run_program
+from jobs import LINKS, PYTEST, run, run_program
 
 # A real GPU compiles CuPy's kernels as it goes, and takes turns among ranks that share it.
 SUITES = (

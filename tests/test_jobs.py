@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from jobs import LINKS, environment, ringrun, run, run_program
+from jobs import LINKS, PYTEST, environment, ringrun, run, run_program
 
 RING = ["tests/ranks/test_reductions.py", "tests/ranks/test_spreading.py"]
 OTHERS = [f"tests/ranks/test_{name}.py" for name in ("disagreement", "process_sets", "join")]
@@ -12,7 +12,7 @@ ALL_BUT_HUGE = ["tests/ranks", "--ignore", "tests/ranks/test_huge.py"]
 
 
 def run_suite(ranks, link, mpi, selection):
-    command = ["python", "-m", "pytest", "-xq", "--color=no", "-p", "no:cacheprovider", *selection]
+    command = ["python", *PYTEST, *selection]
     env = environment(mpi, EXPECTED_LINK=link, RINGREDUCE_TIMEOUT="120", **LINKS[link])
     result = run([*ringrun(ranks), *command], env).succeeded()
     assert len(re.findall(r"\d+ passed", result.stdout)) == ranks, result.stdout

@@ -2,8 +2,8 @@
 
 import re
 
-from gpu_jobs import PYTEST, gpu_environment, ranks_running
-from jobs import run
+from gpu_jobs import gpu_environment, ranks_running
+from jobs import PYTEST, run
 
 
 def test_the_torch_suite():

@@ -20,10 +20,6 @@ std::vector<int> owners_of_own_lane(const Hosts& hosts, int rank) {
 
 }  // namespace
 
-bool TwoLevelRing::suits(const Hosts& hosts) {
-  return hosts.count() > 1 && hosts.size() > hosts.count();
-}
-
 TwoLevelRing::TwoLevelRing(const Transport& transport)
     : hosts_(transport.hosts),
       lanes_(hosts_.fewest_ranks()),
@@ -35,15 +31,42 @@ TwoLevelRing::TwoLevelRing(const Transport& transport)
       across_hosts_(lane_link_) {}
 
 void TwoLevelRing::add_reduction(DType dtype, Op op, const std::byte* input, std::byte* output,
-                                 size_t count) {
-  const size_t element_bytes = info(dtype).bytes, total = count * element_bytes;
-  for (size_t offset = 0; offset < total; offset += block_bytes_) {
-    const size_t bytes = std::min(block_bytes_, total - offset);
+                                 size_t count, bool narrowed) {
+  const size_t element_bytes = info(dtype).bytes, full = block_bytes_ / element_bytes;
+  for (size_t first = 0; first < count; first += full) {
+    const size_t length = std::min(full, count - first), bytes = length * element_bytes;
+    const size_t offset = first * (narrowed ? sizeof(float) : element_bytes);
     if (waves_.empty() || waves_.back().bytes + bytes > block_bytes_) waves_.emplace_back();
     waves_.back().blocks.push_back(
-        {dtype, op, input + offset, output + offset, bytes / element_bytes});
+        {dtype, op, input + offset, output + offset, length, narrowed ? output + offset : nullptr});
     waves_.back().bytes += bytes;
   }
+}
+
+void TwoLevelRing::narrow(Wave& wave) {
+  const StandardFloatMode float_mode;
+  size_t used = 0;
+  for (Block& block : wave.blocks) {
+    if (!block.wide_output) continue;
+    if (!wave.narrow_copies) {
+      if (spare_copies_.empty()) spare_copies_.emplace_back(new std::byte[block_bytes_]);
+      wave.narrow_copies = std::move(spare_copies_.back());
+      spare_copies_.pop_back();
+    }
+    block.output = wave.narrow_copies.get() + used;
+    isa_.convert(DType::kFloat32, block.input, block.dtype, block.output, block.count);
+    block.input = block.output;
+    used += block.count * info(block.dtype).bytes;
+  }
+}
+
+void TwoLevelRing::widen(Wave& wave) {
+  const StandardFloatMode float_mode;
+  for (const Block& block : wave.blocks) {
+    if (!block.wide_output) continue;
+    isa_.convert(block.dtype, block.output, DType::kFloat32, block.wide_output, block.count);
+  }
+  if (wave.narrow_copies) spare_copies_.push_back(std::move(wave.narrow_copies));
 }
 
 TwoLevelRing::Block TwoLevelRing::lane_of(const Block& block, int lane) const {
@@ -92,12 +115,22 @@ bool TwoLevelRing::advance_within_host() {
   const bool scattering = scatter_is_next();
   if (within_host_.done()) {
     if (!scattering && gathered_ == crossed_) return false;
-    scattering ? fill_scatter(waves_[scattered_]) : fill_gather(waves_[gathered_]);
+    if (scattering) {
+      narrow(waves_[scattered_]);
+      fill_scatter(waves_[scattered_]);
+    } else {
+      fill_gather(waves_[gathered_]);
+    }
     within_host_.start();
   }
   const bool moved = within_host_.advance();
-  if (within_host_.done()) ++(scattering ? scattered_ : gathered_);
-  return moved;
+  if (!within_host_.done()) return moved;
+  if (scattering) {
+    ++scattered_;
+  } else {
+    widen(waves_[gathered_++]);
+  }
+  return true;
 }
 
 bool TwoLevelRing::advance_across_hosts() {

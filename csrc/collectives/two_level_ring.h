@@ -9,7 +9,7 @@
 //   gather    within each host, the owners spread their lanes
 //
 // Blocks go in *waves*, so the network carries one wave while the hosts scatter the next and gather
-// the last. The totals wait in the output, so no other memory is needed.
+// the last. The totals wait in the output, so they need no other memory.
 #pragma once
 
 #include "collectives/ring.h"
@@ -19,13 +19,12 @@ namespace ringreduce {
 
 class TwoLevelRing {
  public:
-  // Otherwise one level or the other would have nothing to do.
-  static bool suits(const Hosts& hosts);
-
   explicit TwoLevelRing(const Transport& transport);
 
-  // These are as in Ring.
-  void add_reduction(DType dtype, Op op, const std::byte* input, std::byte* output, size_t count);
+  // These are as in Ring. If it is `narrowed`, the arrays hold float32, and each wave is converted
+  // to `dtype` and back while others travel.
+  void add_reduction(DType dtype, Op op, const std::byte* input, std::byte* output, size_t count,
+                     bool narrowed);
   void start() { running_ = true; }
   bool advance();
   bool done() const { return !running_; }
@@ -41,14 +40,18 @@ class TwoLevelRing {
     const std::byte* input;
     std::byte* output;
     size_t count;
+    std::byte* wide_output = nullptr;  // set if it is narrowed
   };
 
   struct Wave {
     std::vector<Block> blocks;
     size_t bytes = 0;
+    std::unique_ptr<std::byte[]> narrow_copies;
   };
 
   Block lane_of(const Block& block, int lane) const;
+  void narrow(Wave& wave);
+  void widen(Wave& wave);
   bool scatter_is_next() const;
   void fill_scatter(const Wave& wave);
   void fill_cross(const Wave& wave);
@@ -56,6 +59,7 @@ class TwoLevelRing {
   bool advance_within_host();
   bool advance_across_hosts();
 
+  const InstructionSet& isa_ = best_instruction_set();
   const Hosts& hosts_;
   const int lanes_, local_rank_, local_size_;
   const size_t block_bytes_;
@@ -64,6 +68,7 @@ class TwoLevelRing {
   std::vector<Wave> waves_;
   size_t scattered_ = 0, crossed_ = 0, gathered_ = 0;  // waves
   bool running_ = false;
+  std::vector<std::unique_ptr<std::byte[]>> spare_copies_;  // of a block's size each
   std::vector<std::byte> scratch_;
 };
 

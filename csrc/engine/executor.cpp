@@ -88,7 +88,7 @@ Executor::Executor(const Transport& transport, bool crowded, Listener on_done)
       ring_(hosts_.count() > 1 ? host_by_host_ : *transport.data),
       pairwise_(*transport.data),
       payloads_(size_) {
-  if (TwoLevelRing::suits(hosts_)) two_level_ring_.emplace(transport);
+  if (hosts_.count() > 1) two_level_ring_.emplace(transport);
 }
 
 bool Executor::wants_payload(const Operation& operation) const {
@@ -204,8 +204,8 @@ void Executor::start(const Batch& batch) {
   const Operation& first = *batch.operations[0];
   if (first.kind == Kind::kAllreduce && two_level_ring_) {
     for (const OperationPtr& operation : batch.operations) {
-      for (const auto& [input, output, count, dtype] : operation->tensors) {
-        two_level_ring_->add_reduction(dtype, operation->op, input, output, count);
+      for (const auto& [input, output, count, dtype, narrowed] : operation->tensors) {
+        two_level_ring_->add_reduction(dtype, operation->op, input, output, count, narrowed);
       }
     }
     return two_level_ring_->start();

@@ -63,8 +63,12 @@ struct Tensor {
   std::byte* output;
   size_t count;
   DType dtype;
+  // Its memory holds float32, which travels as the 16-bit `dtype`. Other ranks see no difference.
+  // Only for an allreduce across hosts, of more than a payload.
+  bool narrowed = false;
 
   size_t bytes() const { return count * info(dtype).bytes; }
+  size_t bytes_in_memory() const { return narrowed ? count * sizeof(float) : bytes(); }
 };
 
 // Where rows change, the result is allocated once the ranks have been matched.

@@ -35,8 +35,9 @@ class Communicator final : public MpiCommunicator {
         byte_(static_cast<Handle>(abi.byte_type)),
         any_source_(abi.any_source) {}
 
-  void isend(const void* data, int bytes, int peer, int tag, Request& request) override {
-    checked(isend_, data, bytes, byte_, peer, tag, comm_, &request);
+  void isend(const void* data, int bytes, int peer, int tag, bool synchronous,
+             Request& request) override {
+    checked(synchronous ? issend_ : isend_, data, bytes, byte_, peer, tag, comm_, &request);
   }
 
   void irecv(void* data, int bytes, int peer, int tag, Request& request) override {
@@ -79,7 +80,8 @@ class Communicator final : public MpiCommunicator {
   Handle comm_, byte_;
   int any_source_;
   Status status_;
-  Function<int(const void*, int, Handle, int, int, Handle, Request*)> isend_{library_, "MPI_Isend"};
+  using Send = Function<int(const void*, int, Handle, int, int, Handle, Request*)>;
+  Send isend_{library_, "MPI_Isend"}, issend_{library_, "MPI_Issend"};
   Function<int(void*, int, Handle, int, int, Handle, Request*)> irecv_{library_, "MPI_Irecv"};
   Function<int(int, int, Handle, int*, Status*)> iprobe_{library_, "MPI_Iprobe"};
   Function<int(Request*, int*, Status*)> test_{library_, "MPI_Test"};

@@ -15,7 +15,9 @@ class MpiCommunicator {
   static constexpr int kAnyPeer = -1;
 
   virtual ~MpiCommunicator() = default;
-  virtual void isend(const void* data, int bytes, int peer, int tag, Request& request) = 0;
+  // A `synchronous` send completes only once the peer has begun to receive it.
+  virtual void isend(const void* data, int bytes, int peer, int tag, bool synchronous,
+                     Request& request) = 0;
   virtual void irecv(void* data, int bytes, int peer, int tag, Request& request) = 0;
   virtual bool iprobe(int peer, int tag) = 0;
   virtual bool test(Request& request) = 0;

@@ -25,16 +25,19 @@ struct alignas(64) CacheLine {
 struct Limits {
   size_t packet_bytes;
   // A new packet enters, and a receive starts, only while fewer sends than this are unfinished.
-  // The gap exceeds kReceivesPerPeer, so a ring can never fill up and stop.
+  // The gap exceeds receives_per_peer, so a ring can never fill up and stop.
   size_t to_acquire;
   size_t to_receive;
+  size_t receives_per_peer;
 };
 
-constexpr size_t kUnlimited = std::numeric_limits<size_t>::max();
 // A control packet is copied out and released at once, so it need never be held back.
-constexpr Limits kControl{32 << 10, 16, kUnlimited};
-constexpr Limits kData{256 << 10, 4, 8};
-constexpr size_t kReceivesPerPeer = 3;
+constexpr Limits kControl{32 << 10, 16, std::numeric_limits<size_t>::max(), 3};
+
+Limits data_limits(size_t packet_bytes) {
+  const size_t packets = std::max<size_t>(4, (1 << 20) / packet_bytes);
+  return {packet_bytes, packets, 2 * packets, packets * 3 / 4};
+}
 
 class MpiLink final : public Link {
  public:
@@ -58,14 +61,17 @@ class MpiLink final : public Link {
     const Header header{packet.size, packet.tag};
     std::memcpy(message(packet.id), &header, sizeof header);
     Transfer& transfer = sends_.emplace_back(Transfer{packet.id, 0});
-    comm_->isend(message(packet.id), sizeof header + packet.size, peer, tag_, transfer.request);
+    // A stream of ordinary sends could pile up without limit in a slower receiver's MPI.
+    const bool synchronous = packet.size > packet_bytes() / 2;
+    comm_->isend(message(packet.id), sizeof header + packet.size, peer, tag_, synchronous,
+                 transfer.request);
   }
 
   std::optional<Packet> try_receive(int peer) override {
     std::deque<Transfer>& receives = receives_[peer];
     if (sends_.size() >= limits_.to_receive) flush();
     // Probing first leaves no receive to cancel at the end, and no buffer tied to a quiet peer.
-    while (receives.size() < kReceivesPerPeer && sends_.size() < limits_.to_receive &&
+    while (receives.size() < limits_.receives_per_peer && sends_.size() < limits_.to_receive &&
            comm_->iprobe(peer, tag_)) {
       Transfer& transfer = receives.emplace_back(Transfer{take_buffer(), 0});
       comm_->irecv(message(transfer.id), sizeof(Header) + packet_bytes(), peer, tag_,
@@ -133,17 +139,18 @@ class MpiLink final : public Link {
 }  // namespace
 
 Transport mpi_transport(std::shared_ptr<MpiCommunicator> comm, int rank, Hosts hosts,
-                        std::optional<Transport> own_host) {
+                        size_t packet_bytes, std::optional<Transport> own_host) {
   const auto link = [&](int tag, Limits limits) {
     return std::make_unique<MpiLink>(comm, tag, limits, rank, hosts.size());
   };
+  const Limits data = data_limits(packet_bytes);
   const std::vector<int>& neighbours = hosts.ranks_on(hosts.host_of(rank));
   return {link(0, kControl),
-          link(1, kData),
+          link(1, data),
           own_host ? own_host->doorbell : std::make_shared<Doorbell>(),
           false,
           hosts,
-          own_host ? own_host->data : std::make_shared<LinkView>(link(2, kData), neighbours)};
+          own_host ? own_host->data : std::make_shared<LinkView>(link(2, data), neighbours)};
 }
 
 }  // namespace ringreduce

@@ -6,9 +6,9 @@
 
 namespace ringreduce {
 
-// Nobody else may send or receive on `comm`. `own_host` is shared memory for this host's ranks, if
-// they have some.
+// Nobody else may send or receive on `comm`. `packet_bytes` is a multiple of 64. `own_host` is
+// shared memory for this host's ranks, if they have some.
 Transport mpi_transport(std::shared_ptr<MpiCommunicator> comm, int rank, Hosts hosts,
-                        std::optional<Transport> own_host = std::nullopt);
+                        size_t packet_bytes, std::optional<Transport> own_host = std::nullopt);
 
 }  // namespace ringreduce

@@ -88,7 +88,7 @@ bool any_overlap(const std::vector<Tensor>& tensors) {
   spans.reserve(tensors.size());
   for (const Tensor& tensor : tensors) {
     const auto start = reinterpret_cast<uintptr_t>(tensor.input);
-    if (tensor.count > 0) spans.emplace_back(start, tensor.bytes());
+    if (tensor.count > 0) spans.emplace_back(start, tensor.bytes_in_memory());
   }
   std::sort(spans.begin(), spans.end());
   const auto overlap = [](auto& low, auto& high) { return low.first + low.second > high.first; };
@@ -119,13 +119,17 @@ nb::object Arrays::attach_one(Operation& operation, nb::handle array, bool in_pl
       in_place || changes_rows(operation.kind)
           ? nb::borrow(array)
           : new_array(PyArray_DESCR(input), PyArray_NDIM(input), PyArray_DIMS(input), nullptr);
-  operation.add_tensor(PyArray_DATA(input), PyArray_DATA(as_array(output)), *dtype,
-                       PyArray_DIMS(input), PyArray_NDIM(input));
+  const bool narrowed = dtype == DType::kFloat32 && float32_as_ != DType::kFloat32;
+  operation.add_tensor(PyArray_DATA(input), PyArray_DATA(as_array(output)),
+                       narrowed ? float32_as_ : *dtype, PyArray_DIMS(input), PyArray_NDIM(input));
+  operation.tensors.back().narrowed = narrowed;
   return output;
 }
 
-bool Arrays::attach(Operation& operation, nb::handle arrays, bool grouped, bool in_place) {
+bool Arrays::attach(Operation& operation, nb::handle arrays, bool grouped, bool in_place,
+                    DType float32_as) {
   grouped_ = grouped;
+  float32_as_ = float32_as;
   if (!grouped) {
     inputs_ = nb::borrow(arrays);
     outputs_ = attach_one(operation, arrays, in_place);

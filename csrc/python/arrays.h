@@ -26,7 +26,8 @@ class Arrays {
   // Adds an array, or a list or tuple of arrays, to `operation`. Returns false unless all are
   // *plain*: exactly ndarray, C-contiguous, of a type that the operation takes and, in place,
   // writable and not overlapping. Python converts or explains everything else.
-  bool attach(Operation& operation, nanobind::handle arrays, bool grouped, bool in_place);
+  bool attach(Operation& operation, nanobind::handle arrays, bool grouped, bool in_place,
+              DType float32_as);
 
   // The result of the finished operation: an array, or a list if it was grouped. An alltoall
   // gives a pair, with the row at which each source starts.
@@ -38,6 +39,7 @@ class Arrays {
   nanobind::object inputs_;   // an array or a tuple
   nanobind::object outputs_;  // an array or a list
   bool grouped_ = false;
+  DType float32_as_ = DType::kFloat32;  // the type in which float32 travels
 };
 
 }  // namespace ringreduce

@@ -67,9 +67,14 @@ nb::object BoundEngine::submit(const Request& request, std::vector<size_t> split
 
   const auto operation = std::make_shared<Operation>(request, name_text);
   operation->splits = std::move(splits);
+  const DType float32_as = mode & kAsFloat16    ? DType::kFloat16
+                           : mode & kAsBFloat16 ? DType::kBFloat16
+                                                : DType::kFloat32;
   Arrays attached;
   try {
-    if (!attached.attach(*operation, arrays, mode & kGrouped, mode & kInPlace)) return nb::none();
+    if (!attached.attach(*operation, arrays, mode & kGrouped, mode & kInPlace, float32_as)) {
+      return nb::none();
+    }
   } catch (const std::exception&) {
     refuse(request.kind, name_text, "MemoryError: no room for the result");
     throw;

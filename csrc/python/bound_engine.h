@@ -15,7 +15,14 @@ constexpr size_t kMostInFlight = 250'000;
 constexpr const char* kBadName = "a bad name, ";
 
 // How a call is made. ringreduce/core/submit.py has the same flags.
-enum Mode : int { kGrouped = 1, kInPlace = 2, kAsync = 4, kJoinable = 8 };
+enum Mode : int {
+  kGrouped = 1,
+  kInPlace = 2,
+  kAsync = 4,
+  kJoinable = 8,
+  kAsFloat16 = 16,
+  kAsBFloat16 = 32,
+};
 
 // What outlives a call. Only touched with the GIL.
 struct Ledger {

@@ -97,7 +97,9 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
         each.add_argument(
             "--device", choices=["cpu", "cuda"], default="cpu", help="cuda: beside bare NCCL calls"
         )
-    add("network", "an allreduce across hosts, beside MPI's and with fp16; use ringrun", bytes="64M")
+    add(
+        "network", "an allreduce across hosts, beside MPI's and with fp16; use ringrun", bytes="64M"
+    )
     add("memory", "the peak memory that an in-place allreduce adds to a rank", bytes="1G")
 
 

@@ -81,7 +81,7 @@ def network(size_bytes: int) -> Iterator[Row]:
     hosts = len(set(world().roster.leaders))
     sample = Sample(size_bytes, np.dtype(np.float32))
     array = sample.array
-    rivals = {
+    rivals: dict[str, Callable[[], object]] = {
         "ours": lambda: rr.allreduce_(array, op=rr.Sum),
         "fp16": lambda: rr.allreduce_(array, op=rr.Sum, compression=rr.Compression.fp16),
     }

@@ -121,15 +121,21 @@ class Connector:
             alone = _native.SharedMemory(-1, 1)
             return _native.Engine.over_shared_memory(alone, 0, [], options), "none"
         memory = self._memory_of_host(comm, roster)
-        if memory and roster.local_size == roster.size:
+        if memory and not roster.spans_hosts:
             pids = readable_pids(comm)
             engine = _native.Engine.over_shared_memory(memory, roster.rank, pids, options)
             return engine, "shared memory"
         from mpi4py import MPI
 
         comm.Set_errhandler(MPI.ERRORS_RETURN)
+        packet_bytes = mpi.packet_bytes(roster.spans_hosts)
         engine = _native.Engine.over_mpi(
-            mpi.native_communicator(comm), roster.rank, list(roster.leaders), memory, options
+            mpi.native_communicator(comm),
+            roster.rank,
+            list(roster.leaders),
+            packet_bytes,
+            memory,
+            options,
         )
         return engine, "shared memory and MPI" if memory else "MPI"
 

@@ -92,6 +92,12 @@ def library_name() -> str:
     return f"{vendor} {'.'.join(map(str, version))}"
 
 
+def packet_bytes(across_hosts: bool) -> int:
+    """Larger packets cost less CPU. But over TCP, Open MPI sends one above 64 KiB only after a
+    reply, which queues behind the data going the other way and leaves the link idle."""
+    return 60 << 10 if across_hosts and library_name().startswith("Open MPI") else 256 << 10
+
+
 def native_communicator(comm: "Intracomm") -> _native.MpiCommunicator:
     from mpi4py import MPI
 

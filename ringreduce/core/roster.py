@@ -34,6 +34,10 @@ class Roster:
     def local_size(self) -> int:
         return self.leaders.count(self.leaders[self.rank])
 
+    @property
+    def spans_hosts(self) -> bool:
+        return self.local_size < self.size
+
     @cached_property
     def cross_rank(self) -> int:
         return self._cross_hosts().index(self.leaders[self.rank])

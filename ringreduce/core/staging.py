@@ -1,7 +1,7 @@
 """Makes plain arrays for the engine out of a call's tensors, and results out of what it returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,20 @@ from ringreduce.core.arrays import (
     working_dtype,
 )
 from ringreduce.core.checks import finite
-from ringreduce.core.compression import Compression, Compressor, checked_compressor, is_cast
+from ringreduce.core.compression import (
+    Compression,
+    Compressor,
+    cast_dtype,
+    checked_compressor,
+    dtype_named,
+    is_cast,
+)
 from ringreduce.core.ops import Average, ReduceOp, checked_op
 
 # The default scale. Telling it by identity saves checking it on every call.
 ONE = 1.0
+# In elements. It is far more than travels with an announcement, which the engine cannot narrow.
+_WORTH_NARROWING = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -78,8 +87,9 @@ class _Part:
     """One tensor. It is copied only if it has to be."""
 
     def __init__(
-        self, tensor: Any, what: str, in_place: bool, arithmetic: Arithmetic | None
+        self, tensor: Any, what: str, in_place: bool, arithmetic: Arithmetic | None, narrowed: bool
     ) -> None:
+        """If float32 is `narrowed`, the engine compresses it."""
         self.tensor = tensor
         self.view = view_of(tensor, what, in_place)
         self.own_dtype = self._result_dtype = native_order(self.view.dtype)
@@ -89,6 +99,8 @@ class _Part:
             return
         dtype = self._result_dtype = arithmetic.result_dtype(self.own_dtype, what, in_place)
         array = converted(self.view, working_dtype(dtype) if arithmetic.scales else dtype)
+        if narrowed and array.dtype == np.float32:
+            arithmetic = self._arithmetic = replace(arithmetic, compression=Compression.none)
         compressed, self._context = arithmetic.compression.compress(
             _scaled(array, arithmetic.prescale)
         )
@@ -141,24 +153,41 @@ def staging_details(dtypes: Sequence[tuple[object, object]], how: Arithmetic | N
     return details
 
 
+def _narrowing(tensors: Sequence[Any], how: Arithmetic) -> str | None:
+    dtype = cast_dtype(how.compression, np.dtype(np.float32))
+    if not dtype or sum(t.size for t in tensors if isinstance(t, np.ndarray)) < _WORTH_NARROWING:
+        return None
+    return dtype
+
+
 class Staged:
     """The tensors of one call."""
 
     def __init__(
-        self, tensors: Any, *, grouped: bool, in_place: bool, arithmetic: Arithmetic | None = None
+        self,
+        tensors: Any,
+        *,
+        grouped: bool,
+        in_place: bool,
+        arithmetic: Arithmetic | None = None,
+        may_narrow: bool = False,
     ) -> None:
+        """With `may_narrow`, `float32_as` may name a type that the engine is to convert to."""
+        tensors = listed(tensors, grouped)
+        self.float32_as = _narrowing(tensors, arithmetic) if may_narrow and arithmetic else None
         self._grouped = grouped
         self._in_place = in_place
         self._parts = [
-            _Part(tensor, label_of(index, grouped), in_place, arithmetic)
-            for index, tensor in enumerate(listed(tensors, grouped))
+            _Part(tensor, label_of(index, grouped), in_place, arithmetic, bool(self.float32_as))
+            for index, tensor in enumerate(tensors)
         ]
         self.arrays = [part.array for part in self._parts]
         if in_place:  # otherwise the ring would read what it has written for another tensor
             sizes = [array.nbytes for array in self.arrays]
             for index in overlapping(list(map(address_of, self.arrays)), sizes):
                 self.arrays[index] = self.arrays[index].copy()
-        dtypes = [(part.own_dtype, part.array.dtype) for part in self._parts]
+        sent = {np.dtype(np.float32): dtype_named(self.float32_as)} if self.float32_as else {}
+        dtypes = [(p.own_dtype, sent.get(p.array.dtype, p.array.dtype)) for p in self._parts]
         self.details = staging_details(dtypes, arithmetic)
 
     def deliver(self, arrays: list[Array]) -> Any:

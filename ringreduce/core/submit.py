@@ -19,6 +19,7 @@ GROUPED = 1
 IN_PLACE = 2
 ASYNC = 4
 JOINABLE = 8  # it goes ahead without ranks that have joined, as an allreduce always does
+_FLOAT32_AS = {None: 0, "float16": 16, "bfloat16": 32}
 
 
 def submit(
@@ -52,7 +53,11 @@ def submit(
             call = group.gpu.prepare(group, kind, tensors, first, mode, arithmetic or argument)
         else:
             staged = Staged(
-                tensors, grouped=grouped, in_place=bool(mode & IN_PLACE), arithmetic=arithmetic
+                tensors,
+                grouped=grouped,
+                in_place=bool(mode & IN_PLACE),
+                arithmetic=arithmetic,
+                may_narrow=kind is Kind.ALLREDUCE and group.roster.spans_hosts,
             )
             if kind is Kind.REDUCESCATTER:
                 check_has_rows(kind, [array.shape for array in staged.arrays])
@@ -60,7 +65,13 @@ def submit(
         return call.submit(name, detail)
     detail = "; ".join(filter(None, [detail, *staged.details]))
     outcome = group.engine.submit(
-        kind, staged.arrays, mode | GROUPED, name, argument, detail, group
+        kind,
+        staged.arrays,
+        mode | GROUPED | _FLOAT32_AS[staged.float32_as],
+        name,
+        argument,
+        detail,
+        group,
     )
     return delivered(group, outcome, mode, staged.deliver)
 

@@ -95,6 +95,14 @@ def bus_id(device: int) -> str:
     return str(cupy.cuda.runtime.deviceGetPCIBusId(device))
 
 
+def device_name(device: int) -> str:
+    return str(cupy.cuda.runtime.getDeviceProperties(device)["name"].decode())
+
+
+def can_reach(device: int, peer: int) -> bool:
+    return bool(cupy.cuda.runtime.deviceCanAccessPeer(device, peer))
+
+
 def device_of(tensor: Any) -> int:
     if isinstance(tensor, cupy.ndarray):
         return int(tensor.data.device_id)

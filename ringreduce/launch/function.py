@@ -106,7 +106,7 @@ class _Exchange:
         word, _, text = line.partition(b" ")
         if word == b"more":
             chunk, self._unsent = self._unsent[:_CHUNK_BYTES], self._unsent[_CHUNK_BYTES:]
-            return b"%d\n%b" % (len(chunk), chunk)
+            return b"%d\n%b" % (len(chunk), bytes(chunk))
         if word == b"result":
             self.results[rank] = base64.b64decode(text)
         elif word == b"error":

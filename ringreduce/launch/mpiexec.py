@@ -15,7 +15,7 @@ from ringreduce.launch.cluster import Cluster
 from ringreduce.launch.errors import LaunchError
 
 STARTUP = Path(__file__).with_name("startup")
-_SSH = "ringrun-ssh"  # in STARTUP; found by PATH, since Open MPI would split a path at spaces
+_SSH = str(STARTUP / "ringrun-ssh")
 # Horovod's manual has these, and Open MPI 5 takes them only with two dashes.
 _RESPELT = {f"-{name}": f"--{name}" for name in ("bind-to", "map-by", "rank-by", "mca")}
 
@@ -48,7 +48,7 @@ class Launcher:
         """The arguments and variables with which to run `program` for each of the ranks."""
         # Otherwise mpiexec would go by the allocation.
         env = {k: v for k, v in environ.items() if cluster.by_slurm or not k.startswith("SLURM")}
-        env["PATH"] += os.pathsep + os.pathsep.join([str(self.path.parent), str(STARTUP)])
+        env["PATH"] += os.pathsep + str(self.path.parent)  # for its helper programs
         if cluster.ssh:
             env["_RINGREDUCE_SSH"] = shlex.join(cluster.ssh.command)
         # The keeper's interpreter may need it to start.
@@ -102,7 +102,7 @@ def _for_hydra(
         variables["I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] = "0"
     if cluster.ssh:
         word = "-bootstrap" if is_intel else "-launcher"
-        options += [word, "ssh", f"{word}-exec", str(STARTUP / _SSH)]
+        options += [word, "ssh", f"{word}-exec", _SSH]
         variables["I_MPI_HYDRA_BRANCH_COUNT"] = "0"  # as for Open MPI's tree
     if cluster.network and cluster.network.launchers_address:
         options += ["-localhost", cluster.network.launchers_address]

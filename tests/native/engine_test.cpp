@@ -1,4 +1,4 @@
-// Whole engines, with ranks as threads, over shared memory and over the MPI link.
+// Whole engines, with ranks as threads, over shared memory, over the MPI link, and over both.
 #include "engine/engine.h"
 
 #include <unistd.h>
@@ -64,26 +64,48 @@ struct Rank {
   }
 };
 
-enum LinkUnderTest { kShared, kSharedAndReadable, kMpi };
+enum LinkUnderTest { kShared, kSharedAndReadable, kMpi, kTwoLevels };
+
+// With kTwoLevels, all hosts but the second have shared memory.
+void on_hosts(const std::vector<int>& labels, LinkUnderTest link,
+              const std::function<void(Rank)>& body) {
+  const Hosts hosts(labels);
+  const int size = hosts.size();
+  const std::vector<pid_t> pids(link == kSharedAndReadable ? size : 0, getpid());
+  FakeNetwork network(size);
+  std::vector<std::shared_ptr<std::byte>> memories;
+  for (int host = 0; host < hosts.count(); ++host) {
+    memories.push_back(map_shared_memory(-1, hosts.ranks_in(host, 1)));
+  }
+  const auto transport_of = [&](int rank) {
+    const int host = hosts.host_of(rank);
+    std::optional<Transport> own_host;
+    if (link != kMpi && host != 1) {
+      own_host = shared_memory_transport(memories[host], hosts.local_rank(rank),
+                                         hosts.ranks_in(host, 1), pids);
+    }
+    if (link < kMpi) return std::move(*own_host);
+    return mpi_transport(network.communicator(rank), rank, hosts,
+                         link == kMpi ? 256 << 10 : 60 << 10, std::move(own_host));
+  };
+  std::vector<std::thread> threads;
+  for (int rank = 0; rank < size; ++rank) {
+    threads.emplace_back([&, rank] {
+      Engine engine(transport_of(rank), {true});
+      body({rank, size, engine});
+      CHECK((Rank{rank, size, engine}.run(Kind::kLeave)) == Status::kDone);
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+}
 
 void on_ranks(std::initializer_list<int> sizes, const std::function<void(Rank)>& body) {
   for (const int size : sizes) {
-    for (const auto link : {kShared, kSharedAndReadable, kMpi}) {
-      const std::vector<pid_t> pids(link == kSharedAndReadable ? size : 0, getpid());
-      FakeNetwork network(size);
-      const auto memory = map_shared_memory(-1, size);
-      std::vector<std::thread> threads;
-      for (int rank = 0; rank < size; ++rank) {
-        threads.emplace_back([&, rank] {
-          Engine engine(link != kMpi ? shared_memory_transport(memory, rank, size, pids)
-                                     : mpi_transport(network.communicator(rank), rank, size),
-                        {true});
-          body({rank, size, engine});
-          CHECK((Rank{rank, size, engine}.run(Kind::kLeave)) == Status::kDone);
-        });
-      }
-      for (std::thread& thread : threads) thread.join();
-    }
+    std::vector<int> labels(size);
+    for (const auto link : {kShared, kSharedAndReadable, kMpi}) on_hosts(labels, link, body);
+    // Two hosts, whose ranks alternate.
+    for (int rank = 0; rank < size; ++rank) labels[rank] = rank % 2;
+    if (size > 2) on_hosts(labels, kTwoLevels, body);
   }
 }
 
@@ -99,6 +121,16 @@ TEST(engine_reduces) {
       CHECK(self.wait(self.sum(data)) == Status::kDone && self.is_sum(data));
     }
   });
+}
+
+TEST(engine_reduces_many_waves_on_uneven_hosts) {
+  for (const std::vector<int>& labels : {std::vector{7, 7, 7, 3}, {0, 1, 2, 2, 1, 0, 1}}) {
+    on_hosts(labels, kTwoLevels, [](Rank self) {
+      // More blocks than can be under way at once, and a short one.
+      auto data = self.input((self.size == 4 ? 2 : 6) * (4 << 17) + 5);
+      CHECK(self.wait(self.sum(data)) == Status::kDone && self.is_sum(data));
+    });
+  }
 }
 
 TEST(engine_broadcasts) {

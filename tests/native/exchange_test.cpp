@@ -15,7 +15,7 @@ size_t run_exchange(int size, size_t longest) {
   std::vector<Transport> transports;
   std::vector<Exchange> exchanges;
   for (int rank = 0; rank < size; ++rank) {
-    transports.push_back(mpi_transport(network.communicator(rank), rank, one_host));
+    transports.push_back(mpi_transport(network.communicator(rank), rank, one_host, 64));
     exchanges.emplace_back(*transports.back().control);
   }
   const auto message_of = [&](int rank) {

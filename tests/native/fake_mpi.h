@@ -33,7 +33,7 @@ class FakeNetwork {
    public:
     Endpoint(FakeNetwork& network, int rank) : network_(network), rank_(rank) {}
 
-    void isend(const void* data, int bytes, int peer, int tag, Request& request) override {
+    void isend(const void* data, int bytes, int peer, int tag, bool, Request& request) override {
       const std::lock_guard lock(network_.mutex_);
       auto message = std::make_shared<Message>(Message{rank_, tag, bytes, data});
       network_.inboxes_[peer].push_back(message);

@@ -15,7 +15,8 @@ import ringreduce as rr
 
 RANK, SIZE = rr.rank(), rr.size()
 COMM = MPI.COMM_WORLD
-SHARED_MEMORY = os.environ.get("RINGREDUCE_SHARED_MEMORY") != "0"
+ONE_HOST = rr.local_size() == SIZE
+SHARED_MEMORY = os.environ.get("RINGREDUCE_SHARED_MEMORY") != "0" and ONE_HOST
 
 bfloat16 = np.dtype(ml_dtypes.bfloat16)
 HALVES = [np.dtype("float16"), bfloat16]

@@ -26,6 +26,8 @@ REPLACEMENTS = {
     "cuda.runtime.setDevice": streams.setDevice,
     "cuda.runtime.getDeviceCount": streams.getDeviceCount,
     "cuda.runtime.deviceGetPCIBusId": streams.deviceGetPCIBusId,
+    "cuda.runtime.getDeviceProperties": streams.getDeviceProperties,
+    "cuda.runtime.deviceCanAccessPeer": streams.deviceCanAccessPeer,
     "cuda.runtime.eventQuery": streams.eventQuery,
     "cuda.runtime.memcpyAsync": memory.memcpyAsync,
 }

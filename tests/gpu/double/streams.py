@@ -55,6 +55,14 @@ def ctxGetCurrent():
     return _thread.has_context * (1 + _thread.device)
 
 
+def getDeviceProperties(device):
+    return {"name": b"Double"}
+
+
+def deviceCanAccessPeer(device, peerDevice):
+    return int(device // 2 == peerDevice // 2)
+
+
 def deviceGetPCIBusId(device):
     return f"0000:{device:02X}:00.0"
 

@@ -1,0 +1,1 @@
+"""`ringreduce doctor`: finds out what is wrong with a cluster, and where."""

@@ -1,0 +1,115 @@
+"""What a host has, and the table that compares hosts."""
+
+import contextlib
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ringreduce._version import __version__
+from ringreduce.launch.cores import usable_cores
+from ringreduce.launch.hosts import some
+from ringreduce.launch.probe import this_machine
+
+NONE = "-"
+
+
+@dataclass(frozen=True)
+class Facts:
+    host: str
+    addresses: tuple[str, ...]  # these tell apart hosts with one name
+    python: str
+    ringreduce: str
+    cores: int
+    shm_bytes: int
+    shm_free: int
+    driver: str
+    ranks: int = 1
+    mpi: str = NONE
+    cupy: str = NONE
+    cupy_error: str = ""
+    nccl: str = NONE
+    gpus: tuple[str, ...] = ()
+    peer_access: str = NONE
+
+    def shown(self) -> dict[str, str]:
+        models = [f"{self.gpus.count(name)} x {name}" for name in dict.fromkeys(self.gpus)]
+        return {
+            "ranks": str(self.ranks),
+            "Python": self.python,
+            "ringreduce": self.ringreduce,
+            "MPI": self.mpi,
+            "CuPy": "broken" if self.cupy_error else self.cupy,
+            "NCCL": self.nccl,
+            "driver": self.driver,
+            "GPUs": ", ".join(models) or NONE,
+            "peer access": self.peer_access,
+            "cores": str(self.cores),
+            "/dev/shm": f"{self.shm_bytes / 2**30:.2f} GiB",
+        }
+
+
+def own_facts() -> Facts:
+    """All but MPI, which has yet to be loaded."""
+    machine, total, free = this_machine(), 0, 0
+    with contextlib.suppress(OSError):
+        total, _, free = shutil.disk_usage("/dev/shm")
+    facts = Facts(
+        host=machine.hostname,
+        addresses=tuple(map(str, machine.interfaces)),
+        python=platform.python_version(),
+        ringreduce=__version__,
+        cores=usable_cores(),
+        shm_bytes=total,
+        shm_free=free if os.access("/dev/shm", os.W_OK) else 0,
+        driver=_driver_version(),
+    )
+    if "cupy" not in sys.modules and not importlib.util.find_spec("cupy"):
+        return facts
+    try:
+        return _with_gpus(facts)
+    except Exception as error:
+        return replace(facts, cupy_error=" ".join(str(error.__cause__ or error).split())[:300])
+
+
+def _driver_version() -> str:
+    with contextlib.suppress(OSError):
+        text = Path("/proc/driver/nvidia/version").read_text()
+        if version := re.search(r"\s(\d+\.\d+(\.\d+)?)\s", text):
+            return version[1]
+    return NONE
+
+
+def _with_gpus(facts: Facts) -> Facts:
+    from ringreduce.gpu import cuda
+
+    devices = range(cuda.device_count())
+    peers = [cuda.can_reach(a, b) for a in devices for b in devices if a != b]
+    number = cuda.nccl().get_version() if cuda.nccl() else 0
+    return replace(
+        facts,
+        cupy=sys.modules["cupy"].__version__,
+        nccl=f"{number // 10000}.{number // 100 % 100}.{number % 100}" if number else NONE,
+        gpus=tuple(map(cuda.device_name, devices)),
+        peer_access=f"{sum(peers) // 2} of {len(peers) // 2} pairs" if peers else NONE,
+    )
+
+
+def table(hosts: Sequence[Facts]) -> str:
+    """Hosts that are alike share a column."""
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for facts in hosts:
+        alike.setdefault(tuple(facts.shown().values()), []).append(facts.host)
+    labels = [
+        f"{'*' if len(set(row)) > 1 else ' '} {label}"
+        for label, *row in zip(hosts[0].shown(), *alike, strict=True)
+    ]
+    columns = [["  host", *labels], *([some(names, 4), *cells] for cells, names in alike.items())]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    lines = ["   ".join(row).rstrip() for row in zip(*padded, strict=True)]
+    return "\n".join(lines + ["* differs between hosts"] * (len(alike) > 1))

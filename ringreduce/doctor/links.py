@@ -1,0 +1,102 @@
+"""A timed, checked transfer between each pair of hosts."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ringreduce.core.arrays import Array
+from ringreduce.doctor.findings import Finding
+from ringreduce.doctor.messages import CHECK_THE_NETWORK, Fault, consult, within
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_TAG = 1
+_WORDS = 2 << 20
+_LINKS_SHOWN = 12
+
+_abandoned: list[Array] = []  # MPI may still use the buffer of a transfer that hangs
+
+
+class Link(NamedTuple):
+    gigabits: float
+    microseconds: float
+    hosts: str
+
+    def __str__(self) -> str:
+        speed = f"{self.gigabits:.2f} Gbit/s, {self.microseconds:.0f} us there and back"
+        return f"link between {self.hosts}: {speed}"
+
+
+def pairings(count: int) -> Iterator[dict[int, int]]:
+    """Rounds in which everyone has at most one partner, and all pairs meet once."""
+    for turn in range(count if count > 1 else 0):
+        partners = {own: (turn - own) % count for own in range(count)}
+        if round_ := {own: other for own, other in partners.items() if own != other}:
+            yield round_
+
+
+def check_links(comm: "Intracomm", leaders: dict[int, str], seconds: float) -> list[Finding]:
+    """`leaders` has a rank for each host. Rank 0 prints results; a bad link's ends raise Fault."""
+    ranks, links = list(leaders), list[Link]()
+
+    def take(results: list[Link | None]) -> None:
+        for link in filter(None, results):
+            links.append(link)
+            if len(links) <= _LINKS_SHOWN:
+                print(link, flush=True)
+
+    for partners in pairings(len(ranks)):
+        peer = {ranks[own]: ranks[other] for own, other in partners.items()}.get(comm.rank)
+        link = None
+        if peer is not None:
+            hosts = " and ".join(leaders[rank] for rank in sorted([comm.rank, peer]))
+            link = _check(comm, peer, hosts, seconds)
+        consult(comm, link if peer is not None and comm.rank < peer else None, take, 2 * seconds)
+    if len(links) > _LINKS_SHOWN:
+        print(f"of all {len(links)}, the slowest is the {min(links)}", flush=True)
+    usual = statistics.median(link.gigabits for link in links) if links else 0
+    fix = "Check their ports' speed with ethtool, and the cables."
+    return [
+        Finding(f"the link between {link.hosts} is far slower than most", fix, is_fault=False)
+        for link in sorted(links)[:_LINKS_SHOWN]
+        if link.gigabits < usual / 4
+    ]
+
+
+def _check(comm: "Intracomm", peer: int, hosts: str, seconds: float) -> Link:
+    deadline = time.monotonic() + seconds
+    sent, expected = (_pattern(rank) for rank in (comm.rank, peer))
+    received = np.empty_like(expected)
+
+    def there_and_back(words: int, if_it_hangs: Fault) -> float:
+        steps = [(comm.Isend, sent[:words]), (comm.Irecv, received[:words])]
+        start = time.perf_counter()
+        for call, array in steps if comm.rank < peer else reversed(steps):
+            request = call(array, peer, _TAG)
+            if not within(deadline - time.monotonic(), request.Test):
+                _abandoned.append(array)
+                raise if_it_hangs
+        return time.perf_counter() - start
+
+    no_link = Fault(f"nothing passes between {hosts}", CHECK_THE_NETWORK)
+    stalls = Fault(
+        f"short messages pass between {hosts}, but a long one stalls",
+        "Give both hosts and the switch the same MTU. If the link is just slow, raise --timeout.",
+    )
+    short, long = [], []
+    for _ in range(2):
+        received[:] = 0
+        short += [there_and_back(1, no_link) for _ in range(3)]
+        long.append(there_and_back(_WORDS, stalls))
+        if not np.array_equal(received, expected):
+            fix = "Check their network cards, cables and memory."
+            raise Fault(f"data is corrupted between {hosts}", fix)
+    return Link(2 * 8 * sent.nbytes / min(long) / 1e9, min(short) * 1e6, hosts)
+
+
+def _pattern(rank: int) -> Array:
+    return np.random.default_rng(rank).integers(1 << 63, size=_WORDS, dtype=np.uint64)

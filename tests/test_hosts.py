@@ -71,7 +71,7 @@ def last_lines(result):
         (
             "openmpi",
             ["-H", "a:2,b:2,c", "--mpi-args", "-map-by node"],
-            "not huge and not properties",
+            "not (huge or disagreement or properties)",
         ),
         ("mpich", ["-H", "a,b:2"], "reductions or spreading or across_hosts"),
     ],
@@ -215,6 +215,13 @@ def test_a_network_that_cannot_work_is_refused_with_what_was_tried(hosts):
 
 
 @each_mpi
+def test_the_last_output_of_other_hosts_is_not_lost(hosts, mpi):
+    result = run_on(hosts, ["-H", "b,c", "seq", 200_000], mpi).succeeded()
+    assert result.stdout.count("\n") == 400_000
+    assert result.stderr == ""
+
+
+@each_mpi
 def test_the_first_failure_is_named_last(hosts, mpi):
     source = "rr.init()\nif rr.rank() == 2: raise KeyError('label')\nrr.barrier()"
     result = run_on(hosts, ["-H", "a,b,c", *python(source)], mpi)
@@ -304,7 +311,12 @@ def test_the_doctor_passes_a_healthy_cluster(hosts, mpi):
     [
         ("openmpi", "c", "mount -o remount,size=64k /dev/shm", "/dev/shm is full or missing on c"),
         ("openmpi", "b", "ip neighbour add 10.77.0.3 lladdr 02:00:00:00:00:01 dev ens5", "b and c"),
-        ("mpich", "b", "ip neighbour add 10.77.0.3 lladdr 02:00:00:00:00:01 dev ens5", "b and c"),
+        (
+            "mpich",
+            "b",
+            "ip neighbour add 10.77.0.3 lladdr 02:00:00:00:00:01 dev ens5",
+            "(b and c|c and b)",
+        ),
     ],
 )
 def test_the_doctor_says_where(hosts, mpi, host, damage, fault):

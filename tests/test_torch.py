@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from jobs import LINKS, ROOT, environment, ringrun, run, run_program
+from jobs import LINKS, PYTEST, ROOT, environment, ringrun, run, run_program
 
 PRELUDE = "import torch, ringreduce.torch as hvd\nhvd.init()\n"
 
@@ -25,7 +25,7 @@ def run_torch(source, **variables):
     ],
 )
 def test_the_suite(ranks, link, selection):
-    command = ["python", "-m", "pytest", "-xq", "--color=no", "-p", "no:cacheprovider"]
+    command = ["python", *PYTEST]
     env = environment(PYTHONPATH="tests/ranks", RINGREDUCE_TIMEOUT="120", **LINKS[link])
     result = run(
         [*ringrun(ranks), *command, "-k", selection, "tests/pytorch/ranks"], env

@@ -18,11 +18,11 @@ from ringreduce.core.lifecycle import shutdown
 from ringreduce.doctor.allreduces import check_allreduce, job_of
 from ringreduce.doctor.facts import Facts, own_facts, table
 from ringreduce.doctor.findings import Finding, examine
-from ringreduce.doctor.links import check_links
+from ringreduce.doctor.links import check_links, hosts_out_of_reach
 from ringreduce.doctor.messages import CHECK_THE_NETWORK, Fault, consult
 from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.flags import positive_integer
-from ringreduce.launch.hosts import Host
+from ringreduce.launch.hosts import Host, some
 from ringreduce.launch.mpiexec import find_launcher
 from ringreduce.launch.options import Options
 from ringreduce.launch.plan import plan_job
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _FAULT_FOUND = 3
 _LINES_SHOWN = 12
+_SECONDS_TO_CONNECT = 2
 
 
 def add_parser(parser: argparse.ArgumentParser) -> None:
@@ -90,7 +91,10 @@ class _Examination:
     def __init__(self, facts: Facts, seconds: float) -> None:
         self._seconds = seconds
         self._findings: list[Finding] = []
-        with self._step("starting MPI"):
+        # Some MPIs connect all hosts as they start. Then one that knows why it hangs speaks first.
+        doubtful = some(hosts_out_of_reach(min(seconds, _SECONDS_TO_CONNECT)))
+        cause = f", and TCP does not pass between {facts.host} and {doubtful}" if doubtful else ""
+        with self._step(f"starting MPI{cause}", 1 if doubtful else 3):
             try:
                 self._comm = cast("Intracomm", mpi.start(before_finalize=shutdown))
             except RingReduceError as error:

@@ -1,13 +1,18 @@
 """A timed, checked transfer between each pair of hosts."""
 
+import errno
+import os
+import socket
 import statistics
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ringreduce.core.arrays import Array
+from ringreduce.core.launchers import ADDRESSES_VARIABLE
 from ringreduce.doctor.findings import Finding
 from ringreduce.doctor.messages import CHECK_THE_NETWORK, Fault, consult, within
 
@@ -15,6 +20,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _TAG = 1
+_A_PORT = 60_999  # like those that MPI gets, and unlikely to be in use
 _WORDS = 2 << 20
 _LINKS_SHOWN = 12
 
@@ -37,6 +43,20 @@ def pairings(count: int) -> Iterator[dict[int, int]]:
         partners = {own: (turn - own) % count for own in range(count)}
         if round_ := {own: other for own, other in partners.items() if own != other}:
             yield round_
+
+
+def hosts_out_of_reach(seconds: float) -> list[str]:
+    """For when MPI cannot even start. A host that refuses a connection has been reached."""
+
+    def is_reached(entry: str) -> bool:
+        with socket.socket() as sock:
+            sock.settimeout(seconds)
+            return sock.connect_ex((entry.partition("=")[2], _A_PORT)) in (0, errno.ECONNREFUSED)
+
+    entries = os.environ.get(ADDRESSES_VARIABLE, "").split()
+    with ThreadPoolExecutor(256) as pool:
+        reached = zip(entries, pool.map(is_reached, entries), strict=True)
+        return [entry.partition("=")[0] for entry, ok in reached if not ok]
 
 
 def check_links(comm: "Intracomm", leaders: dict[int, str], seconds: float) -> list[Finding]:

@@ -14,6 +14,8 @@ _Path = str | os.PathLike[str]
 
 # No more than a pipe holds: MPICH's launcher gives up on a rank that falls behind with its input.
 _CHUNK_BYTES = 1 << 15
+# Open MPI 5.0 drops input for another host if it reads over 4,096 bytes at once.
+_REMOTE_CHUNK_BYTES = 4000
 
 
 class RankTraceback(Exception):
@@ -76,9 +78,11 @@ def run(
         output_folder=os.fspath(output_filename) if output_filename else None,
         verbose=bool(verbose),
     )
-    exchange = _Exchange(_pickled_call(func, tuple(args), dict(kwargs or {})))
+    call = _pickled_call(func, tuple(args), dict(kwargs or {}))
     command = [executable or sys.executable, "-m", "ringreduce.launch.worker"]
     plan = plan_job(options, command, os.environ)
+    is_here = plan.cluster.hosts[0].name not in plan.cluster.remote_names
+    exchange = _Exchange(call, _CHUNK_BYTES if is_here else _REMOTE_CHUNK_BYTES)
     outcome = Supervisor(plan, options, exchange.on_report).run()
     if outcome.failed_rank in exchange.errors:
         where, pickled = exchange.errors[outcome.failed_rank]
@@ -97,7 +101,8 @@ def run(
 class _Exchange:
     """Hosts need not share files: the call goes out on stdin, and results come back as reports."""
 
-    def __init__(self, call: bytes) -> None:
+    def __init__(self, call: bytes, chunk_bytes: int) -> None:
+        self._chunk_bytes = chunk_bytes
         self._unsent = memoryview(call)
         self.results: dict[int, bytes] = {}
         self.errors: dict[int | None, tuple[str, bytes]] = {}
@@ -105,7 +110,8 @@ class _Exchange:
     def on_report(self, rank: int, line: bytes) -> bytes:
         word, _, text = line.partition(b" ")
         if word == b"more":
-            chunk, self._unsent = self._unsent[:_CHUNK_BYTES], self._unsent[_CHUNK_BYTES:]
+            chunk = self._unsent[: self._chunk_bytes]
+            self._unsent = self._unsent[len(chunk) :]
             return b"%d\n%b" % (len(chunk), bytes(chunk))
         if word == b"result":
             self.results[rank] = base64.b64decode(text)

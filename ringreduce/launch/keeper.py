@@ -31,7 +31,7 @@ class Keeper:
         self._launcher = os.getppid()
         self._leads_group = os.getpgrp() == os.getpid()
         self._child: subprocess.Popen[bytes] | None = None
-        self._stopped = False
+        self._stopped = self._is_held = False
         self._streams: dict[int, bytes] = {}  # the kind of record for each descriptor
         self._events = select.poll()
         self._events.register(2, 0)  # an error there means that the launcher is gone
@@ -52,8 +52,11 @@ class Keeper:
     def _keep(self) -> None:
         self._send(protocol.STARTED, os.fsencode(os.uname().nodename))
         status = self._run_rank()
+        self._is_held = self._briefing.holds_job_open and self._rank == 0
         self._send(protocol.STOPPED if self._stopped else protocol.ENDED, b"%d" % status)
         if status == 0:
+            while self._is_held and not self._stopped:
+                self._relay(1)
             os._exit(0)
         # Were the launcher to see the failure first, it might drop the records that explain it.
         deadline = time.monotonic() + _SECONDS_FOR_RINGRUN
@@ -135,6 +138,7 @@ class Keeper:
 
     def _on_signal(self, number: int, _: object) -> None:
         self._stopped |= number in _STOPPING
+        self._is_held &= number != signal.SIGUSR1
         if self._child and not self._leads_group and number != signal.SIGCHLD:
             self._child.send_signal(number)
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ringreduce._version import __version__
-from ringreduce.core.launchers import HOW_TO_GET_MPI, PARENT_VARIABLE
+from ringreduce.core.launchers import ADDRESSES_VARIABLE, HOW_TO_GET_MPI, PARENT_VARIABLE
 from ringreduce.core.settings import Settings, read_settings, seconds
 from ringreduce.launch.cluster import Cluster, choose_cluster
 from ringreduce.launch.console import terminal_sizes
 from ringreduce.launch.errors import LaunchError
-from ringreduce.launch.mpiexec import STARTUP, find_launcher
+from ringreduce.launch.mpiexec import STARTUP, Flavor, find_launcher
 from ringreduce.launch.options import Options
 from ringreduce.launch.protocol import Briefing
 
@@ -46,6 +46,7 @@ class Plan:
     cluster: Cluster
     settings: Settings
     start_timeout: float
+    is_held_open: bool
 
 
 def bare_command(module: str) -> list[str]:
@@ -79,11 +80,12 @@ def plan_job(
         }
         cluster = cluster.surveyed(options, needs, start_timeout)
 
-    briefing = _briefing(options, command, env, cluster).as_variables()
+    is_held = bool(launcher and launcher.flavor is Flavor.OPEN_MPI and not cluster.is_local)
+    briefing = _briefing(options, command, env, cluster, is_held).as_variables()
     argv, env = bare_command("keeper"), env | briefing
     if launcher:
         argv, env = launcher.command(cluster, options.mpi_args, argv, list(briefing), env)
-    return Plan(argv, env, cluster, settings, start_timeout)
+    return Plan(argv, env, cluster, settings, start_timeout, is_held)
 
 
 def _job_environment(options: Options, environ: Mapping[str, str]) -> dict[str, str]:
@@ -99,7 +101,11 @@ def _job_environment(options: Options, environ: Mapping[str, str]) -> dict[str, 
 
 
 def _briefing(
-    options: Options, command: Sequence[str], env: Mapping[str, str], cluster: Cluster
+    options: Options,
+    command: Sequence[str],
+    env: Mapping[str, str],
+    cluster: Cluster,
+    is_held: bool,
 ) -> Briefing:
     def travels(name: str) -> bool:
         set_by_srun = cluster.by_slurm and name.startswith("SLURM")
@@ -108,6 +114,8 @@ def _briefing(
     variables = {name: value for name, value in env.items() if travels(name)}
     defaults = {name: variables.pop(name) for name in [*variables] if name.startswith(_MPIS_OWN)}
     by_address = cluster.variables_by_address()
+    named = zip(cluster.machines, by_address, strict=True)
+    variables[ADDRESSES_VARIABLE] = " ".join(f"{each.name}={address}" for each, address in named)
     if "btl_tcp_if_exclude" in " ".join([*env, *options.mpi_args]):  # Open MPI refuses both
         for each in by_address.values():
             del each["OMPI_MCA_btl_tcp_if_include"]
@@ -119,6 +127,7 @@ def _briefing(
         {address: _encoded(each) for address, each in by_address.items()},
         terminal_sizes(options, cluster.ranks),
         0 if cluster.is_local else SECONDS_BETWEEN_SIGNS_OF_LIFE,
+        is_held,
     )
 
 

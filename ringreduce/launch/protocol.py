@@ -35,7 +35,10 @@ class Briefing(NamedTuple):
     defaults: dict[bytes, bytes]  # for what is still unset after those
     defaults_by_address: dict[str, dict[bytes, bytes]]  # the same, on the host that has it
     terminals: tuple[tuple[int, int] | None, ...]  # columns and lines, for stdout and stderr
-    seconds_between_signs_of_life: float
+    seconds_between_signs_of_life: float = 0
+    # Open MPI's launcher exits with output from other hosts still queued. So rank 0's keeper holds
+    # the job open until ringrun has had everything, and sends SIGUSR1.
+    holds_job_open: bool = False
 
     def as_variables(self) -> dict[str, str]:
         text = binascii.b2a_base64(zlib.compress(marshal.dumps(tuple(self))), newline=False)

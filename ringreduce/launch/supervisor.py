@@ -1,6 +1,7 @@
 """Runs mpiexec, shows the job's output, keeps its deadlines, and says how it ended."""
 
 import contextlib
+import math
 import os
 import select
 import signal
@@ -46,7 +47,7 @@ class Supervisor:
         self._warned_of: set[str | None] = set()
         # Seconds spent listening. Time suspended, or blocked on output, is nobody's silence.
         self._clock = 0.0
-        self._stop_at = self._kill_at = float("inf")
+        self._stop_at = self._kill_at = math.inf
 
     def pass_on(self, number: int, _: object = None) -> None:
         """A signal handler."""
@@ -147,7 +148,10 @@ class Supervisor:
         if self._clock >= self._stop_at:
             self._stop(self._blame())
         elif all(rank.has_ended for rank in self._ranks):
-            self._stop_at = min(self._stop_at, self._clock + _SECONDS_TO_CLEAR_UP)
+            if self._stop_at == math.inf:
+                self._stop_at = self._clock + _SECONDS_TO_CLEAR_UP
+                if self._plan.is_held_open:
+                    self._process.send_signal(signal.SIGUSR1)
         elif 0 < self._plan.start_timeout <= self._clock and (late := self._unstarted()):
             advice = "Check what mpiexec said above, and the firewall, or raise --start-timeout."
             limit = self._plan.start_timeout
@@ -161,7 +165,7 @@ class Supervisor:
         for rank in self._ranks:
             if rank.host and not rank.has_ended:
                 rank.silent_seconds += elapsed
-                silence[rank.host] = min(silence.get(rank.host, 1e99), rank.silent_seconds)
+                silence[rank.host] = min(silence.get(rank.host, math.inf), rank.silent_seconds)
         settings = self._plan.settings
         for host, seconds in silence.items():
             # With this margin, ranks that wait for the host can first say what for.

@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import pytest
+from mpi4py import MPI
 
 import ringreduce as rr
 
@@ -69,5 +70,7 @@ def test_only_the_roots_object_is_looked_at():
 
 def test_rank_queries():
     assert (rr.rank(), rr.size()) == (COMM.rank, COMM.size)
-    assert (rr.local_rank(), rr.local_size()) == (COMM.rank, COMM.size)
-    assert (rr.cross_rank(), rr.cross_size()) == (0, 1)
+    host = COMM.Split_type(MPI.COMM_TYPE_SHARED)
+    across = COMM.Split(host.rank)
+    assert (rr.local_rank(), rr.local_size()) == (host.rank, host.size)
+    assert (rr.cross_rank(), rr.cross_size()) == (across.rank, across.size)

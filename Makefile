@@ -7,13 +7,13 @@ CORE := $(wildcard csrc/*.cpp csrc/*/*.cpp csrc/*/*.h)
 NATIVE := $(CORE) $(wildcard tests/*/*.cpp tests/*/*.h tests/gpu/*/*.cpp ringreduce/gpu/*.cu)
 CUPYS := build/cupy13/.installed build/cupy14/.installed
 
-.PHONY: demo test test-gpu lint format bench clean
+.PHONY: demo test test-gpu lint format bench bench-hosts clean
 
 demo: .venv/.installed
 	$(BIN)/ringrun -np 2 python examples/digits.py
 
 test: .venv/.installed .venv/.tools build/mpi/mpich/.installed $(CUPYS)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 # The exception: it installs nothing, and runs in the environment of $(PYTHON). See docs/gpu.md.
 test-gpu:
@@ -46,6 +46,13 @@ bench: .venv/.installed .venv/.tools build/mpi/mpich/.installed build/mpi/impi-r
 	$(BIN)/ringreduce bench memory --jobs 5
 	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 3 --model wide transformer resnet50
 	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 9 --model deep
+
+# The same for two hosts, made of namespaces. It needs root and OpenSSH's server.
+bench-hosts: .venv/.installed build/mpi/mpich/.installed
+	for mpi in .venv build/mpi/mpich; do for hosts in a,b a:2,b:2; do \
+		MPI4PY_LIBMPI=$(CURDIR)/$$mpi/lib $(BIN)/python tests/namespaces.py --rate 1gbit -- \
+		$(BIN)/ringrun --no-tags --tcp -p 2222 -i KEY -H $$hosts ringreduce bench network || exit; \
+	done; done
 
 clean:
 	rm -rf .venv build dist *.egg-info ringreduce/*.so

@@ -52,8 +52,13 @@ def folder(tmp_path):
 @pytest.mark.parametrize("link", LINKS)
 def test_a_rank_that_ends_normally_is_named(link):
     result = run_program("rr.init()\nif rr.rank() == 0: rr.allreduce(1.0)", **LINKS[link]).failed()
-    (error,) = (line for line in result.stderr.splitlines() if "RankLostError:" in line)
-    for part in ("cannot complete allreduce", f"rank 1 on {HOST} has exited", "join()"):
+    error = result.stderr.splitlines()[-1]
+    for part in (
+        "RankLostError",
+        "cannot complete allreduce",
+        f"rank 1 on {HOST} has exited",
+        "join()",
+    ):
         assert part in error
 
 

@@ -1,16 +1,22 @@
 """The package as users get it, and the programs that they try first."""
 
+import os
 import re
 import sys
 import zipfile
 
 import pytest
 
-from jobs import ROOT, ringrun, run
+from jobs import ROOT, environment, ringrun, run
 
 
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
-    run([sys.executable, "-m", "build", "--outdir", tmp_path], timeout=900).succeeded()
+    # Every other test runs the optimized build, and this is far quicker.
+    compiler = tmp_path / "c++"
+    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX", "c++")} "$@" -O0')
+    compiler.chmod(0o755)
+    build = [sys.executable, "-m", "build", "--outdir", tmp_path]
+    run(build, environment(CXX=str(compiler)), timeout=900).succeeded()
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         files = [
@@ -22,8 +28,11 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
         assert {f"ringreduce/{file}" for file in files} <= set(archive.namelist())
 
     venv = tmp_path / "a venv"
-    run([sys.executable, "-m", "venv", venv]).succeeded()
-    run([venv / "bin/python", "-m", "pip", "install", f"{wheel}[mpich]"], timeout=900).succeeded()
+    run([sys.executable, "-m", "venv", "--without-pip", venv]).succeeded()
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
+    run([*pip, "install", "--no-compile", f"{wheel}[mpich]"], timeout=900).succeeded()
+    (ssh,) = venv.glob("lib/*/site-packages/ringreduce/launch/startup/ringrun-ssh")
+    assert os.access(ssh, os.X_OK)
     source = "import ringreduce as rr; rr.init(); assert rr.allreduce(1, op=rr.Sum) == 2"
     run([venv / "bin/ringrun", "-np", 2, "python", "-c", source], cwd=tmp_path).succeeded()
 

@@ -120,8 +120,8 @@ SUM_128_MIB = """
     rr.init()
     array = np.full(32 << 20, rr.rank() + 1, np.float32)
     assert (rr.allreduce_(array, op=rr.Sum) == 3).all()
-    assert not [name for name in os.listdir("/dev/shm") if name.startswith("ringreduce")]
 """
+NO_FILE_LEFT = '    assert not [name for name in os.listdir("/dev/shm") if "ringreduce" in name]'
 
 
 @pytest.mark.parametrize("options", ["size=64k", "ro"])
@@ -131,7 +131,7 @@ def test_without_room_in_dev_shm(options):
     if run([*private, "sh", "-c", mount]).status != 0:
         pytest.skip("cannot make a mount namespace here")
     command = [*private, "sh", "-c", f'{mount} && exec "$@"', "sh", *ringrun(2)]
-    result = run([*command, *python(SUM_128_MIB)]).succeeded()
+    result = run([*command, *python(SUM_128_MIB + NO_FILE_LEFT)]).succeeded()
     assert result.stderr.count("so data goes through MPI") == 1
 
 

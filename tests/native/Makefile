@@ -1,7 +1,9 @@
 # make -C tests/native SANITIZE=address,undefined OUT=/some/folder
 
 ROOT := ../..
-SOURCES := $(wildcard *.cpp $(foreach part,kernels links collectives engine,$(ROOT)/csrc/$(part)/*.cpp))
+TESTS ?= $(patsubst %_test.cpp,%,$(wildcard *_test.cpp))
+PARTS ?= kernels links collectives engine
+SOURCES := main.cpp $(TESTS:=_test.cpp) $(wildcard $(PARTS:%=$(ROOT)/csrc/%/*.cpp))
 OBJECTS := $(addprefix $(OUT)/,$(notdir $(SOURCES:.cpp=.o)))
 FLAGS := -std=c++17 -O1 -g1 -pthread -ffp-contract=off -I$(ROOT)/csrc -MMD
 ifdef SANITIZE
@@ -17,8 +19,15 @@ vpath %.cpp $(sort $(dir $(SOURCES)))
 $(OUT)/native_tests: $(OBJECTS)
 	$(CXX) $(FLAGS) $^ -ldl -o $@
 
-$(OUT)/%.o: %.cpp Makefile
+# Reading the standard headers is half of most files' time.
+STANDARD := algorithm atomic chrono condition_variable deque functional map memory mutex optional \
+	string thread unordered_map vector
+$(OUT)/standard.h.gch: Makefile
 	@mkdir -p $(OUT)
-	$(CXX) $(FLAGS) -c $< -o $@
+	printf '#include <%s>\n' $(STANDARD) > $(OUT)/standard.h
+	$(CXX) $(FLAGS) -x c++-header $(OUT)/standard.h -o $@
+
+$(OUT)/%.o: %.cpp $(OUT)/standard.h.gch
+	$(CXX) $(FLAGS) -include $(OUT)/standard.h -c $< -o $@
 
 -include $(OBJECTS:.o=.d)

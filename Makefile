@@ -47,11 +47,12 @@ bench: .venv/.installed .venv/.tools build/mpi/mpich/.installed build/mpi/impi-r
 	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 3 --model wide transformer resnet50
 	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 9 --model deep
 
-# The same for two hosts, made of namespaces. It needs root and OpenSSH's server.
+# The same for two hosts, made of namespaces. It needs root and OpenSSH's server. The hosts share
+# their cores, so Open MPI is told not to spin.
 bench-hosts: .venv/.installed build/mpi/mpich/.installed
 	for mpi in .venv build/mpi/mpich; do for hosts in a,b a:2,b:2; do \
 		MPI4PY_LIBMPI=$(CURDIR)/$$mpi/lib $(BIN)/python tests/namespaces.py --rate 1gbit -- \
-		$(BIN)/ringrun --no-tags --tcp -p 2222 -i KEY -H $$hosts ringreduce bench network || exit; \
+		$(BIN)/ringrun -x OMPI_MCA_mpi_yield_when_idle=1 --no-tags --tcp -p 2222 -i KEY -H $$hosts ringreduce bench network || exit; \
 	done; done
 
 clean:

@@ -26,7 +26,7 @@ TwoLevelRing::TwoLevelRing(const Transport& transport)
       local_rank_(transport.within_host->rank()),
       local_size_(transport.within_host->size()),
       block_bytes_(kSegmentBytes * lanes_ * hosts_.count()),
-      lane_link_(transport.data, owners_of_own_lane(hosts_, transport.data->rank())),
+      lane_link_(transport.across_hosts, owners_of_own_lane(hosts_, transport.data->rank())),
       within_host_(*transport.within_host),
       across_hosts_(lane_link_) {}
 

@@ -68,7 +68,8 @@ struct Transport {
   std::shared_ptr<Doorbell> doorbell;
   bool shared_memory;  // then peers ring the doorbell, and a byte sent costs little
   Hosts hosts;
-  std::shared_ptr<Link> within_host;  // a second link for data, if there are several hosts
+  // For the two-level ring, if there are several hosts. The first has only this host's ranks.
+  std::shared_ptr<Link> within_host = nullptr, across_hosts = nullptr;
 };
 
 }  // namespace ringreduce

@@ -29,14 +29,18 @@ struct Limits {
   size_t to_acquire;
   size_t to_receive;
   size_t receives_per_peer;
+  // Ordinary sends could pile up without limit in a slower receiver's MPI, so now and then one is
+  // synchronous. That costs the link a little idle time.
+  size_t bytes_per_receipt;
 };
 
+constexpr size_t kUnlimited = std::numeric_limits<size_t>::max();
 // A control packet is copied out and released at once, so it need never be held back.
-constexpr Limits kControl{32 << 10, 16, std::numeric_limits<size_t>::max(), 3};
+constexpr Limits kControl{32 << 10, 16, kUnlimited, 3, kUnlimited};
 
-Limits data_limits(size_t packet_bytes) {
+Limits data_limits(size_t packet_bytes, size_t bytes_per_receipt) {
   const size_t packets = std::max<size_t>(4, (1 << 20) / packet_bytes);
-  return {packet_bytes, packets, 2 * packets, packets * 3 / 4};
+  return {packet_bytes, packets, 2 * packets, packets * 3 / 4, bytes_per_receipt};
 }
 
 class MpiLink final : public Link {
@@ -61,8 +65,8 @@ class MpiLink final : public Link {
     const Header header{packet.size, packet.tag};
     std::memcpy(message(packet.id), &header, sizeof header);
     Transfer& transfer = sends_.emplace_back(Transfer{packet.id, 0});
-    // A stream of ordinary sends could pile up without limit in a slower receiver's MPI.
-    const bool synchronous = packet.size > packet_bytes() / 2;
+    const bool synchronous = (bytes_since_receipt_ += packet.size) >= limits_.bytes_per_receipt;
+    if (synchronous) bytes_since_receipt_ = 0;
     comm_->isend(message(packet.id), sizeof header + packet.size, peer, tag_, synchronous,
                  transfer.request);
   }
@@ -134,6 +138,7 @@ class MpiLink final : public Link {
   std::vector<Transfer> sends_;
   std::unordered_map<int, std::deque<Transfer>> receives_;
   size_t receive_count_ = 0;
+  size_t bytes_since_receipt_ = 0;
 };
 
 }  // namespace
@@ -143,14 +148,16 @@ Transport mpi_transport(std::shared_ptr<MpiCommunicator> comm, int rank, Hosts h
   const auto link = [&](int tag, Limits limits) {
     return std::make_unique<MpiLink>(comm, tag, limits, rank, hosts.size());
   };
-  const Limits data = data_limits(packet_bytes);
+  // A wave of the two-level ring ends before the next begins, so it needs no receipts.
+  const Limits in_waves = data_limits(packet_bytes, kUnlimited);
   const std::vector<int>& neighbours = hosts.ranks_on(hosts.host_of(rank));
   return {link(0, kControl),
-          link(1, data),
+          link(1, data_limits(packet_bytes, 2 << 20)),
           own_host ? own_host->doorbell : std::make_shared<Doorbell>(),
           false,
           hosts,
-          own_host ? own_host->data : std::make_shared<LinkView>(link(2, data), neighbours)};
+          own_host ? own_host->data : std::make_shared<LinkView>(link(2, in_waves), neighbours),
+          link(3, in_waves)};
 }
 
 }  // namespace ringreduce

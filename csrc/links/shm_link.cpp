@@ -204,8 +204,7 @@ Transport shared_memory_transport(std::shared_ptr<std::byte> memory, int rank, i
                                 std::move(pids)),
       {memory, reinterpret_cast<Doorbell*>(memory.get()) + rank},
       true,
-      Hosts(std::vector<int>(size)),
-      nullptr};
+      Hosts(std::vector<int>(size))};
 }
 
 }  // namespace ringreduce

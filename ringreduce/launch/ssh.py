@@ -66,6 +66,7 @@ class Ssh:
             f"{each}={self._environ[each]}" for each in _PYTHONS_VARIABLES if each in self._environ
         ]
         command = shlex.join(["env", *kept, sys.executable, "-m", probe.__name__])
+        command += "; exit"  # or ssh would report a crash as its own failure
         by_hand = f"`{shlex.join([*self.command, name, 'true'])}`"
         try:
             result = self._run([name, command], seconds, json.dumps(needs))

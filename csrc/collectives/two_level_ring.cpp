@@ -5,7 +5,7 @@ namespace {
 
 // Of a full block, in the ring across hosts: enough packets to keep the network busy. The order of
 // additions depends on this, and so do the last bits of results.
-constexpr size_t kSegmentBytes = 1 << 20;
+constexpr size_t kSegmentBytes = 512 << 10;
 // How far the scatters may run ahead of the gathers.
 constexpr size_t kWavesUnderWay = 3;
 

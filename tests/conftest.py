@@ -1,4 +1,4 @@
-"""`make test` runs two lanes side by side: tests that mostly compute, and tests that mostly wait."""
+"""`make test` runs two lanes side by side: tests that mostly compute, and those that wait."""
 
 import os
 

@@ -180,6 +180,23 @@ def test_what_a_host_lacks_is_named_before_anything_starts(hosts, tmp_path):
     assert result.stdout == ""
 
 
+@pytest.mark.parametrize("srun_works", [True, False])
+def test_slurms_nodes_are_surveyed_through_srun(hosts, tmp_path, srun_works):
+    ssh = f"ssh -p {namespaces.PORT} -i {hosts.key} -o StrictHostKeyChecking=no"
+    script = f'exec {ssh} "${{3#--nodelist=}}" "$8"' if srun_works else "exit 1"
+    (tmp_path / "srun").write_text(f"#!/bin/sh\n{script}")
+    (tmp_path / "srun").chmod(0o755)
+    source = """
+        from ringreduce.launch.options import Options
+        from ringreduce.launch.plan import plan_job
+        print(plan_job(Options(), ["true"], os.environ).cluster.variables_by_address().keys())
+    """
+    allocation = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "a,c"}
+    env = environment(PATH=f"{tmp_path}:{os.environ['PATH']}", **allocation)
+    chosen = run([*hosts.on("a"), *python(source)], env).succeeded().stdout
+    assert re.findall(r"[\d.]+", chosen) == ["10.77.0.1", "10.77.0.3"] * srun_works
+
+
 def test_a_host_that_never_answers(hosts):
     # Its address is known, so nothing says that it is unreachable.
     known = f"{namespaces.ADDRESSES['absent']} lladdr 02:00:00:00:00:01 dev {INTERFACES['a']}"

@@ -174,7 +174,8 @@ def test_elastic_mode_is_refused(line):
 
 @pytest.mark.parametrize("mpi", MPIS)
 def test_a_dry_run_reaches_no_host_and_gives_one_notice(mpi):
-    line = "--dry-run -np 3 -H 198.51.100.1:2,198.51.100.2:2 -p 2200 --autotune --gloo -x A=1 echo 'a b'"
+    line = "--dry-run -np 3 -H 198.51.100.1:2,198.51.100.2:2 -p 2200"
+    line += " --autotune --gloo -x A=1 echo 'a b'"
     result = run([BIN / "ringrun", *shlex.split(line)], environment(mpi)).succeeded()
     assert result.stderr == "ringrun: these have no effect in ringreduce: --autotune, --gloo\n"
     report = dict(line.split(": ", 1) for line in result.stdout.splitlines())

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from ringreduce.launch import cores
+from ringreduce.launch.mpiexec import find_launcher
 from ringreduce.launch.protocol import Briefing
 from ringreduce.launch.rank_environment import rank_environment
 
@@ -58,6 +59,15 @@ def test_8_cores_are_shared_out(monkeypatch, tmp_path, ranks, limit, chosen, thr
 def test_ranks_see_their_thread_count():
     result = run([*ringrun(2), "printenv", "OMP_NUM_THREADS"]).succeeded()
     assert result.stdout.split() == [str(max(1, cores.usable_cores() // 2))] * 2
+
+
+@pytest.mark.parametrize("folder", ["lib", "lib/x86_64-linux-gnu"])
+def test_the_launcher_is_the_chosen_librarys(tmp_path, folder):
+    (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/mpiexec").symlink_to("/bin/true")
+    launcher = find_launcher({"MPI4PY_LIBMPI": str(tmp_path / folder), "PATH": str(BIN)})
+    assert launcher.path == tmp_path / "bin/mpiexec"
 
 
 def test_without_mpi_one_rank_runs_and_two_are_refused(tmp_path):

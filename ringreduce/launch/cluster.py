@@ -7,17 +7,16 @@ from typing import Any
 
 from ringreduce.launch import slurm
 from ringreduce.launch.hosts import Host, merged, place
-from ringreduce.launch.network import Network, as_subnet, choose_network, variables_for
+from ringreduce.launch.network import Network, NoNetwork, as_subnet, choose_network, variables_for
 from ringreduce.launch.options import Options
 from ringreduce.launch.probe import Machine, this_machine
-from ringreduce.launch.ssh import Ssh, names_of
+from ringreduce.launch.remote import Remote, Srun, Ssh, Unreachable, address_of, names_of
 
 
 @dataclass(frozen=True)
 class Cluster:
     hosts: list[Host]  # each with its ranks as slots
-    ssh: Ssh | None = None
-    by_slurm: bool = False
+    remote: Remote | None = None
     # Once the hosts have been surveyed:
     machines: list[Machine] = field(default_factory=list)
     network: Network | None = None
@@ -28,17 +27,37 @@ class Cluster:
 
     @property
     def is_local(self) -> bool:
-        return not self.ssh and not self.by_slurm
+        return self.remote is None
+
+    @property
+    def ssh(self) -> Ssh | None:
+        return self.remote if isinstance(self.remote, Ssh) else None
+
+    @property
+    def by_slurm(self) -> bool:
+        return isinstance(self.remote, Srun)
 
     @property
     def remote_names(self) -> list[str]:
         return [host.name for host in self.hosts if host.name != os.uname().nodename]
 
     def surveyed(self, options: Options, needs: dict[str, Any], seconds: float) -> "Cluster":
-        if not self.ssh:
+        if not self.remote:
             return self
+        try:
+            return self._with(self.remote.survey(self.remote_names, needs, seconds), options)
+        except (Unreachable, NoNetwork):
+            # A site's rules may forbid our steps, and its MPI is usually set up for its network.
+            if self.by_slurm and not options.interfaces:
+                return self
+            raise
+
+    def _with(self, others: list[Machine], options: Options) -> "Cluster":
         here = this_machine()
-        found = {m.name: m for m in [here, *self.ssh.survey(self.remote_names, needs, seconds)]}
+        if self.by_slurm:  # where the names lead stands in for ssh's way
+            own = address_of(here.name)
+            others = [each._replace(ssh_route=(own, address_of(each.name))) for each in others]
+        found = {machine.name: machine for machine in [here, *others]}
         # Two names can lead to one machine.
         first: dict[object, Machine] = {}
         for name, machine in found.items():
@@ -48,6 +67,8 @@ class Cluster:
         if machines == [here]:
             return Cluster(hosts)
         network = choose_network(here, machines, options.interfaces)
+        # Slurm knows its nodes only by its own names.
+        hosts = self.hosts if self.by_slurm else hosts
         return replace(self, hosts=hosts, machines=machines, network=network)
 
     def variables_by_address(self) -> dict[str, dict[str, str]]:
@@ -61,13 +82,6 @@ class Cluster:
             )
             for machine, interfaces in chosen
         }
-
-    def variables_everywhere(self, options: Options) -> dict[str, str]:
-        """Slurm's nodes are not surveyed, so they get the interfaces as they were given."""
-        if not self.by_slurm or not options.interfaces:
-            return {}
-        names = [each for each in options.interfaces if not as_subnet(each)]
-        return variables_for(names, options.interfaces, not options.tcp_only)
 
 
 def choose_cluster(options: Options, environ: Mapping[str, str]) -> Cluster:
@@ -88,8 +102,8 @@ def choose_cluster(options: Options, environ: Mapping[str, str]) -> Cluster:
     names = [host.name for host in hosts]
     local = names_of(this_machine(), names)
     if len(local) < len(names) and set(names) <= {host.name for host in allocated}:
-        return Cluster(hosts, by_slurm=True)
+        return Cluster(hosts, Srun(environ))
     cluster = Cluster(merged(Host(own_name, h.slots) if h.name in local else h for h in hosts))
     if not cluster.remote_names:
         return cluster
-    return replace(cluster, ssh=Ssh(options, environ, cluster.remote_names[0]))
+    return replace(cluster, remote=Ssh(options, environ, cluster.remote_names[0]))

@@ -100,6 +100,8 @@ def _for_hydra(
         options += ["-genvlist", ",".join(exported)]
         options += [] if is_intel else ["-hosts", ",".join(map(str, cluster.hosts))]
         variables["I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] = "0"
+    if cluster.by_slurm and is_intel:  # given hosts, it would use ssh
+        options += ["-bootstrap", "slurm"]
     if cluster.ssh:
         word = "-bootstrap" if is_intel else "-launcher"
         options += [word, "ssh", f"{word}-exec", _SSH]
@@ -123,7 +125,8 @@ def _library_prefixes(environ: Mapping[str, str]) -> Iterator[Path]:
     if chosen := environ.get("MPI4PY_LIBMPI"):
         for entry in map(Path, chosen.split(os.pathsep)):
             if entry.exists():
-                yield (entry if entry.is_dir() else entry.parent).absolute().parent
+                folder = (entry if entry.is_dir() else entry.parent).absolute()
+                yield from folder.parents[:2]  # the second for lib/x86_64-linux-gnu or lib/release
         return
     venv = [sys.exec_prefix] if sys.exec_prefix != sys.base_exec_prefix else []
     user = [site.getuserbase()] if site.ENABLE_USER_SITE else []

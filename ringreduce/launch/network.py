@@ -18,6 +18,10 @@ _HOSTS_SHOWN = 16
 Choice = list[list[Interface]]  # for each machine
 
 
+class NoNetwork(LaunchError):
+    """The message lists what was tried."""
+
+
 class Network(NamedTuple):
     interfaces: Choice  # for the ranks' data
     # How mpiexec, which may be on none of the job's hosts, and its daemons reach each other.
@@ -40,12 +44,12 @@ def choose_network(here: Machine, machines: Sequence[Machine], wanted: Sequence[
 
 def variables_for(names: Sequence[str], subnets: Sequence[str], has_rdma: bool) -> dict[str, str]:
     """What makes each library use these interfaces for TCP. None of it hinders InfiniBand."""
-    variables = {"OMPI_MCA_btl_tcp_if_include": ",".join(subnets or names)}
-    if names:
-        variables |= {"FI_TCP_IFACE": names[0], "NCCL_SOCKET_IFNAME": "=" + ",".join(names)}
-    if names and not has_rdma:
-        variables["UCX_NET_DEVICES"] = ",".join(names)
-    return variables
+    variables = {
+        "OMPI_MCA_btl_tcp_if_include": ",".join(subnets),
+        "FI_TCP_IFACE": names[0],
+        "NCCL_SOCKET_IFNAME": "=" + ",".join(names),
+    }
+    return variables if has_rdma else variables | {"UCX_NET_DEVICES": ",".join(names)}
 
 
 def as_subnet(text: str) -> IPv4Network | None:
@@ -112,10 +116,10 @@ def _repeated_address(chosen: Choice) -> str | None:
     return next((str(address) for address, count in counts.items() if count > 1), None)
 
 
-def _no_network(cause: str, machines: Sequence[Machine]) -> LaunchError:
+def _no_network(cause: str, machines: Sequence[Machine]) -> NoNetwork:
     lines = dict.fromkeys(
         f"  {machine.name} has {', '.join(map(str, machine.interfaces)) or 'no IPv4 address'}"
         for machine in machines
     )
     fix = "Give --network-interface the names, or subnets such as 10.0.0.0/24, that connect them."
-    return LaunchError("\n".join([f"{cause}.", *list(lines)[:_HOSTS_SHOWN], fix]))
+    return NoNetwork("\n".join([f"{cause}.", *list(lines)[:_HOSTS_SHOWN], fix]))

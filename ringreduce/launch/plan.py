@@ -123,7 +123,7 @@ def _briefing(
         list(map(os.fsencode, command)),
         os.getcwdb(),
         _encoded(variables),
-        _encoded(cluster.variables_everywhere(options) | defaults),
+        _encoded(defaults),
         {address: _encoded(each) for address, each in by_address.items()},
         terminal_sizes(options, cluster.ranks),
         0 if cluster.is_local else SECONDS_BETWEEN_SIGNS_OF_LIFE,

@@ -1,4 +1,4 @@
-"""Describes the host that it runs on. Before a job, ringrun runs it on each one through ssh."""
+"""Describes the host that it runs on. Before a job, ringrun runs it on each one by ssh or srun."""
 
 import ipaddress
 import json

@@ -96,7 +96,9 @@ class Supervisor:
             for line in lines:
                 said, record = protocol.split_record(line + b"\n")
                 # Once the cause is known, mpiexec's account of the end would only bury it.
-                if said and (self._verbose or not (self._failures or self._outcome)):
+                # Open MPI 4 also announces the signal with which we let a job close.
+                is_noise = self._failures or self._outcome or b"Forwarding signal" in said
+                if said and (self._verbose or not is_noise):
                     self._output.from_launcher(said)
                 if record and record.rank < len(self._ranks):
                     self._take(self._ranks[record.rank], record.kind, record.data)

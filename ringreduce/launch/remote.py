@@ -1,5 +1,6 @@
 """Reaches the other hosts before mpiexec does, which would hang or fail without naming one."""
 
+import abc
 import contextlib
 import json
 import os
@@ -19,85 +20,82 @@ from ringreduce.launch.probe import Machine
 
 _AT_ONCE = 64
 _PROBLEMS_SHOWN = 8
-_SSH_FAILED, _NOT_FOUND = 255, 127
+_NOT_FOUND = 127
+_ARRIVED = "ringrun-has-arrived"
 # The interpreter may need these to start, and ssh does not pass them on.
 _PYTHONS_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
 
 _T = TypeVar("_T")
 
 
-class Ssh:
-    def __init__(self, options: Options, environ: Mapping[str, str], some_host: str) -> None:
-        program = shutil.which("ssh", path=environ.get("PATH"))
-        if not program:
-            raise LaunchError("other hosts are reached by ssh, which is missing. Install OpenSSH.")
+class Unreachable(LaunchError):
+    """No host was found wanting, but some could not be asked."""
+
+
+class Remote(abc.ABC):
+    """A way to run a shell command on another host."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        self.command = [program, "-o", "BatchMode=yes"]
-        if options.ssh_port:
-            self.command += ["-p", str(options.ssh_port)]
-        if key := options.ssh_identity_file:
-            self.command += ["-i", os.path.abspath(os.path.expanduser(key))]
-            if not os.path.isfile(self.command[-1]):
-                raise ValueError(f"there is no identity file {key}")
-        # Nobody could answer the question about a new host. A user's other choices stand.
-        settings = self._run(["-G", some_host], 10).stdout
-        if "stricthostkeychecking ask" in settings:
-            self.command += ["-o", "StrictHostKeyChecking=accept-new"]
+
+    @abc.abstractmethod
+    def _command_on(self, name: str, command: str) -> list[str]: ...
 
     def survey(self, names: Sequence[str], needs: dict[str, Any], seconds: float) -> list[Machine]:
         """Raises unless each host has what the job `needs`; see probe.py."""
         results = _on_each(names, lambda name: self._probe(name, needs, seconds))
-        if problems := [result for result in results if isinstance(result, str)]:
+        if problems := [result for result in results if isinstance(result, LaunchError)]:
             hidden = len(problems) - _PROBLEMS_SHOWN
             more = [f"{hidden} more hosts have problems."] if hidden > 0 else []
-            raise LaunchError("\n".join(problems[:_PROBLEMS_SHOWN] + more))
+            kind = Unreachable if set(map(type, problems)) == {Unreachable} else LaunchError
+            raise kind("\n".join([*map(str, problems[:_PROBLEMS_SHOWN]), *more]))
         return [result for result in results if isinstance(result, Machine)]
 
     def unreachable(self, names: Sequence[str], seconds: float) -> list[str]:
         def answers(name: str) -> bool:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                return self._run([name, "true"], seconds).returncode != _SSH_FAILED
+                return self._run(self._command_on(name, "true"), seconds).returncode == 0
             return False
 
         return [name for name, ok in zip(names, _on_each(names, answers), strict=True) if not ok]
 
-    def _probe(self, name: str, needs: dict[str, Any], seconds: float) -> Machine | str:
-        kept = [
-            f"{each}={self._environ[each]}" for each in _PYTHONS_VARIABLES if each in self._environ
-        ]
+    def _probe(self, name: str, needs: dict[str, Any], seconds: float) -> Machine | LaunchError:
+        kept = [f"{key}={self._environ[key]}" for key in _PYTHONS_VARIABLES if key in self._environ]
         command = shlex.join(["env", *kept, sys.executable, "-m", probe.__name__])
-        command += "; exit"  # or ssh would report a crash as its own failure
-        by_hand = f"`{shlex.join([*self.command, name, 'true'])}`"
+        by_hand = f"`{shlex.join(self._command_on(name, 'true'))}`"
         try:
-            result = self._run([name, command], seconds, json.dumps(needs))
+            argv = self._command_on(name, f"echo {_ARRIVED}; {command}")
+            result = self._run(argv, seconds, json.dumps(needs))
         except subprocess.TimeoutExpired:
-            return (
+            return Unreachable(
                 f"host {name} did not answer within {seconds:g} s. Check that {by_hand} works, or "
                 "raise --start-timeout."
             )
         said = (result.stderr.strip().splitlines() or [f"status {result.returncode}"])[-1]
-        if result.returncode == _SSH_FAILED:
-            return f"host {name} cannot be reached ({said}). Make {by_hand} work with no password."
+        if _ARRIVED not in result.stdout:
+            return Unreachable(
+                f"host {name} cannot be reached ({said}). Make {by_hand} work with no password."
+            )
         if result.returncode == _NOT_FOUND:
-            return (
+            return LaunchError(
                 f"host {name} cannot run {sys.executable} ({said}). Install the same Python "
                 "environment at that path on every host."
             )
         if probe.MARK not in result.stdout:
-            return (
+            return LaunchError(
                 f"host {name} cannot load ringreduce in {sys.executable} ({said}). Install it "
                 "there as it is here."
             )
         description = json.loads(result.stdout.partition(probe.MARK)[2].splitlines()[0])
         if description["problem"]:
-            return f"host {name} {description['problem']}."
+            return LaunchError(f"host {name} {description['problem']}.")
         return Machine.from_description(name, description)
 
     def _run(
-        self, arguments: list[str], seconds: float, stdin: str = ""
+        self, argv: list[str], seconds: float, stdin: str = ""
     ) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
-            [*self.command, *arguments],
+            argv,
             env=self._environ,
             input=stdin,
             capture_output=True,
@@ -106,16 +104,51 @@ class Ssh:
         )
 
 
+class Ssh(Remote):
+    def __init__(self, options: Options, environ: Mapping[str, str], some_host: str) -> None:
+        super().__init__(environ)
+        program = shutil.which("ssh", path=environ.get("PATH"))
+        if not program:
+            raise LaunchError("other hosts are reached by ssh, which is missing. Install OpenSSH.")
+        self.command = [program, "-o", "BatchMode=yes"]
+        if options.ssh_port:
+            self.command += ["-p", str(options.ssh_port)]
+        if key := options.ssh_identity_file:
+            self.command += ["-i", os.path.abspath(os.path.expanduser(key))]
+            if not os.path.isfile(self.command[-1]):
+                raise ValueError(f"there is no identity file {key}")
+        # Nobody could answer the question about a new host. A user's other choices stand.
+        if "stricthostkeychecking ask" in self._run([*self.command, "-G", some_host], 0).stdout:
+            self.command += ["-o", "StrictHostKeyChecking=accept-new"]
+
+    def _command_on(self, name: str, command: str) -> list[str]:
+        return [*self.command, name, command]
+
+
+class Srun(Remote):
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        # The batch script's own login says nothing of the way to a node.
+        super().__init__({**environ, "SLURM_OVERLAP": "1", "SSH_CONNECTION": ""})
+
+    def _command_on(self, name: str, command: str) -> list[str]:
+        step = ["--nodes=1", "--ntasks=1", f"--nodelist={name}", "--mpi=none", "--quiet"]
+        return ["env", "srun", *step, "/bin/sh", "-c", command]
+
+
+def address_of(name: str) -> str:
+    try:
+        return socket.gethostbyname(name)
+    except (OSError, UnicodeError):  # it may be a name that only ssh knows
+        return ""
+
+
 def names_of(machine: Machine, names: Sequence[str]) -> set[str]:
     """Those of the `names` that mean this machine."""
 
     def is_own(name: str) -> bool:
         if name.lower() in ("localhost", machine.hostname.lower()):
             return True
-        try:
-            address = socket.gethostbyname(name)
-        except (OSError, UnicodeError):  # it may be a name that only ssh knows
-            return False
+        address = address_of(name)
         return address.startswith("127.") or machine.interface_with(address) is not None
 
     return {name for name, own in zip(names, _on_each(names, is_own), strict=True) if own}

@@ -261,12 +261,13 @@ def test_a_cut_link(hosts, mpi, tmp_path):
     hosts.kill("b")  # its MPI daemon is left waiting for the link
 
 
-def test_a_silent_host_ends_a_job_in_which_no_rank_waits(hosts, tmp_path):
+@each_mpi
+def test_a_cut_link_ends_ranks_on_both_sides_even_if_none_waits(hosts, mpi, tmp_path):
+    hosts.shell("b", "echo 4 > /proc/sys/net/ipv4/tcp_retries2")  # TCP gives up in 6 s, not 900
     source = READY + "time.sleep(600)"
-    job = launch_until_ready(hosts, tmp_path, "a,b", source, "openmpi", RINGREDUCE_TIMEOUT="4")
+    job = launch_until_ready(hosts, tmp_path, "a,b", source, mpi, RINGREDUCE_TIMEOUT="4")
     hosts.cut_link("b")
     assert "nothing has come from host b for" in last_lines(finish(job, 60))
-    hosts.mend_link("b")
 
 
 @each_mpi

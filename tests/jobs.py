@@ -88,6 +88,13 @@ def eventually(condition):
     return False
 
 
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
 def ringrun(ranks):
     return [BIN / "ringrun", "--no-tags", "-np", ranks]
 

@@ -7,11 +7,21 @@ import os
 import signal
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from jobs import LINKS, MPIS, environment, eventually, mpiexec, python, ringrun, run, run_program
+from jobs import (
+    LINKS,
+    MPIS,
+    environment,
+    eventually,
+    is_running,
+    mpiexec,
+    python,
+    ringrun,
+    run,
+    run_program,
+)
 
 HOST = socket.gethostname()
 MPI_FIRST = "from mpi4py import MPI"
@@ -21,13 +31,6 @@ REDUCE_FOR_EVER = "array = np.ones(1 << 20)\nwhile True: rr.allreduce_(array)"
 
 def pids_in(folder):
     return [int(text) for file in folder.glob("*.pid") if (text := file.read_text())]
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
 
 
 def shared_files():

@@ -159,7 +159,10 @@ def test_every_rank_gets_the_text_the_interpreter_and_the_network(hosts, mpi, tm
     # The launcher's host has no rank.
     variables = {"TEXT": text, "CUDA_VISIBLE_DEVICES": "7", "PATH": "/usr/bin:/bin", **larges}
     command = [*flags, "python", "-c", source, *texts]
-    assert run_on(hosts, command, mpi, folder=folder, **variables).succeeded().stderr == ""
+    (notice,) = (
+        run_on(hosts, command, mpi, folder=folder, **variables).succeeded().stderr.splitlines()
+    )
+    assert "CUDA_VISIBLE_DEVICES applies to this host only" in notice
     assert sorted(os.listdir(folder)) == ["0.json", "1.json", "2.json"]
     for rank, (host, neighbours) in enumerate([("b", "2"), ("b", "2"), ("c", "1")]):
         place = [f"={INTERFACES[host]}", str(rank), neighbours]
@@ -195,6 +198,13 @@ def test_slurms_nodes_are_surveyed_through_srun(hosts, tmp_path, srun_works):
     env = environment(PATH=f"{tmp_path}:{os.environ['PATH']}", **allocation)
     chosen = run([*hosts.on("a"), *python(source)], env).succeeded().stdout
     assert re.findall(r"[\d.]+", chosen) == ["10.77.0.1", "10.77.0.3"] * srun_works
+
+
+def test_a_strict_choice_about_one_hosts_key_stands(hosts):
+    with open(hosts.folder / "ssh_config", "a") as config:
+        config.write("Host c\nStrictHostKeyChecking yes\n")
+    (problem,) = last_lines(run_on(hosts, ["-H", "b,c", "true"])).splitlines()
+    assert "host c cannot be reached (Host key verification failed" in problem
 
 
 def test_a_host_that_never_answers(hosts):
@@ -328,6 +338,7 @@ def test_the_doctor_passes_a_healthy_cluster(hosts, mpi):
     ("mpi", "host", "damage", "fault"),
     [
         ("openmpi", "c", "mount -o remount,size=64k /dev/shm", "/dev/shm is full or missing on c"),
+        ("mpich", "b", "ip route add unreachable 10.77.0.3", "no route between b and c"),
         ("openmpi", "b", "ip neighbour add 10.77.0.3 lladdr 02:00:00:00:00:01 dev ens5", "b and c"),
         (
             "mpich",

@@ -215,6 +215,13 @@ def test_hosts_outside_the_allocation_are_reached_by_ssh(allocation):
     assert choose_cluster(flags("-H 198.51.100.9").options, allocation).ssh
 
 
+def test_without_scontrol_hosts_must_be_given(allocation):
+    allocation["PATH"] = "/absent"
+    with pytest.raises(LaunchError, match="give the hosts with -H"):
+        choose_cluster(flags("").options, allocation)
+    assert choose_cluster(flags("-H localhost:2").options, allocation).is_local
+
+
 def test_one_launcher_for_each_task_is_refused(allocation):
     with pytest.raises(LaunchError, match="Leave out srun"):
         choose_cluster(flags("").options, allocation | {"SLURM_STEP_NUM_TASKS": "5"})

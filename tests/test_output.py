@@ -16,7 +16,7 @@ import pytest
 from ringreduce.launch import console
 from ringreduce.launch.protocol import Record, split_record
 
-from jobs import BIN, MPIS, environment, finish, python, run, start
+from jobs import BIN, MPIS, environment, eventually, finish, is_running, python, run, start
 
 HOST = os.uname().nodename
 TAGGED = [BIN / "ringrun", "-np", 2]
@@ -154,6 +154,8 @@ def test_tqdm_a_prompt_and_ctrl_c_in_a_terminal(mpi):
         ("import absent", 1, "status 1. Its last message:\nringrun:   ModuleNotFoundError: No"),
         ("rr.init(); sys.exit('no data')", 1, "status 1. Its last message:\nringrun:   no data"),
         ("rr.init(); os.kill(os.getpid(), 11)", 139, "was killed by SIGSEGV"),
+        ("rr.init(); os._exit(0)", 1, "exited without leaving the job"),
+        ("rr.init(); rr.shutdown(); time.sleep(1.5); sys.exit(5)", 5, "exited with status 5"),
     ],
 )
 def test_the_last_lines_say_who_failed_and_why(mpi, failure, status, account):
@@ -169,6 +171,28 @@ def test_a_failure_ends_the_job_even_if_a_wrapper_hides_it():
     wrapper = ["sh", "-c", '"$@"; sleep 600', "sh"]
     source = "rr.init()\nsys.exit(4) if rr.rank() else time.sleep(600)"
     assert run([*TAGGED, *wrapper, *python(source)], timeout=120).status == 4
+
+
+@pytest.mark.parametrize("mpi", MPIS)
+def test_what_a_rank_leaves_running_ends_with_it(mpi):
+    command = [
+        *TAGGED,
+        "--no-tags",
+        "--mpi-args=--tag-output -l",
+        "sh",
+        "-c",
+        "sleep 600 & echo $!",
+    ]
+    result = run(command, environment(mpi), timeout=120).succeeded()
+    assert result.stderr == ""
+    first, second = map(int, result.stdout.split())
+    assert eventually(lambda: not is_running(first) and not is_running(second))
+
+
+def test_a_signal_to_a_ranks_group_names_that_rank():
+    script = '[ "$HOROVOD_RANK" = 0 ] || kill 0; sleep 600'
+    ending = run([*TAGGED, "sh", "-c", script], timeout=120).failed().stderr.splitlines()[-1]
+    assert f"first rank to be stopped was 1 on {HOST}, which was killed by SIGTERM" in ending
 
 
 def test_sigterm_leaves_time_for_a_checkpoint():

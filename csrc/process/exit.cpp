@@ -19,7 +19,7 @@ struct Job {
   pid_t pid;
 };
 
-constexpr unsigned kSecondsForRingrun = 3;
+constexpr unsigned kSecondsForRingrun = 5;
 
 std::atomic<bool> must_abort{false};
 std::atomic<int> report_fd{-1};
@@ -34,9 +34,14 @@ void let_launcher_read(int fd) {
 
 void end_mpi(int status, void* argument) {
   const Job& job = *static_cast<Job*>(argument);
-  if (getpid() != job.pid || job.world->finalized()) return;
+  if (getpid() != job.pid) return;
   status &= 0xFF;
-  if (status == 0 && !must_abort) return job.world->finalize();
+  const bool finalized = job.world->finalized();
+  if (finalized || (status == 0 && !must_abort)) {
+    if (report_fd >= 0) dprintf(report_fd, "left\n");
+    if (!finalized) job.world->finalize();
+    return;
+  }
   if (status == 0) status = 1;
   std::fprintf(stderr, "ringreduce: %s failed with status %d; ending the job\n", job.who.c_str(),
                status);

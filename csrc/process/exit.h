@@ -12,7 +12,7 @@ namespace ringreduce {
 // status, hence native code. Call this once.
 void end_mpi_at_exit(std::shared_ptr<MpiCommunicator> world, std::string who);
 
-// Before aborting, write the status to ringrun's pipe, and give it time to end the job itself.
+// Say on ringrun's pipe how MPI ends and, before aborting, give it time to end the job itself.
 void report_failure_to(int fd);
 
 // Abort even after status 0, because other ranks may never reach MPI_Finalize.

@@ -143,9 +143,16 @@ def _arrange_ending(before_finalize: Callable[[], None]) -> None:
     )
     if (pipe := report_pipe()) is not None:
         _native.report_failure_to(pipe)
+        os.write(pipe, b"joined\n")
+
+    def on_finalize(*_: object) -> None:
+        before_finalize()
+        if pipe is not None:
+            os.write(pipe, b"left\n")
+
     # MPI_Finalize first deletes the attributes of COMM_SELF, which lets us stop using MPI in time
     # if the program finalizes it.
-    key = MPI.Comm.Create_keyval(delete_fn=lambda *_: before_finalize())
+    key = MPI.Comm.Create_keyval(delete_fn=on_finalize)
     MPI.COMM_SELF.Set_attr(key, None)
 
 

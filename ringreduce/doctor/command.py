@@ -26,6 +26,7 @@ from ringreduce.launch.hosts import Host, some
 from ringreduce.launch.mpiexec import find_launcher
 from ringreduce.launch.options import Options
 from ringreduce.launch.plan import plan_job
+from ringreduce.launch.probe import this_machine
 from ringreduce.launch.supervisor import Supervisor
 
 if TYPE_CHECKING:
@@ -91,8 +92,14 @@ class _Examination:
     def __init__(self, facts: Facts, seconds: float) -> None:
         self._seconds = seconds
         self._findings: list[Finding] = []
+        barred, silent = hosts_out_of_reach(min(seconds, _SECONDS_TO_CONNECT))
+        if barred and not this_machine().has_rdma:  # MPI would abort, in words of its own
+            print(table([facts]))
+            raise Fault(
+                f"there is no route between {facts.host} and {some(barred)}", CHECK_THE_NETWORK
+            )
         # Some MPIs connect all hosts as they start. Then one that knows why it hangs speaks first.
-        doubtful = some(hosts_out_of_reach(min(seconds, _SECONDS_TO_CONNECT)))
+        doubtful = some(barred + silent)
         cause = f", and TCP does not pass between {facts.host} and {doubtful}" if doubtful else ""
         with self._step(f"starting MPI{cause}", 1 if doubtful else 3):
             try:

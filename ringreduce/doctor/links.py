@@ -45,18 +45,23 @@ def pairings(count: int) -> Iterator[dict[int, int]]:
             yield round_
 
 
-def hosts_out_of_reach(seconds: float) -> list[str]:
-    """For when MPI cannot even start. A host that refuses a connection has been reached."""
+def hosts_out_of_reach(seconds: float) -> tuple[list[str], list[str]]:
+    """Those to which there is no way, and those that are silent. To refuse is to be reached."""
 
-    def is_reached(entry: str) -> bool:
+    def connect(entry: str) -> int:
         with socket.socket() as sock:
             sock.settimeout(seconds)
-            return sock.connect_ex((entry.partition("=")[2], _A_PORT)) in (0, errno.ECONNREFUSED)
+            return sock.connect_ex((entry.partition("=")[2], _A_PORT))
 
     entries = os.environ.get(ADDRESSES_VARIABLE, "").split()
+    barred, silent = [], []
     with ThreadPoolExecutor(256) as pool:
-        reached = zip(entries, pool.map(is_reached, entries), strict=True)
-        return [entry.partition("=")[0] for entry, ok in reached if not ok]
+        for entry, error in zip(entries, pool.map(connect, entries), strict=True):
+            if error in (errno.EAGAIN, errno.ETIMEDOUT):
+                silent.append(entry.partition("=")[0])
+            elif error not in (0, errno.ECONNREFUSED):
+                barred.append(entry.partition("=")[0])
+    return barred, silent
 
 
 def check_links(comm: "Intracomm", leaders: dict[int, str], seconds: float) -> list[Finding]:

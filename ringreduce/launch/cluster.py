@@ -1,11 +1,12 @@
 """Works out where a job's ranks go, and how those hosts are reached."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ringreduce.launch import slurm
+from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.hosts import Host, merged, place
 from ringreduce.launch.network import Network, NoNetwork, as_subnet, choose_network, variables_for
 from ringreduce.launch.options import Options
@@ -71,6 +72,12 @@ class Cluster:
         hosts = self.hosts if self.by_slurm else hosts
         return replace(self, hosts=hosts, machines=machines, network=network)
 
+    def lost_hosts(self, hostnames: Collection[str | None]) -> list[str]:
+        """Of those hosts, or of all if one is unknown, the ones that ssh no longer reaches."""
+        doubtful = (m.name for m in self.machines if m.hostname in hostnames or None in hostnames)
+        remote = [name for name in doubtful if name != os.uname().nodename]
+        return self.ssh.unreachable(remote) if self.ssh else []
+
     def variables_by_address(self) -> dict[str, dict[str, str]]:
         """What each host's ranks need in order to use the chosen network."""
         chosen = zip(self.machines, self.network.interfaces if self.network else [], strict=True)
@@ -91,7 +98,12 @@ def choose_cluster(options: Options, environ: Mapping[str, str]) -> Cluster:
     for interface in options.interfaces:
         as_subnet(interface)
     asks_for_ssh = options.hosts and (options.ssh_port or options.ssh_identity_file)
-    allocated = [] if asks_for_ssh else slurm.allocated_hosts(environ)
+    try:
+        allocated = [] if asks_for_ssh else slurm.allocated_hosts(environ)
+    except LaunchError:
+        if not options.hosts:
+            raise
+        allocated = []
     offered = options.hosts or slurm.with_room_for(options.ranks, allocated)
     if not offered:
         if options.ranks is None:
@@ -106,4 +118,4 @@ def choose_cluster(options: Options, environ: Mapping[str, str]) -> Cluster:
     cluster = Cluster(merged(Host(own_name, h.slots) if h.name in local else h for h in hosts))
     if not cluster.remote_names:
         return cluster
-    return replace(cluster, remote=Ssh(options, environ, cluster.remote_names[0]))
+    return replace(cluster, remote=Ssh(options, environ, cluster.remote_names))

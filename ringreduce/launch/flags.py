@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 from ringreduce._version import __version__
 from ringreduce.core.settings import seconds
 from ringreduce.launch import tunables
-from ringreduce.launch.hosts import parse_hosts, read_hostfile
+from ringreduce.launch.hosts import given_hosts
 from ringreduce.launch.options import NO_ELASTIC, Options
 from ringreduce.launch.tunables import CONTROLLER, LOG_TIMESTAMP, TUNABLES, Tunable
 
@@ -20,6 +20,8 @@ _ELASTIC = (
 _MISSING = dict.fromkeys(_ELASTIC, NO_ELASTIC) | {
     "--jsrun": "ringrun cannot use jsrun. Start the script with jsrun itself."
 }
+# We tag the output ourselves, and mpiexec's tags would come without their lines.
+_TAGGING = ("tag-output", "timestamp-output", "prepend-rank", "l")
 _DISABLE_CACHE = Tunable("disable-cache", "", tunables.switch)
 
 
@@ -134,10 +136,9 @@ def parse_flags(argv: Sequence[str] | None, environ: Mapping[str, str]) -> Reque
     flagged = {each: value for each, value in flagged.items() if value is not None}
     values = from_file | flagged
     mpi_args, exported = split_mpi_args(" ".join(given.mpi_args))
-    hosts = parse_hosts(given.hosts) if given.hosts is not None else []
     options = Options(
         ranks=given.num_proc,
-        hosts=read_hostfile(given.hostfile) if given.hostfile is not None else hosts,
+        hosts=given_hosts(given.hosts, given.hostfile),
         ssh_port=given.ssh_port,
         ssh_identity_file=given.ssh_identity_file,
         interfaces=split_interfaces(given.network_interface),
@@ -171,7 +172,7 @@ def split_mpi_args(text: str) -> tuple[list[str], list[str]]:
     for word in words:
         if word == "-x":
             exported.append(next(words, ""))
-        else:
+        elif word.lstrip("-") not in _TAGGING or not word.startswith("-"):
             kept.append(word)
     return kept, exported
 

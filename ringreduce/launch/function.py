@@ -50,18 +50,13 @@ def run(
     # Loaded late, since every rank imports this module and few call it.
     from ringreduce.launch import flags
     from ringreduce.launch.errors import LaunchError
-    from ringreduce.launch.hosts import parse_hosts, read_hostfile
+    from ringreduce.launch.hosts import given_hosts
     from ringreduce.launch.options import Options
     from ringreduce.launch.plan import plan_job
     from ringreduce.launch.supervisor import Supervisor
 
     _check_horovods(horovods)
-    if hosts is not None and hostfile is not None:
-        raise ValueError("pass either hosts or hostfile, not both")
-    if hosts is not None and not isinstance(hosts, str):
-        raise TypeError(f'hosts must be a string such as "a:2,b:2", not {hosts!r}')
-    listed = parse_hosts(hosts) if hosts is not None else []
-    listed = read_hostfile(hostfile) if hostfile is not None else listed
+    listed = given_hosts(hosts, hostfile)
     words, exported = flags.split_mpi_args(mpi_args or "")
     interfaces = network_interfaces or network_interface or []
     options = Options(

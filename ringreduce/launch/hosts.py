@@ -27,6 +27,16 @@ class Host(NamedTuple):
         return f"{self.name}:{self.slots}"
 
 
+def given_hosts(hosts: str | None, hostfile: str | os.PathLike[str] | None) -> list[Host]:
+    if hosts is None:
+        return [] if hostfile is None else read_hostfile(hostfile)
+    if hostfile is not None:
+        raise ValueError("pass either hosts or hostfile, not both")
+    if not isinstance(hosts, str):
+        raise TypeError(f'hosts must be a string such as "a:2,b:2", not {hosts!r}')
+    return parse_hosts(hosts)
+
+
 def parse_hosts(text: str) -> list[Host]:
     """As in `-H a:2,b:2`."""
     entries = [entry.strip() for entry in text.split(",")]

@@ -19,7 +19,7 @@ from ringreduce.launch.rank_environment import REPORT_VARIABLE, own_rank, rank_e
 from ringreduce.launch.tie import tie_to_parent
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_SECONDS_FOR_RINGRUN = 3
+_SECONDS_FOR_RINGRUN = 5
 _SECONDS_FOR_LAST_OUTPUT = 0.5
 _NOT_STARTED = 127  # as in a shell
 
@@ -55,6 +55,7 @@ class Keeper:
         self._is_held = self._briefing.holds_job_open and self._rank == 0
         self._send(protocol.STOPPED if self._stopped else protocol.ENDED, b"%d" % status)
         if status == 0:
+            self._end_what_is_left()
             while self._is_held and not self._stopped:
                 self._relay(1)
             os._exit(0)
@@ -141,6 +142,13 @@ class Keeper:
         self._is_held &= number != signal.SIGUSR1
         if self._child and not self._leads_group and number != signal.SIGCHLD:
             self._child.send_signal(number)
+
+    def _end_what_is_left(self) -> None:
+        """A rank's background processes would outlive the job, or keep MPICH's from ending."""
+        if self._leads_group:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            os.kill(0, signal.SIGTERM)
+            signal.signal(signal.SIGTERM, self._on_signal)
 
     def _outlive_launcher(self) -> NoReturn:
         # A rank that has noticed too is removing the launcher's shared memory.

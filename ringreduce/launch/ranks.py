@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from ringreduce.core.errors import RankLostError, RingReduceError, StallError
 
+VANISHED = 256  # in place of a status of 0, from a rank that the others are left waiting for
+
 _TAIL_BYTES = 16 << 10
 _LONGEST_REASON = 1000
 _TRACEBACK = "Traceback (most recent call last):"
@@ -22,6 +24,7 @@ _CAUSED_ELSEWHERE = tuple(
 class Rank:
     number: int
     host: str | None = None  # known once it has started
+    in_mpi: bool | None = None  # False once it has left in good order
     has_ended: bool = False
     failure: int = 0  # the status, or minus the signal
     silent_seconds: float = 0
@@ -33,21 +36,25 @@ class Rank:
 
     @property
     def exit_status(self) -> int:
-        return self.failure if self.failure > 0 else 128 - self.failure
+        return 1 if self.failure == VANISHED else as_exit_status(self.failure)
 
     def follows_another(self) -> bool:
-        """Did it fail for want of another rank, which may be about to report its own failure?"""
+        """Did it fail for want of another rank?"""
         return self._last_words().startswith(_CAUSED_ELSEWHERE)
 
+    def has_lost_a_rank(self) -> bool:
+        return self._last_words().startswith(_CAUSED_ELSEWHERE[0])
+
     def describe_failure(self) -> str:
-        how = f"exited with status {self.failure}"
-        if self.failure < 0:
-            how = f"was killed by {_signal_name(-self.failure)}"
+        how = how_it_ended(self.failure)
+        if self.failure == VANISHED:
+            how = "exited without leaving the job, as os._exit(0) does. Use sys.exit"
         words = self._last_words()
         if self.failure == -signal.SIGKILL and not words.startswith("ringreduce:"):
             how += ", as happens when memory runs out"
         ending = f". Its last message:\n  {words}" if words else "."
-        return f"rank {self.number} on {self.host} failed first: it {how}{ending}"
+        failed = "failed" if self.follows_another() else "failed first"
+        return f"rank {self.number} on {self.host} {failed}: it {how}{ending}"
 
     def _last_words(self) -> str:
         """The exception of a traceback that ends the output, or else the last line."""
@@ -63,5 +70,12 @@ class Rank:
         return "\n  ".join(lines[first:])[:_LONGEST_REASON]
 
 
-def _signal_name(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+def as_exit_status(status: int) -> int:
+    return status if status >= 0 else 128 - status
+
+
+def how_it_ended(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = (each.name for each in signal.Signals if each == -status)
+    return f"was killed by {next(names, f'signal {-status}')}"

@@ -9,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -21,6 +22,8 @@ from ringreduce.launch.probe import Machine
 _AT_ONCE = 64
 _PROBLEMS_SHOWN = 8
 _NOT_FOUND = 127
+_SECONDS_TO_ANSWER = 3
+_ACCEPT_NEW = ["-o", "StrictHostKeyChecking=accept-new"]
 _ARRIVED = "ringrun-has-arrived"
 # The interpreter may need these to start, and ssh does not pass them on.
 _PYTHONS_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
@@ -37,13 +40,16 @@ class Remote(abc.ABC):
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
+        self._survey_seconds = 0.0
 
     @abc.abstractmethod
     def _command_on(self, name: str, command: str) -> list[str]: ...
 
     def survey(self, names: Sequence[str], needs: dict[str, Any], seconds: float) -> list[Machine]:
         """Raises unless each host has what the job `needs`; see probe.py."""
+        start = time.monotonic()
         results = _on_each(names, lambda name: self._probe(name, needs, seconds))
+        self._survey_seconds = time.monotonic() - start
         if problems := [result for result in results if isinstance(result, LaunchError)]:
             hidden = len(problems) - _PROBLEMS_SHOWN
             more = [f"{hidden} more hosts have problems."] if hidden > 0 else []
@@ -51,7 +57,9 @@ class Remote(abc.ABC):
             raise kind("\n".join([*map(str, problems[:_PROBLEMS_SHOWN]), *more]))
         return [result for result in results if isinstance(result, Machine)]
 
-    def unreachable(self, names: Sequence[str], seconds: float) -> list[str]:
+    def unreachable(self, names: Sequence[str]) -> list[str]:
+        seconds = _SECONDS_TO_ANSWER + 2 * self._survey_seconds
+
         def answers(name: str) -> bool:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return self._run(self._command_on(name, "true"), seconds).returncode == 0
@@ -105,7 +113,7 @@ class Remote(abc.ABC):
 
 
 class Ssh(Remote):
-    def __init__(self, options: Options, environ: Mapping[str, str], some_host: str) -> None:
+    def __init__(self, options: Options, environ: Mapping[str, str], names: Sequence[str]) -> None:
         super().__init__(environ)
         program = shutil.which("ssh", path=environ.get("PATH"))
         if not program:
@@ -118,11 +126,15 @@ class Ssh(Remote):
             if not os.path.isfile(self.command[-1]):
                 raise ValueError(f"there is no identity file {key}")
         # Nobody could answer the question about a new host. A user's other choices stand.
-        if "stricthostkeychecking ask" in self._run([*self.command, "-G", some_host], 0).stdout:
-            self.command += ["-o", "StrictHostKeyChecking=accept-new"]
+        configs = _on_each(names, lambda name: self._run([*self.command, "-G", name], 0).stdout)
+        pairs = zip(names, configs, strict=True)
+        self._asking = {name for name, config in pairs if "stricthostkeychecking ask" in config}
+        if len(self._asking) == len(names):  # otherwise mpiexec relies on what the survey learnt
+            self.command += _ACCEPT_NEW
+            self._asking.clear()
 
     def _command_on(self, name: str, command: str) -> list[str]:
-        return [*self.command, name, command]
+        return [*self.command, *_ACCEPT_NEW * (name in self._asking), name, command]
 
 
 class Srun(Remote):

@@ -17,6 +17,7 @@ from ringreduce.launch.plan import Plan, plan_job
 from ringreduce.launch.supervisor import Supervisor
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_GPUS = "CUDA_VISIBLE_DEVICES"
 _FRAMEWORKS = {"PyTorch": "torch", "TensorFlow": "tensorflow", "Keras": "keras", "JAX": "jax"}
 
 
@@ -39,6 +40,8 @@ def _run(request: Request) -> int:
     if request.without_effect:
         _say(f"these have no effect in ringreduce: {', '.join(request.without_effect)}")
     plan = plan_job(request.options, request.command, os.environ, survey=not request.dry_run)
+    if plan.cluster.ssh and _GPUS in os.environ and _GPUS not in request.options.variables:
+        _say(f"{_GPUS} applies to this host only. Add `-x {_GPUS}` to set it on all.")
     if request.dry_run or request.options.verbose:
         stream = sys.stdout if request.dry_run else sys.stderr
         print(*_plan_report(plan, request), sep="\n", file=stream, flush=True)

@@ -15,20 +15,20 @@ from ringreduce.launch.hosts import some
 from ringreduce.launch.options import Options
 from ringreduce.launch.output import Output
 from ringreduce.launch.plan import SECONDS_BETWEEN_SIGNS_OF_LIFE, Plan, bare_command
-from ringreduce.launch.ranks import Rank
+from ringreduce.launch.ranks import VANISHED, Rank, as_exit_status, how_it_ended
 
 _TICK_SECONDS = 0.1
-_SECONDS_FOR_THE_CAUSE = 1
+_SECONDS_FOR_THE_CAUSE = 3  # less than a failed rank and its keeper wait for us
 _SECONDS_TO_STOP = 2.5
 _SECONDS_TO_SAVE = 30  # after SIGTERM, on which a program may write a checkpoint
 _SECONDS_TO_CLEAR_UP = 20
-_SECONDS_TO_ANSWER = 4
 
 
 class Outcome(NamedTuple):
     status: int
     explanation: str = ""
     failed_rank: int | None = None
+    was_asked_for: bool = False
 
 
 class Supervisor:
@@ -42,6 +42,7 @@ class Supervisor:
         self._output = Output(options, plan.cluster.ranks)
         self._ranks = [Rank(number) for number in range(plan.cluster.ranks)]
         self._failures: list[Rank] = []
+        self._first_stopped = ""
         self._signals: list[int] = []
         self._outcome: Outcome | None = None
         self._warned_of: set[str | None] = set()
@@ -122,12 +123,19 @@ class Supervisor:
         elif kind in (protocol.ENDED, protocol.STOPPED):
             rank.has_ended = True
             if kind == protocol.ENDED:
-                self._note_status(rank, int(data))
+                self._note_status(rank, int(data) or VANISHED * bool(rank.in_mpi))
+            elif int(data):
+                self._first_stopped = self._first_stopped or (
+                    f" The first rank to be stopped was {rank.number} on {rank.host}, which "
+                    f"{how_it_ended(int(data))}."
+                )
 
     def _take_report(self, rank: Rank, line: bytes) -> None:
         word, _, status = line.partition(b" ")
-        if word == b"failed":  # from csrc/process/exit.cpp
+        if word == b"failed":  # these come from core/mpi.py and csrc/process/exit.cpp
             self._note_status(rank, int(status))
+        elif word in (b"joined", b"left"):
+            rank.in_mpi = word == b"joined"
         elif self._on_report and self._process.stdin:
             with contextlib.suppress(BrokenPipeError):
                 self._process.stdin.write(self._on_report(rank.number, line))
@@ -136,7 +144,8 @@ class Supervisor:
         if status and not rank.failure and not self._outcome:
             rank.failure = status
             self._failures.append(rank)
-            wait = _SECONDS_FOR_THE_CAUSE if rank.follows_another() else 0
+            # The lost rank may be on its way to a failure of its own.
+            wait = _SECONDS_FOR_THE_CAUSE if rank.has_lost_a_rank() else 0
             self._stop_at = min(self._stop_at, self._clock + wait)
 
     def _keep_deadlines(self, elapsed: float) -> None:
@@ -147,7 +156,8 @@ class Supervisor:
             self._kill()
         if self._outcome:
             return
-        if self._clock >= self._stop_at:
+        is_settled = all(each.failure or each.in_mpi is False for each in self._ranks)
+        if self._clock >= self._stop_at or (self._failures and is_settled):
             self._stop(self._blame())
         elif all(rank.has_ended for rank in self._ranks):
             if self._stop_at == math.inf:
@@ -191,7 +201,8 @@ class Supervisor:
         elif self._outcome:
             self._kill_at = min(self._kill_at, self._clock + _SECONDS_TO_STOP)
         else:
-            stopped = Outcome(128 + number, f"stopped by {signal.Signals(number).name}")
+            text = f"stopped by {signal.Signals(number).name}"
+            stopped = Outcome(128 + number, text, was_asked_for=True)
             self._outcome = self._blame() if self._failures else stopped
             patience = _SECONDS_TO_SAVE if number == signal.SIGTERM else _SECONDS_TO_STOP
             self._kill_at = self._clock + patience
@@ -228,20 +239,26 @@ class Supervisor:
         return Outcome(first.exit_status, first.describe_failure(), first.number)
 
     def _conclude(self) -> Outcome:
-        outcome, status = self._outcome or self._blame(), self._process.returncode
-        if not self._outcome and not self._failures and status:
-            late = self._unstarted()
-            when = f", and no rank had started on {late}" if late else ""
-            text = f"mpiexec ended with status {status}{when}. Its messages are above."
-            outcome = Outcome(status if status > 0 else 128 - status, text)
-        cluster = self._plan.cluster
-        was_signalled = outcome.status > 128 and outcome.failed_rank is None and self._outcome
-        if outcome.status and cluster.ssh and not was_signalled:
-            lost = cluster.ssh.unreachable(cluster.remote_names, _SECONDS_TO_ANSWER)
-            if lost:
+        outcome = self._outcome or (self._blame() if self._failures else self._as_mpiexec_has_it())
+        if outcome.status and not outcome.was_asked_for:
+            unheard = {rank.host for rank in self._ranks if not rank.has_ended}
+            if lost := self._plan.cluster.lost_hosts(unheard):
                 text = f"host {some(lost)} can no longer be reached, which is the likely cause."
                 return outcome._replace(explanation=f"{outcome.explanation}\n{text}")
         return outcome
+
+    def _as_mpiexec_has_it(self) -> Outcome:
+        status = self._process.returncode
+        unfinished = [rank.number for rank in self._ranks if not rank.has_ended]
+        if not status and not unfinished and not self._first_stopped:
+            return Outcome(0)
+        text = f"mpiexec {how_it_ended(status)}"
+        if late := self._unstarted():
+            text += f" before any rank had started on {late}"
+        elif not status and unfinished:
+            text += f" before the end of rank {some(unfinished)}"
+        text += f"; see its messages above.{self._first_stopped}"
+        return Outcome(as_exit_status(status) or 1, text)
 
 
 def _is_in_foreground() -> bool:

@@ -34,6 +34,7 @@ class Keeper:
         self._stopped = self._is_held = False
         self._streams: dict[int, bytes] = {}  # the kind of record for each descriptor
         self._events = select.poll()
+        os.set_blocking(2, True)
         self._events.register(2, 0)  # an error there means that the launcher is gone
         self._signals, wake_up = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._events.register(self._signals, select.POLLIN)

@@ -233,8 +233,8 @@ class Supervisor:
         self._process.kill()
 
     def _blame(self) -> Outcome:
-        if not self._failures:
-            return Outcome(0)
+        if not self._failures:  # all ranks have ended, and mpiexec has not
+            return Outcome(int(bool(self._first_stopped)), self._first_stopped.strip())
         first = next((r for r in self._failures if not r.follows_another()), self._failures[0])
         return Outcome(first.exit_status, first.describe_failure(), first.number)
 

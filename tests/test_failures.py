@@ -154,13 +154,17 @@ def test_a_frozen_rank_is_named(mpi, link, when, folder):
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_its_launcher(mpi, blow, folder):
     source = f"rr.init()\n{RECORD_PID}\ntime.sleep(600 * rr.rank())\nrr.barrier()"
-    command = list(map(str, [*ringrun(2), *python(source)]))
+    in_background = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+    command = list(map(str, [*in_background, *ringrun(2), *python(source)]))
     quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
     with subprocess.Popen(command, env=environment(mpi, FOLDER=str(folder)), **quiet) as launcher:
         started = eventually(lambda: len(pids_in(folder)) == 2)
         launcher.send_signal(blow)
-        assert started
-        assert launcher.wait(60) != 0
+        ended = eventually(lambda: launcher.poll() is not None)
+        launcher.kill()
+    assert started
+    assert ended
+    assert launcher.returncode != 0
 
 
 @pytest.mark.parametrize("seconds", [0.04, 0.5])

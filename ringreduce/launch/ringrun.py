@@ -49,7 +49,8 @@ def _run(request: Request) -> int:
         return 0
     supervisor = Supervisor(plan, request.options)
     for number in _PASSED_ON:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+        # A shell ignores SIGINT for whatever a script runs in the background, but only nohup this.
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, supervisor.pass_on)
     outcome = supervisor.run()
     if outcome.explanation:

@@ -11,6 +11,7 @@ COMPUTING = (
     "gpu_jobs",
     "gpu_double",
     "torch",
+    "front_ends",
     "torch_on_gpu",
 )
 

@@ -109,12 +109,12 @@ class DistributedOptimizer:
         if self._calls + 1 < self._passes_per_step:
             # Even if it is refused, or this rank's updates would come one call after the others'.
             self._calls += 1
-            params = Parameters(self._optimizer.params)
+            params = self._parameters()
             self._window = self._add_pass(params, grads, samples, True)
             params.give_back()
             return False
         with group.refusing(Kind.ALLREDUCE):
-            params = Parameters(self._optimizer.params)
+            params = self._parameters()
             window = self._add_pass(params, grads, samples, False)
             learning_rate = self._learning_rate()
         return self._update(group, params, window, learning_rate)
@@ -124,7 +124,7 @@ class DistributedOptimizer:
         group = group_of(self._process_set)
         self._numbered(group)
         with group.refusing(Kind.ALLREDUCE):
-            params = Parameters(self._optimizer.params)
+            params = self._parameters()
             self._window.check_parameters(params)
             learning_rate = self._learning_rate()
         return self._update(group, params, self._window, learning_rate)
@@ -141,7 +141,7 @@ class DistributedOptimizer:
         check_joinable(stateful)
         next_update = ""
         if self._window.passes:
-            params = Parameters(self._optimizer.params)
+            params = self._parameters()
             next_update = census_detail(self._numbered(group), params, self.global_step)
         # Other ranks may be between updates, so accumulated passes wait for their next one.
         last = joining.wait_for_all(group, recall_for=next_update)
@@ -201,12 +201,18 @@ class DistributedOptimizer:
 
     def _copy_from(self, group: Group, source: int) -> None:
         """Unlike loading, this keeps the passes that are accumulating."""
-        spread_parameters(group, self._optimizer.params, source)
+        self._copy_parameters(group, source)
         window = self._window
         counts = spread_object(group, self._counts, source, "global step")
         _copy_state(group, self, source)
         self._set_counts(counts)
         self._window = window
+
+    def _parameters(self) -> Parameters:
+        return Parameters(self._optimizer.params)
+
+    def _copy_parameters(self, group: Group, source: int) -> None:
+        spread_parameters(group, self._optimizer.params, source)
 
     def _add_pass(
         self, params: Parameters, grads: Arrays, samples: int | None, kept: bool
@@ -248,7 +254,11 @@ def _check_wrappable(optimizer: Any) -> None:
     for kind in type(optimizer).__mro__:
         framework = kind.__module__.partition(".")[0]
         if framework in _FRONT_ENDS:
-            missing = "" if framework == "torch" else ", which this version does not include yet"
+            missing = (
+                ""
+                if framework in ("torch", "optax")
+                else ", which this version does not include yet"
+            )
             raise TypeError(
                 "this DistributedOptimizer takes optimizers over NumPy or CuPy arrays. Those of "
                 f"{framework} need the one in ringreduce.{_FRONT_ENDS[framework]}{missing}."

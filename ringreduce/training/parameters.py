@@ -15,7 +15,7 @@ Arrays: TypeAlias = Mapping[Any, Any] | Sequence[Any]
 class Parameters:
     """The arrays are in an order that does not depend on how a rank built its dict."""
 
-    def __init__(self, params: Arrays) -> None:
+    def __init__(self, params: Arrays, written: bool = True) -> None:
         self._is_dict = isinstance(params, Mapping)
         if isinstance(params, Mapping):
             self.keys = sorted(params, key=str)
@@ -29,14 +29,14 @@ class Parameters:
         self.arrays: list[Array] = [params[key] for key in self.keys]
         for index, (key, array) in enumerate(zip(self.keys, self.arrays, strict=True)):
             if type(array) is not np.ndarray and is_on_gpu(array):
-                self.arrays[index] = self._view(array, f"parameter {key!r}", in_place=True)
+                self.arrays[index] = self._view(array, f"parameter {key!r}", in_place=written)
                 continue
             if isinstance(array, np.generic) or not hasattr(array, "flags"):
                 raise TypeError(
                     f"parameter {key!r} is of type {type(array).__name__}, which cannot be updated "
                     "in place. Make it a NumPy or CuPy array."
                 )
-            if not array.flags.writeable:
+            if written and not array.flags.writeable:
                 raise ValueError(f"parameter {key!r} is read-only. Pass a copy.")
 
     def _view(self, tensor: Any, what: str, in_place: bool) -> Array:

@@ -1,0 +1,138 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import ringreduce as rr
+import ringreduce.jax as rj
+
+from support import RANK, SIZE, assert_job_still_works, several_ranks
+
+BOTH_WAYS = pytest.mark.parametrize("compiled", [lambda f: f, jax.jit], ids=["eager", "jit"])
+ROWS = 2 * SIZE
+# Each collective, and the same thing on an array that holds every rank's input.
+COLLECTIVES = {
+    "average": (rj.allreduce, lambda x, _: x.mean(0)),
+    "scaled sum": (
+        lambda x: rj.allreduce(x, op=rj.Sum, prescale_factor=0.5, postscale_factor=6),
+        lambda x, _: 3 * x.sum(0),
+    ),
+    "allgather": (rj.allgather, lambda x, _: x.reshape(-1, 3)),
+    "broadcast": (lambda x: rj.broadcast(x, SIZE - 1), lambda x, _: x[-1]),
+    "uneven reducescatter": (
+        lambda x: rj.reducescatter(x[1:]),
+        lambda x, rank: jnp.array_split(x.mean(0)[1:], SIZE)[rank],
+    ),
+    "alltoall": (rj.alltoall, lambda x, rank: x[:, 2 * rank : 2 * rank + 2].reshape(-1, 3)),
+}
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("kind", COLLECTIVES)
+def test_values_and_gradients_equal_one_process(kind, compiled):
+    ours, alone = COLLECTIVES[kind]
+    everyone = jnp.asarray(np.random.default_rng(0).normal(size=(SIZE, ROWS, 3)), jnp.float32)
+
+    def loss(result, rank):
+        return (rank + 1) * jnp.sin(result).sum()
+
+    own = everyone[RANK]
+    np.testing.assert_allclose(compiled(ours)(own), alone(everyone, RANK), atol=1e-5)
+    expected = jax.jit(jax.grad(lambda x: sum(loss(alone(x, r), r) for r in range(SIZE))))(everyone)
+    inside = compiled(jax.grad(lambda x: loss(ours(x), RANK)))(own)
+    outside = jax.grad(compiled(lambda x: loss(ours(x), RANK)))(own)
+    np.testing.assert_allclose([inside, outside], [expected[RANK]] * 2, atol=1e-4)
+
+
+@BOTH_WAYS
+def test_a_tree_keeps_its_structure_and_types(compiled):
+    tree = {"a": [jnp.full(3, RANK, jnp.bfloat16), None], "n": jnp.int32(RANK), "s": 2.0}
+    result = compiled(rj.allreduce)(tree)
+    assert jax.tree.structure(result) == jax.tree.structure(tree)
+    assert [leaf.dtype for leaf in jax.tree.leaves(result)] == ["bfloat16", "float32", "float32"]
+    assert (result["a"][0][0], result["n"], result["s"]) == ((SIZE - 1) / 2, (SIZE - 1) / 2, 2)
+
+
+def test_calls_keep_their_order_in_and_out_of_compiled_functions():
+    @jax.jit
+    def step(slow, fast):
+        slow = jax.lax.fori_loop(0, 3 * RANK, lambda _, x: x @ x, slow)
+        rj.allreduce(jnp.ones(2))  # constant, and unused
+        return rj.allreduce(slow, op=rj.Sum), rj.allreduce(fast, op=rj.Max)
+
+    for _ in range(10):
+        slow, fast = step(jnp.eye(600), RANK)
+        assert rj.allgather_object(RANK) == list(range(SIZE))
+        assert (slow[0, 0], fast) == (SIZE, SIZE - 1)
+
+
+def test_outside_jit_rows_may_differ():
+    assert rj.allgather(jnp.full(RANK, RANK)).tolist() == [r for r in range(SIZE) for _ in range(r)]
+
+
+@several_ranks
+def test_trees_with_other_keys_do_not_pair_up():
+    with pytest.raises(rj.MismatchError, match="leaves"):
+        rj.allreduce({"a" if RANK else "b": 1.0})
+    assert_job_still_works()
+
+
+@several_ranks
+def test_a_refusal_on_one_rank_reaches_all():
+    with pytest.raises(TypeError if RANK == 1 else rj.MismatchError, match=r"\['mask'\]"):
+        rj.allreduce({"mask": jnp.ones(2, bool if RANK == 1 else float)})
+    assert_job_still_works()
+
+
+@several_ranks
+def test_in_jit_rows_must_agree_and_the_job_goes_on():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="MismatchError"):
+        jax.jit(rj.allgather)(jnp.ones(1 + RANK)).block_until_ready()
+    assert jax.jit(rj.allreduce)(1.0) == 1
+
+
+def test_the_way_for_other_back_ends_gives_the_same(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    tx, zero = rj.DistributedOptimizer(optax.sgd(1)), jnp.zeros(2)
+    updates, state = jax.jit(tx.update)(zero + 2 * RANK, tx.init(zero), zero, samples=3)
+    assert (updates.tolist(), state.global_step) == ([1 - SIZE] * 2, 1)
+
+
+def test_max_has_no_gradient():
+    with pytest.raises(TypeError, match="Max has no gradient"):
+        jax.grad(lambda x: rj.allreduce(x, op=rj.Max))(1.0)
+
+
+def test_a_whole_epoch_in_a_scan_with_clipping_and_a_schedule():
+    inner = optax.chain(optax.clip_by_global_norm(1), optax.sgd(lambda step: 1.0 + step))
+    tx = rj.DistributedOptimizer(inner, backward_passes_per_step=2)
+    params = {"w": jnp.zeros(SIZE, jnp.bfloat16)}
+
+    def step(carry, _):
+        params, state = carry
+        updates, state = tx.update({"w": 8 * jax.nn.one_hot(RANK, SIZE, dtype=jnp.bfloat16)}, state)
+        return (optax.apply_updates(params, updates), state), state.global_step
+
+    (params, _), steps = jax.lax.scan(step, (params, tx.init(params)), length=5)
+    assert steps.tolist() == [0, 1, 1, 2, 2]
+    np.testing.assert_allclose(params["w"].astype(float), -3 / SIZE**0.5, rtol=0.02)
+
+
+def test_one_transformation_serves_two_models_and_join_copies_other_trees():
+    tx, zero = rj.DistributedOptimizer(optax.sgd(1), backward_passes_per_step=2), jnp.zeros(())
+    states = [tx.init(zero), tx.init(zero)]
+    for _ in range(2):
+        updates, states = zip(*map(tx.update, [zero + 1, zero + 10], states), strict=True)
+    assert updates == (-2, -20)
+    _, state, stats = tx.join(zero, states[0], {"mean": zero + RANK})
+    assert (state.global_step, len(set(rj.allgather_object(float(stats["mean"]))))) == (1, 1)
+
+
+def test_the_wrong_optimizer_for_a_front_end():
+    with pytest.raises(TypeError, match=r"ringreduce\.jax\.$"):
+        rr.DistributedOptimizer(optax.sgd(1))
+    with pytest.raises(TypeError, match="must be an Optax transformation"):
+        rj.DistributedOptimizer(optax.sgd)
+    with pytest.raises(TypeError, match="only once"):
+        rj.DistributedOptimizer(rj.DistributedOptimizer(optax.sgd(1)))

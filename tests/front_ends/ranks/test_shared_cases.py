@@ -1,0 +1,120 @@
+"""What holds for the DistributedOptimizer of every front end."""
+
+import numpy as np
+import pytest
+
+import ringreduce as rr
+
+from front_ends import TRAINERS
+from support import RANK, SIZE, assert_same_bits_everywhere, notices, only_on, several_ranks
+
+pytestmark = pytest.mark.parametrize("trainer", TRAINERS)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_ranks_equal_one_process_on_the_joined_batch(trainer, passes):
+    rng, start = np.random.default_rng(0), np.zeros(5)
+    options = {"lr": 0.05, "momentum": 0.5}
+    ours = trainer(start, backward_passes_per_step=passes, **options)
+    alone = trainer(start, distributed=False, **options)
+    for _ in range(15):
+        x = rng.normal(size=(13, 5)).astype(np.float32)
+        y = x @ np.arange(5, dtype=np.float32)
+        alone.fit(x, y)
+        for rows in np.array_split(rr.shard(13), passes):
+            ours.fit(x[rows], y[rows], samples=len(rows))
+    assert ours.global_step == 15
+    assert np.abs(alone.w).max() > 3
+    np.testing.assert_allclose(ours.w, alone.w, rtol=0, atol=1e-5)
+    assert_same_bits_everywhere(ours.w)
+
+
+@only_on(2)
+@pytest.mark.parametrize(("samples", "w"), [({}, -4), ({"samples": 1}, -5)])
+def test_uneven_numbers_of_batches(trainer, samples, w):
+    model = trainer()
+    for _ in range([3, 5][RANK]):
+        model.apply(1, **samples)
+    model.join()
+    assert (model.global_step, model.w) == (5, w)
+    model.apply(1, **samples)
+    assert (model.global_step, model.w) == (6, w - 1)
+
+
+def test_one_batch_in_all(trainer):
+    model = trainer(lr=0.1)
+    if RANK == SIZE - 1:
+        model.apply(2, samples=1)
+    model.join()
+    assert (model.global_step, model.w) == (1, np.float32(-0.2))
+
+
+def test_only_updates_count(trainer):
+    model, steps = trainer(backward_passes_per_step=4), []
+    for _ in range(8):
+        model.apply(1)
+        steps.append(model.global_step)
+    assert (steps, model.w) == ([0, 0, 0, 1, 1, 1, 1, 2], -8)
+
+
+def test_a_flush_or_a_join_applies_what_is_left(trainer):
+    model = trainer(backward_passes_per_step=2)
+    for finish in (model.flush, model.join):
+        for _ in range(5):
+            model.apply(1)
+        finish()
+    model.flush()
+    assert (model.global_step, model.w) == (6, -10)
+
+
+@only_on(2)
+def test_samples_weight_the_average(trainer):
+    model = trainer()
+    model.apply([4, 0][RANK], samples=[1, 3][RANK])
+    assert model.w == -1
+
+
+def test_an_empty_batch_adds_nothing(trainer):
+    model = trainer(backward_passes_per_step=2)
+    for gradient, samples in [(7, 1), (7, 1), (np.nan, 0), (2, 3), (np.nan, 0), (np.nan, 0)]:
+        model.apply(gradient, samples=samples)
+    assert (model.global_step, model.w) == (2, -9)
+
+
+def test_an_overflow_on_one_rank_is_skipped_on_all(trainer):
+    model = trainer(momentum=0.5, skip_nonfinite=True)
+    with notices() as said:
+        model.apply(np.inf if RANK == SIZE - 1 else 1)
+    assert (model.global_step, model.skipped_steps, model.w) == (0, 1, 0)
+    (notice,) = said
+    assert f"is not finite for rank {SIZE - 1} " in notice
+    model.apply(1)
+    assert (model.global_step, model.skipped_steps, model.w) == (1, 1, -1)
+
+
+@pytest.mark.parametrize("momentum", [None, 0.5])
+def test_a_broadcast_carries_the_step_and_the_learning_rate(trainer, momentum):
+    model = trainer(w=RANK, lr=0.5 if RANK else 0.001, momentum=momentum)
+    if RANK == 0:
+        model.restore_step(7)
+    model.broadcast()
+    assert (model.global_step, model.lr, model.w) == (7, np.float32(0.001), 0)
+    model.apply(1)
+    assert (model.global_step, model.w) == (8, np.float32(-0.001))
+
+
+@only_on(2)
+def test_gradients_given_directly(trainer):
+    model = trainer()
+    model.apply([1, 3][RANK])
+    assert model.w == -2
+
+
+@several_ranks
+def test_replicas_that_differ_get_one_notice(trainer):
+    model = trainer(w=RANK)
+    with notices() as said:
+        model.apply(1)
+        model.apply(1)
+    (notice,) = said
+    assert "replicas are not equal at global step 0" in notice

@@ -207,6 +207,14 @@ def test_a_strict_choice_about_one_hosts_key_stands(hosts):
     assert "host c cannot be reached (Host key verification failed" in problem
 
 
+@each_mpi
+def test_a_firewall_that_lets_only_ssh_through(hosts, mpi):
+    hosts.shell("c", "ip rule add to 10.77.0.1 prohibit")
+    hosts.shell("c", f"ip rule add to 10.77.0.1 ipproto tcp sport {namespaces.PORT} lookup main")
+    result = run_on(hosts, ["-H", "a,b,c", "--start-timeout", 10, "true"], mpi)
+    assert "host c cannot connect to this one, at 10.77.0.1" in last_lines(result)
+
+
 def test_a_host_that_never_answers(hosts):
     # Its address is known, so nothing says that it is unreachable.
     known = f"{namespaces.ADDRESSES['absent']} lladdr 02:00:00:00:00:01 dev {INTERFACES['a']}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from ringreduce.launch import slurm
 from ringreduce.launch.errors import LaunchError
-from ringreduce.launch.hosts import Host, merged, place
+from ringreduce.launch.hosts import Host, merged, place, some
 from ringreduce.launch.network import Network, NoNetwork, as_subnet, choose_network, variables_for
 from ringreduce.launch.options import Options
 from ringreduce.launch.probe import Machine, this_machine
@@ -72,11 +72,21 @@ class Cluster:
         hosts = self.hosts if self.by_slurm else hosts
         return replace(self, hosts=hosts, machines=machines, network=network)
 
-    def lost_hosts(self, hostnames: Collection[str | None]) -> list[str]:
-        """Of those hosts, or of all if one is unknown, the ones that ssh no longer reaches."""
-        doubtful = (m.name for m in self.machines if m.hostname in hostnames or None in hostnames)
-        remote = [name for name in doubtful if name != os.uname().nodename]
-        return self.ssh.unreachable(remote) if self.ssh else []
+    def likely_cause(self, unheard: Collection[str | None]) -> str:
+        """Of a failure, given the hostnames of ranks that did not end; None if one never began."""
+        if not self.ssh:
+            return ""
+        doubtful = (m.name for m in self.machines if m.hostname in unheard or None in unheard)
+        names = [name for name in doubtful if name != os.uname().nodename]
+        if lost := self.ssh.unreachable(names):
+            return f"host {some(lost)} can no longer be reached, which is the likely cause."
+        address = self.network.launchers_address if self.network and None in unheard else None
+        if address and (barred := self.ssh.unable_to_call(names, address)):
+            return (
+                f"host {some(barred)} cannot connect to this one, at {address}. Let all TCP ports "
+                "through the firewall between them, or choose another --network-interface."
+            )
+        return ""
 
     def variables_by_address(self) -> dict[str, dict[str, str]]:
         """What each host's ranks need in order to use the chosen network."""

@@ -58,18 +58,30 @@ class Remote(abc.ABC):
         return [result for result in results if isinstance(result, Machine)]
 
     def unreachable(self, names: Sequence[str]) -> list[str]:
+        return self._failing(names, "true")
+
+    def unable_to_call(self, names: Sequence[str], own_address: str) -> list[str]:
+        """The hosts that cannot connect to this one, as MPI's daemons must."""
+        with socket.create_server((own_address, 0), backlog=len(names)) as server:
+            call = f"import socket; socket.create_connection({server.getsockname()}, 10)"
+            return self._failing(names, self._python("-c", call))
+
+    def _failing(self, names: Sequence[str], command: str) -> list[str]:
         seconds = _SECONDS_TO_ANSWER + 2 * self._survey_seconds
 
-        def answers(name: str) -> bool:
+        def works(name: str) -> bool:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                return self._run(self._command_on(name, "true"), seconds).returncode == 0
+                return self._run(self._command_on(name, command), seconds).returncode == 0
             return False
 
-        return [name for name, ok in zip(names, _on_each(names, answers), strict=True) if not ok]
+        return [name for name, ok in zip(names, _on_each(names, works), strict=True) if not ok]
+
+    def _python(self, *arguments: str) -> str:
+        kept = [f"{key}={self._environ[key]}" for key in _PYTHONS_VARIABLES if key in self._environ]
+        return shlex.join(["env", *kept, sys.executable, *arguments])
 
     def _probe(self, name: str, needs: dict[str, Any], seconds: float) -> Machine | LaunchError:
-        kept = [f"{key}={self._environ[key]}" for key in _PYTHONS_VARIABLES if key in self._environ]
-        command = shlex.join(["env", *kept, sys.executable, "-m", probe.__name__])
+        command = self._python("-m", probe.__name__)
         by_hand = f"`{shlex.join(self._command_on(name, 'true'))}`"
         try:
             argv = self._command_on(name, f"echo {_ARRIVED}; {command}")

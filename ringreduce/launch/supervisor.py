@@ -165,7 +165,7 @@ class Supervisor:
                 if self._plan.is_held_open:
                     self._process.send_signal(signal.SIGUSR1)
         elif 0 < self._plan.start_timeout <= self._clock and (late := self._unstarted()):
-            advice = "Check what mpiexec said above, and the firewall, or raise --start-timeout."
+            advice = "Check the firewall and the links' MTU, or raise --start-timeout."
             limit = self._plan.start_timeout
             self._stop(Outcome(1, f"no rank started on {late} within {limit:g} s. {advice}"))
         elif not self._plan.cluster.is_local:
@@ -242,9 +242,8 @@ class Supervisor:
         outcome = self._outcome or (self._blame() if self._failures else self._as_mpiexec_has_it())
         if outcome.status and not outcome.was_asked_for:
             unheard = {rank.host for rank in self._ranks if not rank.has_ended}
-            if lost := self._plan.cluster.lost_hosts(unheard):
-                text = f"host {some(lost)} can no longer be reached, which is the likely cause."
-                return outcome._replace(explanation=f"{outcome.explanation}\n{text}")
+            if cause := self._plan.cluster.likely_cause(unheard):
+                return outcome._replace(explanation=f"{outcome.explanation}\n{cause}")
         return outcome
 
     def _as_mpiexec_has_it(self) -> Outcome:

@@ -53,6 +53,8 @@ class _Model:
 
 
 class _Shared(DistributedOptimizer):
+    """Reads parameters that it may not write, and can be put at any point of its progress."""
+
     def _parameters(self) -> Parameters:
         return Parameters(self.optimizer.params, written=False)
 

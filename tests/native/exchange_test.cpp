@@ -1,5 +1,7 @@
 #include "collectives/exchange.h"
 
+#include <thread>
+
 #include "check.h"
 #include "fake_mpi.h"
 #include "links/mpi_link.h"
@@ -8,8 +10,8 @@ using namespace ringreduce;
 
 namespace {
 
-// One rank speaks up, and the others join when they hear of it. Returns the messages sent.
-size_t run_exchange(int size, size_t longest) {
+// One rank speaks up, and the others join when they hear of it.
+void run_exchange(int size, size_t longest) {
   FakeNetwork network(size);
   const Hosts one_host{std::vector<int>(size)};
   std::vector<Transport> transports;
@@ -42,7 +44,6 @@ size_t run_exchange(int size, size_t longest) {
     }
     CHECK(!exchanges[rank].requested());
   }
-  return network.messages_sent();
 }
 
 }  // namespace
@@ -52,6 +53,26 @@ TEST(exchange_reaches_every_rank) {
   for (const int size : {2, 5, 10}) run_exchange(size, 700'000);
 }
 
-TEST(exchange_costs_25_messages_a_rank_on_1024_ranks) {
-  CHECK(run_exchange(1024, 40) == 25 * 1024);
+TEST(exchange_wakes_1024_ranks_in_few_hops) { run_exchange(1024, 40); }
+
+TEST(exchange_costs_25_messages_a_rank_with_1024_threads_as_ranks) {
+  constexpr int kSize = 1024;
+  FakeNetwork network(kSize);
+  const Hosts one_host{std::vector<int>(kSize)};
+  std::vector<std::thread> threads;
+  for (int rank = 0; rank < kSize; ++rank) {
+    threads.emplace_back([&, rank] {
+      const Transport transport = mpi_transport(network.communicator(rank), rank, one_host, 64);
+      Exchange exchange(*transport.control);
+      exchange.start(std::to_string(rank));
+      while (!exchange.done()) {
+        if (!exchange.advance()) std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      }
+      for (int other = 0; other < kSize; ++other) {
+        CHECK(exchange.message(other) == std::to_string(other));
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  CHECK(network.messages_sent() == 25 * kSize);
 }

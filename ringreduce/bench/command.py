@@ -24,11 +24,8 @@ from ringreduce.core.launchers import HOW_TO_GET_MPI, was_launched
 from ringreduce.core.world import world
 from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.flags import positive_integer
-from ringreduce.launch.hosts import Host
 from ringreduce.launch.mpiexec import find_launcher
-from ringreduce.launch.options import Options
-from ringreduce.launch.plan import plan_job
-from ringreduce.launch.supervisor import Supervisor
+from ringreduce.launch.own_command import run_on_this_host
 
 _DTYPES = ["float32", "float64", "float16", "bfloat16", "int8", "int32", "int64"]
 _TRANSFERS = ["broadcast", "allgather", "reducescatter", "alltoall"]
@@ -201,10 +198,8 @@ def _launch(arguments: argparse.Namespace, argv: Sequence[str]) -> report.Report
     print(f"measuring on {ranks} ranks...", file=sys.stderr)
     with tempfile.TemporaryDirectory() as directory:
         file = Path(directory, "report.json")
-        command = [sys.executable, "-m", "ringreduce", *argv, "--report-file", str(file)]
-        options = Options(ranks, hosts=[Host("localhost", ranks)])
         with contextlib.redirect_stdout(sys.stderr):
-            outcome = Supervisor(plan_job(options, command, os.environ), options).run()
+            outcome = run_on_this_host([*argv, "--report-file", str(file)], ranks)
         if outcome.status:
             raise LaunchError(f"the benchmark's job failed: {outcome.explanation}")
         result: report.Report = json.loads(file.read_text())

@@ -22,12 +22,10 @@ from ringreduce.doctor.links import check_links, hosts_out_of_reach
 from ringreduce.doctor.messages import CHECK_THE_NETWORK, Fault, consult
 from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.flags import positive_integer
-from ringreduce.launch.hosts import Host, some
+from ringreduce.launch.hosts import some
 from ringreduce.launch.mpiexec import find_launcher
-from ringreduce.launch.options import Options
-from ringreduce.launch.plan import plan_job
+from ringreduce.launch.own_command import run_on_this_host
 from ringreduce.launch.probe import this_machine
-from ringreduce.launch.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -68,9 +66,7 @@ def _start_job(facts: Facts, argv: Sequence[str]) -> int:
         print(table([facts]))
         no_mpi = Finding("there is no MPI, so a job can have only one rank", HOW_TO_GET_MPI)
         return _conclude([*examine([facts]), no_mpi])
-    options = Options(hosts=[Host("localhost", max(2, len(facts.gpus)))], tags=False)
-    plan = plan_job(options, [sys.executable, "-m", "ringreduce", *argv], os.environ)
-    outcome = Supervisor(plan, options).run()
+    outcome = run_on_this_host(argv, max(2, len(facts.gpus)), tags=False)
     if outcome.status not in (0, _FAULT_FOUND):
         raise LaunchError(outcome.explanation)
     return outcome.status

@@ -4,11 +4,10 @@ Only the names listed here are public.
 """
 
 try:
-    import cloudpickle as _cloudpickle  # noqa: F401
     import torch as _torch  # noqa: F401
 except ImportError as _error:
     raise ImportError(
-        f"ringreduce.torch needs PyTorch and cloudpickle ({_error}). In the ringreduce source, run "
+        f"ringreduce.torch needs PyTorch ({_error}). In the ringreduce source, run "
         '`pip install ".[torch]"`.'
     ) from _error
 

@@ -1,7 +1,8 @@
 """The DistributedOptimizer for frameworks that keep all state in values, and apply updates
 themselves. Each call starts from the progress that it is given, and returns the new one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,15 +29,23 @@ class _Model:
     """Stands in for the wrapped optimizer. `held` is whatever the framework needs to update."""
 
     def __init__(self) -> None:
-        self.let_go()
+        self._let_go()
 
-    def let_go(self) -> None:
-        self.hold({}, lambda held: held, lambda _, held: held)
+    def _let_go(self) -> None:
+        self.held: Any = None
+        self._params_of: Callable[[Any], Named] = lambda _: {}
 
-    def hold(
+    @contextmanager
+    def holding(
         self, held: Any, params_of: Callable[[Any], Named], apply: Callable[[Named, Any], Any]
-    ) -> None:
+    ) -> Iterator[None]:
+        """The arrays may be the framework's, and valid only during one call."""
         self.held, self._params_of, self._apply = held, params_of, apply
+        try:
+            yield
+        finally:
+            self._let_go()
+            del self._apply
 
     @property
     def params(self) -> Named:
@@ -102,8 +111,7 @@ class Functional:
                 key: np.broadcast_to(np.zeros((), g.dtype), g.shape) for key, g in grads.items()
             }
         known, unused = params, params if grads is None else grads
-        self._model.hold(unused, lambda _: known, lambda combined, _: combined)
-        try:
+        with self._model.holding(unused, lambda _: known, lambda combined, _: combined):
             self._shared.resume(progress)
             count = None if samples is None else samples[()]
             applied = self._shared.flush() if grads is None else self._shared.step(grads, count)
@@ -112,8 +120,6 @@ class Functional:
                 key: combined[key].astype(each.dtype, copy=False) for key, each in unused.items()
             }
             return np.bool_(applied), result, self._shared.progress(progress)
-        finally:
-            self._model.let_go()
 
     def join(
         self,
@@ -123,10 +129,7 @@ class Functional:
         progress: Progress,
     ) -> tuple[Any, Progress]:
         """Returns the last rank's `held`, after `apply` has made any update that is left over."""
-        self._model.hold(held, params_of, apply)
-        try:
+        with self._model.holding(held, params_of, apply):
             self._shared.resume(progress)
             self._shared.join()
             return self._model.held, self._shared.progress(progress)
-        finally:
-            self._model.let_go()

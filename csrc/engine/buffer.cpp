@@ -12,7 +12,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr size_t kSmallestKept = 256 << 10;
 constexpr size_t kHugePagesFrom = 4 << 20;  // as in NumPy
 constexpr uintptr_t kPageBytes = 4096;
 

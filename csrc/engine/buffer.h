@@ -1,4 +1,4 @@
-// Memory for results whose size only the engine knows.
+// Memory for large results, and for those whose size only the engine knows.
 //
 // Faulting in fresh pages takes as long as the transfer that fills them, so the last few large
 // buffers to be freed are kept for a moment, for a loop's next call.
@@ -8,6 +8,8 @@
 #include <memory>
 
 namespace ringreduce {
+
+constexpr size_t kSmallestKept = 256 << 10;
 
 void free_buffer(void* data) noexcept;
 

@@ -5,12 +5,15 @@
 
 #include <algorithm>
 
+#include "engine/buffer.h"
 #include "kernels/kernels.h"
 
 namespace nb = nanobind;
 
 namespace ringreduce {
 namespace {
+
+constexpr size_t kLineBytes = 64;
 
 std::optional<DType> dtype_of(PyArray_Descr* descr) {
   if (!PyArray_ISNBO(descr->byteorder)) return std::nullopt;
@@ -83,6 +86,12 @@ nb::object take_result(Rows& rows, PyArrayObject* input) {
   return array;
 }
 
+// Each result lies in its cache line as its input does, so it may need one line more.
+size_t room_for(PyArrayObject* input) {
+  const size_t bytes = PyArray_NBYTES(input);
+  return bytes < kSmallestKept ? 0 : (bytes + 2 * kLineBytes - 1) / kLineBytes * kLineBytes;
+}
+
 bool any_overlap(const std::vector<Tensor>& tensors) {
   std::vector<std::pair<uintptr_t, size_t>> spans;
   spans.reserve(tensors.size());
@@ -106,6 +115,31 @@ std::optional<DType> native_dtype(nb::handle dtype) {
   return dtype_of(reinterpret_cast<PyArray_Descr*>(dtype.ptr()));
 }
 
+void Arrays::reserve_block(const nb::tuple& inputs) {
+  size_t bytes = 0;
+  for (nb::handle array : inputs) {
+    if (PyArray_CheckExact(array.ptr())) bytes += room_for(as_array(array));
+  }
+  if (bytes == 0) return;
+  Buffer buffer = allocate_buffer(bytes);
+  block_ = nb::capsule(buffer.get(), free_buffer);
+  unused_ = buffer.release();
+}
+
+nb::object Arrays::new_result(nb::handle array) {
+  PyArrayObject* input = as_array(array);
+  const size_t room = room_for(input);
+  if (room > 0 && !block_.is_valid()) reserve_block(nb::make_tuple(array));
+  const uintptr_t shift = reinterpret_cast<uintptr_t>(PyArray_DATA(input)) % kLineBytes;
+  std::byte* data = room > 0 ? unused_ + shift - shift % alignof(std::max_align_t) : nullptr;
+  nb::object result =
+      new_array(PyArray_DESCR(input), PyArray_NDIM(input), PyArray_DIMS(input), data);
+  if (room == 0) return result;
+  unused_ += room;
+  if (PyArray_SetBaseObject(as_array(result), block_.inc_ref().ptr()) < 0) throw nb::python_error();
+  return result;
+}
+
 // Returns the output array (the input, where there is none yet), or null if `array` is not plain.
 nb::object Arrays::attach_one(Operation& operation, nb::handle array, bool in_place) {
   if (!PyArray_CheckExact(array.ptr())) return {};
@@ -116,9 +150,7 @@ nb::object Arrays::attach_one(Operation& operation, nb::handle array, bool in_pl
   if (reduces(operation.kind) && !can_reduce(*dtype, operation.op)) return {};
   if (operation.kind == Kind::kReducescatter && PyArray_NDIM(input) == 0) return {};
   nb::object output =
-      in_place || changes_rows(operation.kind)
-          ? nb::borrow(array)
-          : new_array(PyArray_DESCR(input), PyArray_NDIM(input), PyArray_DIMS(input), nullptr);
+      in_place || changes_rows(operation.kind) ? nb::borrow(array) : new_result(array);
   const bool narrowed = dtype == DType::kFloat32 && float32_as_ != DType::kFloat32;
   operation.add_tensor(PyArray_DATA(input), PyArray_DATA(as_array(output)),
                        narrowed ? float32_as_ : *dtype, PyArray_DIMS(input), PyArray_NDIM(input));
@@ -137,6 +169,7 @@ bool Arrays::attach(Operation& operation, nb::handle arrays, bool grouped, bool 
   }
   if (!PyList_CheckExact(arrays.ptr()) && !PyTuple_CheckExact(arrays.ptr())) return false;
   const nb::tuple inputs(arrays);  // a copy, since another thread could empty a list
+  if (!in_place && !changes_rows(operation.kind)) reserve_block(inputs);
   nb::list outputs;
   operation.tensors.reserve(inputs.size());
   for (nb::handle array : inputs) {

@@ -35,9 +35,14 @@ class Arrays {
 
  private:
   nanobind::object attach_one(Operation& operation, nanobind::handle array, bool in_place);
+  // A call's large results share one block, which a loop's next call gets back.
+  void reserve_block(const nanobind::tuple& inputs);
+  nanobind::object new_result(nanobind::handle array);
 
-  nanobind::object inputs_;   // an array or a tuple
-  nanobind::object outputs_;  // an array or a list
+  nanobind::object block_;
+  std::byte* unused_ = nullptr;  // of the block
+  nanobind::object inputs_;      // an array or a tuple
+  nanobind::object outputs_;     // an array or a list
   bool grouped_ = false;
   DType float32_as_ = DType::kFloat32;  // the type in which float32 travels
 };

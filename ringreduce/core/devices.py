@@ -1,7 +1,11 @@
 """Tells GPU tensors from others, without loading CuPy unless there is one."""
 
 import sys
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
+import numpy as np
 
 DLPACK_HOST = (1, 3)  # kDLCPU and kDLCUDAHost
 _DLPACK_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
@@ -10,6 +14,8 @@ _READ_ONLY_FRAMEWORKS = ("jax", "jaxlib", "tensorflow")
 
 
 def is_on_gpu(tensor: Any) -> bool:
+    if type(tensor) is np.ndarray:
+        return False
     cupy = sys.modules.get("cupy")
     if cupy and isinstance(tensor, cupy.ndarray):  # quicker than asking, which calls CUDA
         return True
@@ -44,6 +50,15 @@ def beside(array: Any, other: Any) -> Any:
 
     with cuda.on_device(cuda.device_of(other)):
         return cuda.from_host(array)
+
+
+def on_gpu_of(arrays: Iterable[Any]) -> AbstractContextManager[None]:
+    """Within it CuPy computes where they are. Another framework's threads have chosen no GPU."""
+    if (array := next(filter(is_on_gpu, arrays), None)) is None:
+        return nullcontext()
+    from ringreduce.gpu import cuda
+
+    return cuda.on_device(cuda.device_of(array))
 
 
 def gpu_checksums(arrays: list[Any]) -> list[int]:

@@ -78,6 +78,14 @@ def _set_of(ranks: list[int] | None) -> ProcessSet:
     return next(registered, None) or ProcessSet(ranks)
 
 
+def set_with_id(process_set_id: int) -> ProcessSet:
+    group_of(global_process_set)
+    for each in _all_sets:
+        if each.process_set_id == process_set_id:
+            return each
+    raise ValueError(f"no process set has the id {process_set_id!r}. Pass a set's process_set_id.")
+
+
 def group_of(process_set: ProcessSet) -> Group:
     group = getattr(process_set, "_group", None)
     if isinstance(group, Group):

@@ -77,16 +77,22 @@ def submit(
 
 
 def submit_by_device(
-    group: Group, kind: Kind, tensors: list[Any], mode: int, argument: Any, detail: str
+    group: Group,
+    kind: Kind,
+    tensors: list[Any],
+    mode: int,
+    argument: Any,
+    detail: str,
+    name: str | None = None,
 ) -> list[Any]:
     """A blocking, grouped call on tensors of which some may be on the GPU and some not."""
     on_gpu = list(map(is_on_gpu, tensors))
     if len(set(on_gpu)) < 2:
-        return list(submit(group, kind, tensors, mode | GROUPED, None, argument, detail))
+        return list(submit(group, kind, tensors, mode | GROUPED, name, argument, detail))
     results = {}
     for place in (False, True):
         part = [tensor for tensor, own in zip(tensors, on_gpu, strict=True) if own is place]
-        results[place] = iter(submit(group, kind, part, mode | GROUPED, None, argument, detail))
+        results[place] = iter(submit(group, kind, part, mode | GROUPED, name, argument, detail))
     return [next(results[place]) for place in on_gpu]
 
 

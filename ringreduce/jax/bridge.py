@@ -3,6 +3,7 @@
 import atexit
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
@@ -10,6 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
+
+from ringreduce.core.arrays import Array
+from ringreduce.core.devices import beside, gpu_view, is_on_gpu, on_gpu_of
 
 Tree: TypeAlias = Any
 
@@ -24,18 +28,20 @@ def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
 
-def on_host(function: Callable[..., Tree], result_types: Tree, *arguments: Tree) -> Tree:
-    """Call `function` with NumPy arrays. Calls keep the program's order, which pairs them up
-    between ranks, and are made even if nothing uses the result."""
+def in_python(function: Callable[..., Tree], result_types: Tree, *arguments: Tree) -> Tree:
+    """Call `function` with NumPy or CuPy arrays. Calls keep the program's order, which pairs them
+    up between ranks, and are made even if nothing uses the result."""
 
     def call(*given: Tree) -> Tree:
-        return function(*jax.tree.map(np.asarray, given))
+        arrays = jax.tree.map(array_of, given)
+        with on_gpu_of(jax.tree.leaves(arrays)):
+            return function(*arrays)
 
     if not is_traced(arguments):
         jax.effects_barrier()
-        return jax.tree.map(jnp.asarray, call(*arguments))
+        return jax.tree.map(tensor_of, call(*arguments))
     _finish_before_shutdown()
-    if jax.default_backend() != "cpu":
+    if jax.default_backend() not in ("cpu", "gpu"):  # which alone have buffer callbacks
         return io_callback(call, result_types, *arguments, ordered=True)
     return _on_buffers(call, result_types, arguments)
 
@@ -43,10 +49,12 @@ def on_host(function: Callable[..., Tree], result_types: Tree, *arguments: Tree)
 def _on_buffers(call: Callable[..., Tree], result_types: Tree, arguments: tuple[Tree, ...]) -> Tree:
     """A buffer callback copies no input, but has no order. Two empty ordered ones give it that."""
 
-    def fill(_: object, outputs: Tree, __: object, *given: Tree) -> None:
-        results = jax.tree.leaves(call(*given))
-        for output, result in zip(jax.tree.leaves(outputs[1]), results, strict=True):
-            np.asarray(output)[...] = result
+    def fill(context: Any, outputs: Tree, begun: Any, *given: Tree) -> None:
+        with _stream_of(context, begun):
+            results = jax.tree.leaves(call(*given))
+            for output, result in zip(jax.tree.leaves(outputs[1]), results, strict=True):
+                view = array_of(output)
+                view[...] = result if is_on_gpu(result) else beside(np.asarray(result), view)
 
     flag = type_of((), bool)
     begun = io_callback(lambda: np.True_, flag, ordered=True)
@@ -54,6 +62,33 @@ def _on_buffers(call: Callable[..., Tree], result_types: Tree, arguments: tuple[
     ended, results = run(begun, *jax.tree.map(jnp.asarray, arguments))
     io_callback(lambda _: None, None, ended, ordered=True)
     return results
+
+
+def _stream_of(context: Any, buffer: Any) -> AbstractContextManager[object]:
+    """Within it, CuPy queues its work where XLA does."""
+    if not is_on_gpu(buffer):
+        return nullcontext()
+    from ringreduce.gpu import cuda
+
+    return cuda.on_stream(cuda.device_of(buffer), context.stream)
+
+
+def array_of(leaf: Any) -> Array:
+    view: Array = gpu_view(leaf, "the array", False) if is_on_gpu(leaf) else np.asarray(leaf)
+    return view
+
+
+def tensor_of(array: Any) -> Any:
+    if not is_on_gpu(array):
+        return jnp.asarray(array)
+    with on_gpu_of([array]):  # whose current stream JAX then waits for
+        return jax.dlpack.from_dlpack(array)
+
+
+def either(condition: Any, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:
+    if isinstance(condition, jax.core.Tracer):
+        return jax.lax.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()  # cond would compile both at every call
 
 
 def in_order(function: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -74,6 +109,10 @@ def _finish_before_shutdown() -> None:
 
 def type_of(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def types_of(tree: Tree) -> Tree:
+    return jax.tree.map(lambda each: type_of(each.shape, each.dtype), tree)
 
 
 def is_inexact(array: Any) -> bool:

@@ -20,7 +20,7 @@ from ringreduce.core.process_sets import ProcessSet, global_process_set, group_o
 from ringreduce.core.staging import ONE, Arithmetic
 from ringreduce.core.submit import GROUPED, check_has_rows, place_of_root, submit
 from ringreduce.core.transfers import exchange
-from ringreduce.jax.bridge import Tree, is_inexact, is_traced, on_host, type_of
+from ringreduce.jax.bridge import Tree, in_python, is_inexact, is_traced, type_of
 
 _Leaves = Sequence[Any]
 
@@ -74,7 +74,7 @@ class _Collective:
                 each.astype(t.dtype, copy=False) for each, t in zip(results, types, strict=True)
             ]
 
-        return list(on_host(call, list(types), list(leaves)))
+        return list(in_python(call, list(types), list(leaves)))
 
     def _submit(self, arrays: list[Array], detail: str) -> list[Array]:
         if self.kind is not Kind.ALLTOALL:

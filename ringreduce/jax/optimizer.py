@@ -7,13 +7,27 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ringreduce.core.arrays import Array, working_dtype
+from ringreduce.core.arrays import working_dtype
 from ringreduce.core.compression import Compression, Compressor
+from ringreduce.core.objects import spread_object
 from ringreduce.core.ops import Average, ReduceOp
 from ringreduce.core.process_sets import ProcessSet, global_process_set
-from ringreduce.jax.bridge import Tree, in_order, is_inexact, on_host, type_of
+from ringreduce.core.staging import Arithmetic
+from ringreduce.jax.bridge import (
+    Tree,
+    array_of,
+    either,
+    in_order,
+    in_python,
+    is_inexact,
+    type_of,
+    types_of,
+)
 from ringreduce.jax.collectives import broadcast
+from ringreduce.training.averager import Options
 from ringreduce.training.functional import NO_SAMPLES, Functional, Progress
+
+_LEARNING_RATE = ".hyperparams['learning_rate']"
 
 
 class DistributedState(NamedTuple):
@@ -55,14 +69,9 @@ class DistributedOptimizer(optax.GradientTransformationExtraArgs):  # type: igno
                 f"the optimizer must be an Optax transformation, such as optax.adam(1e-3), not "
                 f"{type(optimizer).__name__}"
             )
-        shared = Functional(
-            op=op,
-            compression=compression,
-            backward_passes_per_step=backward_passes_per_step,
-            skip_nonfinite=skip_nonfinite,
-            process_set=process_set,
-        )
-        wrapper = _Wrapper(optax.with_extra_args_support(optimizer), shared)
+        how = Arithmetic(op, compression)
+        options = Options(how, backward_passes_per_step, skip_nonfinite, process_set)
+        wrapper = _Wrapper(optax.with_extra_args_support(optimizer), Functional(options))
         self: DistributedOptimizer = super().__new__(cls, wrapper.init, wrapper.update)
         self._wrapper = wrapper
         return self
@@ -94,7 +103,7 @@ class _Wrapper:
         self._shared = shared
 
     def init(self, params: Tree) -> DistributedState:
-        trained = _trained(params) if self._shared.accumulates else {}
+        trained = _trained(params) if self._shared.averager.options.passes_per_step > 1 else {}
         sums = {key: jnp.zeros_like(p, working_dtype(p.dtype)) for key, p in trained.items()}
         counts = (jnp.array(count, jnp.int32) for count in (0, 0, 0, NO_SAMPLES))
         return DistributedState._make([*counts, sums, self._inner.init(params)])
@@ -123,14 +132,14 @@ class _Wrapper:
             raise TypeError("the state must come from this DistributedOptimizer's init or update")
         model, progress = params if grads is None else grads, Progress(*state[:-1])
         own = None if grads is None else _trained(grads)
-        types = (type_of((), bool), _trained(model), progress)
-        applied, combined, progress = on_host(
+        applied, combined, progress = in_python(
             self._shared.step,
-            jax.tree.map(lambda each: type_of(each.shape, each.dtype), types),
+            types_of((type_of((), bool), _trained(model), progress)),
             None if params is None else _trained(params),
             own,
             progress,
             samples,
+            _learning_rates(state.inner_state),
         )
 
         def apply() -> Tree:
@@ -143,33 +152,39 @@ class _Wrapper:
             )
             return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), updates), kept
 
-        if isinstance(applied, jax.core.Tracer):
-            updates, inner_state = jax.lax.cond(applied, apply, skip)
-        else:  # cond would compile both branches at every call
-            updates, inner_state = apply() if applied else skip()
+        updates, inner_state = either(applied, apply, skip)
         return updates, DistributedState._make([*progress, inner_state])
 
     def join(
         self, params: Tree, state: DistributedState, others: tuple[Tree, ...]
     ) -> tuple[Tree, ...]:
-        def apply(grads: dict[str, Array], held: Tree) -> Tree:
-            params, inner_state, others = held
-            updates, inner_state = self._inner.update(_with(params, grads), inner_state, params)
-            return optax.apply_updates(params, updates), inner_state, others
+        def flush() -> None:
+            nonlocal params, state
+            updates, state = self.advance(None, state, params, None, {})
+            params = optax.apply_updates(params, updates)
 
-        held = jax.tree.map(np.asarray, (params, state.inner_state, others))
-        progress = jax.tree.map(np.asarray, Progress(*state[:-1]))
-        held, progress = self._shared.join(
-            held, lambda each: _trained(each[0], np), apply, progress
-        )
-        (params, inner_state, others), progress = jax.tree.map(jnp.asarray, (held, progress))
-        return params, DistributedState._make([*progress, inner_state]), *others
+        def shared() -> Tree:
+            return jax.tree.map(np.asarray, (params, state[:2], state.inner_state, others))
+
+        trained, progress = jax.tree.map(array_of, (_trained(params), Progress(*state[:-1])))
+        last = self._shared.wait_for_all(trained, progress, flush)
+        received = spread_object(self._shared.averager.group, shared, last, "state")
+        params, counts, inner_state, others = jax.tree.map(jnp.asarray, received)
+        state = DistributedState._make([*counts, *state[2:-1], inner_state])
+        flush()  # passes after which no rank made an update
+        return params, state, *others
 
 
-def _trained(tree: Tree, module: Any = jnp) -> dict[str, Any]:
+def _learning_rates(inner_state: Tree) -> list[Any]:
+    """A state holds them only under `optax.inject_hyperparams`."""
+    leaves = jax.tree.leaves_with_path(inner_state)
+    return [leaf for path, leaf in leaves if jax.tree_util.keystr(path).endswith(_LEARNING_RATE)]
+
+
+def _trained(tree: Tree) -> dict[str, Any]:
     """The leaves that can have gradients, by their paths."""
     named = ((jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree))
-    return {name: module.asarray(leaf) for name, leaf in named if is_inexact(leaf)}
+    return {name: jnp.asarray(leaf) for name, leaf in named if is_inexact(leaf)}
 
 
 def _with(tree: Tree, leaves: dict[str, Any]) -> Tree:

@@ -6,12 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringreduce.core.checks import finite
 from ringreduce.core.compression import checked_compressor
-from ringreduce.core.ops import Average
 from ringreduce.core.process_sets import ProcessSet
-from ringreduce.core.staging import Arithmetic
-from ringreduce.horovod_api import chosen_op
+from ringreduce.horovod_api.options import gradient_arithmetic
 from ringreduce.torch.compression import Compression, Compressor
 from ringreduce.torch.ledger import Options
 
@@ -51,11 +48,7 @@ def checked_options(
     skip_nonfinite: bool,
     process_set: ProcessSet,
 ) -> Options:
-    how = Arithmetic(chosen_op(op))
-    if finite(predivide, "gradient_predivide_factor") != 1:
-        if how.op is not Average or predivide <= 0:
-            raise ValueError("gradient_predivide_factor must be positive, and needs op=Average")
-        how = Arithmetic(Average, prescale=1 / predivide, postscale=predivide)
+    how = gradient_arithmetic(op, predivide)
     if not isinstance(process_set, ProcessSet):
         raise TypeError(f"process_set must be a ProcessSet, not {process_set!r}")
     checked_compressor(compression)

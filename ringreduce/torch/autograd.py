@@ -10,7 +10,7 @@ from ringreduce.core.calls import Kind
 from ringreduce.core.group import Group
 from ringreduce.core.ops import Average, Sum
 from ringreduce.core.submit import GROUPED
-from ringreduce.horovod_api import chosen_op
+from ringreduce.horovod_api.options import chosen_op
 from ringreduce.torch import operations
 
 _Transform = Callable[[list[Tensor]], Sequence[Tensor]]

@@ -15,7 +15,7 @@ from ringreduce.core.group import Group
 from ringreduce.core.ops import Average
 from ringreduce.core.staging import Arithmetic, label_of, listed, staging_details
 from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE, JOINABLE, submit
-from ringreduce.horovod_api import chosen_op
+from ringreduce.horovod_api.options import chosen_op
 from ringreduce.torch import bridge
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -16,7 +16,7 @@ from ringreduce.core.ops import Average, Sum
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.core.staging import listed
 from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE
-from ringreduce.horovod_api import chosen_op
+from ringreduce.horovod_api.options import chosen_op
 from ringreduce.torch import autograd, operations
 from ringreduce.torch.compression import Compression, Compressor
 from ringreduce.torch.operations import eager

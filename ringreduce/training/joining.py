@@ -18,6 +18,7 @@ class Counts(NamedTuple):
     skipped_steps: int
     calls: int  # of step(), since the last update
     number: int | None
+    grace: int = 0  # updates before ranks must have equal steps and parameters
 
 
 class Stepper(Protocol):

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ringreduce.core.arrays import Array
 from ringreduce.core.group import Group
 from ringreduce.core.objects import gather_from_active
 from ringreduce.training.findings import Finding
+from ringreduce.training.rows import Gradient, values_of
 
 
 def explain_nonfinite(
@@ -15,6 +15,7 @@ def explain_nonfinite(
     keys: Sequence[object],
     finite: Sequence[object],
     own_is_finite: Callable[[int], object],
+    name: str | None = None,
 ) -> Finding | None:
     """Say what is wrong, or return None.
 
@@ -25,12 +26,12 @@ def explain_nonfinite(
     if not bad:
         return None
     first = bad[0]
-    at_fault = gather_from_active(group, not own_is_finite(first), "overflow")
+    at_fault = gather_from_active(group, not own_is_finite(first), "overflow", name)
     ranks = list(filter(at_fault.get, at_fault))
     cause = f"is not finite for {group.roster.name(ranks)}" if ranks else "overflowed when combined"
     others = f" ({len(bad) - 1} more parameters are affected)" if len(bad) > 1 else ""
     return Finding(f"the gradient of parameter {keys[first]!r} {cause}{others}", min(at_fault))
 
 
-def is_finite(grad: Array | None) -> object:
-    return grad is None or np.isfinite(grad).all()
+def is_finite(grad: Gradient | None) -> object:
+    return grad is None or np.isfinite(values_of(grad)).all()

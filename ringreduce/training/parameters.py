@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ringreduce.core.arrays import Array, is_float, refuse_masked
-from ringreduce.core.devices import gpu_view, is_on_gpu, wait_for_stream
+from ringreduce.core.devices import beside, gpu_view, is_on_gpu, wait_for_stream
+from ringreduce.training.rows import Gradient, Rows
 
 Arrays: TypeAlias = Mapping[Any, Any] | Sequence[Any]
 
@@ -55,7 +56,7 @@ class Parameters:
         names = zlib.crc32(ascii(list(map(str, self.keys))).encode())
         return f"{len(self.keys)} parameters (checksum of their names: {names:08x})"
 
-    def match(self, grads: Arrays) -> list[Array | None]:
+    def match(self, grads: Arrays) -> list[Any]:
         """Each parameter's gradient, in the parameter's dtype, or None if it has none."""
         entries: Iterable[Any]
         if self._is_dict and isinstance(grads, Mapping):
@@ -77,10 +78,10 @@ class Parameters:
             raise TypeError(f"grads must be a {expected}, as params is, not {type(grads).__name__}")
         return list(map(self._matched, self.keys, self.arrays, entries))
 
-    def _matched(self, key: object, param: Array, entry: Any) -> Array | None:
+    def _matched(self, key: object, param: Array, entry: Any) -> Gradient | None:
         if entry is None:
             return None
-        if type(entry) is not type(param):
+        if type(entry) not in (type(param), Rows):
             what = f"the gradient of parameter {key!r}"
             refuse_masked(entry, what)
             if is_on_gpu(entry) != is_on_gpu(param):
@@ -91,14 +92,26 @@ class Parameters:
             entry = self._view(entry, what, False) if is_on_gpu(entry) else np.asarray(entry)
         return _in_dtype_of(param, entry, key)
 
-    def pack(self, grads: list[Array | None]) -> Arrays:
+    def in_own_dtypes(self, grads: Iterable[Gradient | None]) -> list[Gradient | None]:
+        with np.errstate(all="ignore"):
+            return [
+                None if grad is None else grad.astype(param.dtype, copy=False)
+                for param, grad in zip(self.arrays, grads, strict=True)
+            ]
+
+    def pack(self, grads: list[Gradient | None]) -> Arrays:
         """The inverse of `match`. A dict leaves out the parameters that have no gradient."""
         if self._is_dict:
             return {k: grad for k, grad in zip(self.keys, grads, strict=True) if grad is not None}
         return grads
 
 
-def _in_dtype_of(param: Array, grad: Array, key: object) -> Array:
+def stand_in(shape: tuple[int, ...], dtype: np.dtype[Any], neighbour: object) -> Array:
+    """For a parameter whose values are out of reach. It takes no memory."""
+    return np.broadcast_to(beside(np.zeros((), dtype), neighbour), shape)
+
+
+def _in_dtype_of(param: Array, grad: Gradient, key: object) -> Gradient:
     if grad.shape != param.shape:
         raise ValueError(
             f"the gradient of parameter {key!r} has shape {grad.shape}, but the parameter has "

@@ -12,12 +12,17 @@ from ringreduce.core.objects import gather_from_active
 from ringreduce.training.findings import Finding
 from ringreduce.training.parameters import Parameters
 
+# Prime, so that rows that have changed places seldom fall into the same lanes.
+_LANES = 1021
 
-def explain_drift(group: Group, params: Parameters, learning_rate: object) -> Finding | None:
+
+def explain_drift(
+    group: Group, params: Parameters, learning_rate: object, name: str | None
+) -> Finding | None:
     """Collective. Say how the replicas differ, or return None if they do not."""
-    own = (repr(learning_rate), _checksums(params.arrays))
-    by_rank = gather_from_active(group, own, "replica check")
-    rates, checksums = zip(*by_rank.values(), strict=True)
+    own = (repr(learning_rate), checksums(params.arrays))
+    by_rank = gather_from_active(group, own, "replica check", name)
+    rates, sums_by_rank = zip(*by_rank.values(), strict=True)
 
     def camps(values: Sequence[Hashable]) -> dict[Hashable, str]:
         """For each of the first few distinct values, the ranks that hold it."""
@@ -34,7 +39,7 @@ def explain_drift(group: Group, params: Parameters, learning_rate: object) -> Fi
             f"The learning rate differs: {values}. Drive its schedule by the global step, or by a "
             "loss that allreduce has averaged."
         )
-    by_parameter = zip(params.keys, zip(*checksums, strict=True), strict=True)
+    by_parameter = zip(params.keys, zip(*sums_by_rank, strict=True), strict=True)
     drifted = [(key, sums) for key, sums in by_parameter if len(set(sums)) > 1]
     if drifted:
         key, sums = drifted[0]
@@ -47,11 +52,15 @@ def explain_drift(group: Group, params: Parameters, learning_rate: object) -> Fi
     return Finding(" ".join(findings), min(by_rank)) if findings else None
 
 
-def _checksums(arrays: list[Array]) -> list[int]:
+def checksums(arrays: list[Array]) -> list[int]:
     on_gpu = [array for array in arrays if is_on_gpu(array)]
     from_gpu = iter(gpu_checksums(on_gpu) if on_gpu else [])
     return [next(from_gpu) if is_on_gpu(array) else _checksum(array) for array in arrays]
 
 
 def _checksum(array: Array) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    """A CRC alone would take longer than an allreduce, so most words are added up first."""
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    bulk = len(data) - len(data) % (8 * _LANES)
+    lanes = data[:bulk].view(np.uint64).reshape(-1, _LANES).sum(0).data if bulk else b""
+    return zlib.crc32(data[bulk:].data, zlib.crc32(lanes))

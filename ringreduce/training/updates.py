@@ -1,31 +1,41 @@
 """Decides, the same on every rank, whether a window of gradients becomes an update."""
 
 import logging
+from typing import NamedTuple
 
-from ringreduce.core.arrays import Array
 from ringreduce.core.checks import whole_number
 from ringreduce.core.errors import MismatchError, RingReduceError
 from ringreduce.core.group import Group
 from ringreduce.core.notices import logger
 from ringreduce.core.ops import Average, Sum
 from ringreduce.core.staging import Arithmetic
-from ringreduce.training.averaging import census_detail, combine, take_census
+from ringreduce.training.averaging import are_averaged, combine, take_census
 from ringreduce.training.findings import Finding
 from ringreduce.training.nonfinite import explain_nonfinite, is_finite
 from ringreduce.training.parameters import Parameters
 from ringreduce.training.replicas import explain_drift
+from ringreduce.training.rows import Gradient
 from ringreduce.training.window import Window
 
 _UPDATES_BETWEEN_CHECKS = 100
 _MOST_SKIPS_IN_A_ROW = 100
 
 
+class Update(NamedTuple):
+    global_step: int  # before it
+    params: Parameters
+    grads: list[Gradient | None]  # equal on all ranks
+    check_replicas: bool
+
+
 class UpdatePolicy:
-    def __init__(self, how: Arithmetic, skip_nonfinite: bool) -> None:
+    def __init__(self, how: Arithmetic, skip_nonfinite: bool, name: str | None = None) -> None:
         self.how = how.checked()
         if self.how.op not in (Average, Sum):
             raise ValueError(f"gradients are combined by Average or Sum, not by {self.how.op.name}")
-        self._skip_nonfinite = skip_nonfinite
+        self.skip_nonfinite = skip_nonfinite
+        self.skip_level = logging.WARNING  # a loss scale overflows now and then on purpose
+        self._name = name
         self._drift_reported = False
         self.restart(skipped_steps=0)
 
@@ -39,32 +49,29 @@ class UpdatePolicy:
             raise ValueError("samples weights an average. Leave it out, or use op=Average.")
         return whole_number(samples, "samples")
 
-    def gradients(
-        self,
-        group: Group,
-        number: int,
-        params: Parameters,
-        window: Window,
-        global_step: int,
-        learning_rate: float | None,
-    ) -> list[Array | None] | None:
-        """Collective. Return the gradients to apply, or None if there is to be no update."""
-        detail = census_detail(number, params, global_step)
-        census = take_census(group, params, window, detail, self.check_due(group, global_step))
-        if not census.used:
+    def update(
+        self, group: Group, params: Parameters, window: Window, global_step: int, detail: str
+    ) -> Update | None:
+        """Collective. Comparing the replicas, if that is due, is left to the caller."""
+        due = self.check_due(group, global_step)
+        census = take_census(group, params, window, detail, due, self._name)
+        if not census.dense and not census.sparse:
             return None
-        if census.check_replicas:
-            self.check_replicas(group, params, global_step, learning_rate)
-        combined = combine(group, params, window, census, self.how)
-        if self._skip_nonfinite:
+        if are_averaged(group, window, census, self._name):
+            combined = params.in_own_dtypes(window.grads)
+        else:
+            combined = params.in_own_dtypes(
+                combine(group, params, window, census, self.how, self._name)
+            )
+        if self.skip_nonfinite:
             finite, own = list(map(is_finite, combined)), window.grads
             if fault := explain_nonfinite(
-                group, params.keys, finite, lambda i: not own or is_finite(own[i])
+                group, params.keys, finite, lambda i: not own or is_finite(own[i]), self._name
             ):
-                self.skip(group, global_step, fault)
+                self.skip(group, global_step, fault, self.skip_level)
                 return None
         self.accept()
-        return combined
+        return Update(global_step, params, combined, census.check_replicas)
 
     def accept(self) -> None:
         self._skips_in_a_row = 0
@@ -72,12 +79,13 @@ class UpdatePolicy:
     def check_due(self, group: Group, global_step: int) -> bool:
         if group.roster.size == 1 or group.settings.replica_check == "off" or self._drift_reported:
             return False
-        return self._checked_at is None or global_step - self._checked_at >= _UPDATES_BETWEEN_CHECKS
+        last = self._checked_at
+        return last is None or not last <= global_step < last + _UPDATES_BETWEEN_CHECKS
 
     def check_replicas(
         self, group: Group, params: Parameters, global_step: int, learning_rate: object
     ) -> None:
-        if drift := explain_drift(group, params, learning_rate):
+        if drift := explain_drift(group, params, learning_rate, self._name):
             message = f"The replicas are not equal at global step {global_step}. {drift.text}"
             if group.settings.replica_check == "raise":
                 raise MismatchError(message)

@@ -1,0 +1,29 @@
+"""Horovod's questions about how it was built."""
+
+import importlib.util
+
+
+def nccl_built() -> int:
+    """The version of the NCCL that CuPy finds, or 0."""
+    if not cuda_built():
+        return 0
+    from ringreduce.gpu import cuda
+
+    return int(cuda.nccl().get_version()) if cuda.nccl() else 0
+
+
+def cuda_built() -> bool:
+    """Is CuPy installed, which GPU tensors need?"""
+    return importlib.util.find_spec("cupy") is not None
+
+
+def _always(verbose: bool = False) -> bool:
+    return True
+
+
+def _never(verbose: bool = False) -> bool:
+    return False
+
+
+mpi_built = mpi_enabled = mpi_threads_supported = _always
+gloo_built = gloo_enabled = ddl_built = ccl_built = rocm_built = _never

@@ -1,0 +1,37 @@
+"""Reads the arguments that Horovod's front ends share."""
+
+from typing import Any
+
+from ringreduce.core.checks import finite
+from ringreduce.core.ops import Average, ReduceOp, Sum, checked_op
+from ringreduce.core.staging import Arithmetic
+
+# So that a script can compare with it. Using it raises.
+Adasum = 2
+
+
+def chosen_op(op: Any, average: bool | None = None) -> ReduceOp:
+    if op is not None and average is not None:
+        raise ValueError("The op parameter supersedes average. Pass only one of them.")
+    if op is None:
+        return Sum if average is not None and not average else Average
+    if op == Adasum:
+        raise NotImplementedError("ringreduce has no Adasum. Use op=Average, which is the default.")
+    return checked_op(op)
+
+
+def gradient_arithmetic(op: Any, predivide: float) -> Arithmetic:
+    how = Arithmetic(chosen_op(op))
+    if finite(predivide, "gradient_predivide_factor") == 1:
+        return how
+    if how.op is not Average or predivide <= 0:
+        raise ValueError("gradient_predivide_factor must be positive, and needs op=Average")
+    return Arithmetic(Average, prescale=1 / predivide, postscale=predivide)
+
+
+def weights_in(local_layers: Any) -> list[Any]:
+    """The weights of a layer, of several, or of None."""
+    layers = [local_layers] if hasattr(local_layers, "weights") else local_layers or []
+    if not all(hasattr(layer, "weights") for layer in layers):
+        raise ValueError("local_layers must be a Keras layer, or a list of them")
+    return [variable for layer in layers for variable in layer.weights]

@@ -1,0 +1,188 @@
+"""One optimizer's way from each rank's passes to the gradients of an update."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+from ringreduce.core.calls import Kind
+from ringreduce.core.checks import whole_number
+from ringreduce.core.errors import MismatchError
+from ringreduce.core.group import Group
+from ringreduce.core.objects import spread_object
+from ringreduce.core.process_sets import ProcessSet, group_of
+from ringreduce.core.staging import Arithmetic
+from ringreduce.training import joining
+from ringreduce.training.parameters import Arrays, Parameters
+from ringreduce.training.updates import Update, UpdatePolicy
+from ringreduce.training.window import Window
+
+
+@dataclass(frozen=True)
+class Options:
+    how: Arithmetic
+    passes_per_step: int
+    skip_nonfinite: bool
+    process_set: ProcessSet
+    mean_of_passes: bool = False  # and not their sum
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.process_set, ProcessSet):
+            raise TypeError(f"process_set must be a ProcessSet, not {self.process_set!r}")
+        whole_number(self.passes_per_step, "backward_passes_per_step", minimum=1)
+
+
+class Replica(NamedTuple):
+    """This rank's copy of the model."""
+
+    params: Parameters
+    learning_rate: object = None
+    # If not, `params` gives only shapes and dtypes, and comparing the ranks is left to the caller.
+    has_values: bool = True
+
+
+# Called where an error reaches the other ranks too.
+Look: TypeAlias = Callable[[], Replica]
+
+
+def count_in(samples: Any) -> Any:
+    """A compiled function hands over its batch size as an array."""
+    return samples.tolist() if hasattr(samples, "tolist") else samples
+
+
+class Averager:
+    """The caller applies each update, and then calls `count`.
+
+    Args:
+        model: tells this optimizer from others that a rank has not used yet.
+        counter: holds `global_step`, if something else does.
+        name: of its collectives, which then need no order among others.
+        grace: the number of updates before ranks must have equal steps and parameters.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        options: Options,
+        *,
+        counter: Any = None,
+        name: str | None = None,
+        grace: int = 0,
+    ) -> None:
+        self.options = options
+        self.policy = UpdatePolicy(options.how, options.skip_nonfinite, name)
+        self.window = Window()
+        self.counter = counter or SimpleNamespace(global_step=0)
+        self.grace = grace
+        self._process_set = options.process_set
+        self._name = name
+        self._calls = 0  # of step(), since the last update
+        self._number: int | None = None
+        joining.register(self, model)
+
+    @property
+    def global_step(self) -> int:
+        return int(self.counter.global_step)
+
+    @property
+    def group(self) -> Group:
+        return group_of(self._process_set)
+
+    def step(
+        self, look: Look, grads: Arrays, samples: object, averaged: bool = False
+    ) -> Update | None:
+        """Collective at the end of a window. `averaged` says that `grads` probably are already."""
+        group = self._numbered_group()
+        if self._calls + 1 < self.options.passes_per_step:
+            # Even if it is refused, or this rank's updates would come one call after the others'.
+            self._calls += 1
+            params = look().params
+            self.window = self._with_pass(params, grads, samples, averaged, kept=True)
+            params.give_back()
+            return None
+        with group.refusing(Kind.ALLREDUCE, self._name):
+            replica = look()
+            window = self._with_pass(replica.params, grads, samples, averaged, kept=False)
+        return self._end_window(group, replica, window)
+
+    def flush(self, look: Look) -> Update | None:
+        """Collective."""
+        group = self._numbered_group()
+        with group.refusing(Kind.ALLREDUCE, self._name):
+            replica = look()
+            self.window.check_parameters(replica.params)
+        return self._end_window(group, replica, self.window)
+
+    def count(self, update: Update) -> None:
+        self.counter.global_step = update.global_step + 1
+        update.params.give_back()
+
+    def wait_for_all(self, look: Look, flush: Callable[[], object]) -> int:
+        """Serve the others' updates until every rank is here, and return the last to come.
+
+        The caller then copies that rank's state, and flushes the passes that are still left.
+        """
+        next_update = self._detail(look().params) if self.window.passes else ""
+        # Other ranks may be between updates, so accumulated passes wait for their next one.
+        last = joining.wait_for_all(self.group, recall_for=next_update)
+        while last is None:
+            flush()
+            last = joining.wait_for_all(self.group)
+        joining.equalize_steps(self._process_set, last)
+        return last
+
+    def copy_counts(self, source: int) -> None:
+        """Collective. The passes that are accumulating stay."""
+        self._set_counts(spread_object(self.group, self._counts, source, "global step"))
+
+    def restart(self, global_step: int, skipped_steps: int, window: Window) -> None:
+        """Go on from a state that was saved, or that the caller keeps."""
+        counts = self._counts()
+        if counts[:3] != (global_step, skipped_steps, window.passes):
+            self._set_counts(joining.Counts(global_step, skipped_steps, window.passes, *counts[3:]))
+        self.window = window
+
+    def _counts(self) -> joining.Counts:
+        skipped = self.policy.skipped_steps
+        return joining.Counts(self.global_step, skipped, self._calls, self._number, self.grace)
+
+    def _set_counts(self, counts: joining.Counts) -> None:
+        self.counter.global_step, skipped, self._calls, self._number, self.grace = counts
+        self.policy.restart(skipped)
+
+    def _numbered_group(self) -> Group:
+        group = self.group
+        if self._number is None and self._name is None:
+            self._number = joining.next_number(group)
+        return group
+
+    def _detail(self, params: Parameters) -> str:
+        """What ranks must agree on to make an update together."""
+        when = "its first global step" if self.grace else f"global step {self.global_step}"
+        return f"optimizer {self._name or self._number} at {when} with {params.summary()}"
+
+    def _with_pass(
+        self, params: Parameters, grads: Arrays, samples: object, averaged: bool, kept: bool
+    ) -> Window:
+        count = None if samples is None else self.policy.checked_samples(samples)
+        return self.window.plus(params, params.match(grads), count, kept=kept, averaged=averaged)
+
+    def _end_window(self, group: Group, replica: Replica, window: Window) -> Update | None:
+        before, self.window, self._calls = (self.window, self._calls), Window(), 0
+        params, step, skipped = replica.params, self.global_step, self.policy.skipped_steps
+        if self.options.mean_of_passes:
+            window = window.mean()
+        try:
+            update = self.policy.update(group, params, window, step, self._detail(params))
+            if update and self.grace:
+                update = update._replace(check_replicas=False)
+            if update and update.check_replicas and replica.has_values:
+                self.policy.check_replicas(group, params, step, replica.learning_rate)
+        except MismatchError:
+            self.window, self._calls = before  # as on a rank that refused its arguments
+            raise
+        if self.grace and (update or self.policy.skipped_steps > skipped):
+            self.grace -= 1
+        if update is None:
+            params.give_back()
+        return update

@@ -1,0 +1,198 @@
+"""Averaging for frameworks that keep their state in variables, and apply updates themselves.
+
+Variables go by their place in the optimizer, since the names that a framework makes up can differ
+between ranks. The global step is the framework's; accumulated passes are kept here.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ringreduce.core.arrays import Array
+from ringreduce.core.devices import to_host
+from ringreduce.training import joining
+from ringreduce.training.averager import Averager, Options, Replica, count_in
+from ringreduce.training.nonfinite import is_finite
+from ringreduce.training.parameters import Parameters, stand_in
+from ringreduce.training.rows import Gradient, values_of
+from ringreduce.training.updates import Update
+from ringreduce.training.window import Window, scaled
+
+Gradients = dict[int, Gradient]  # by place
+
+
+class Spec(NamedTuple):
+    label: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    local: bool = False  # each rank has its own, so it is not averaged
+
+
+class Verdict(NamedTuple):
+    grads: Gradients  # to apply, if there are any
+    check_replicas: bool = False  # the caller is to call `compare` before it applies them
+
+
+class StepStore(Protocol):
+    """Reaches the framework's global step from outside any compiled function."""
+
+    def read_step(self) -> int | None: ...
+    def write_step(self, global_step: int) -> None: ...
+
+
+class _Key(str):
+    """Sorts and pairs up by number, and is shown by name."""
+
+    label: str
+
+    def __new__(cls, number: int, label: str) -> "_Key":
+        key = super().__new__(cls, f"{number:09}")
+        key.label = label
+        return key
+
+    def __repr__(self) -> str:
+        return repr(self.label)
+
+
+# Stands for them all, so that every rank learns if one is not finite.
+_LOCALS = _Key(-1, "a local variable")
+
+
+class VariableAverager(Averager):
+    def __init__(
+        self, model: str, options: Options, store: StepStore, scale_local: bool, name: str | None
+    ) -> None:
+        # Their scripts broadcast after the first batch, which makes the variables.
+        super().__init__(model, options, name=name, grace=1)
+        self._store = store
+        self._loss_is_scaled = False
+        self._scale_local = scale_local
+        self._local_window = Window()
+        self._specs: list[Spec] = []
+        self._keys: dict[int, _Key] = {}  # by place, of the variables that are averaged
+
+    def describe(self, specs: list[Spec]) -> None:
+        if specs != self._specs:
+            shared = [place for place, spec in enumerate(specs) if not spec.local]
+            keys = {place: _Key(number, specs[place].label) for number, place in enumerate(shared)}
+            self._specs, self._keys = specs, keys
+
+    def expect_loss_scale(self, is_scaled: bool) -> None:
+        """With one, an update that overflows counts as skipped, and gives NaN, which lowers it."""
+        self._loss_is_scaled = is_scaled
+        self.policy.skip_nonfinite = is_scaled or self.options.skip_nonfinite
+        self.policy.skip_level = logging.INFO if is_scaled else logging.WARNING
+
+    def always_updates(self, samples: Any) -> bool:
+        """Is every pass sure to end in an update?"""
+        return (
+            self.options.passes_per_step == 1 and not self.policy.skip_nonfinite and samples is None
+        )
+
+    def take(
+        self, grads: Gradients, global_step: Any, samples: Any, averaged: Collection[int] = ()
+    ) -> Verdict:
+        """One pass. `averaged` has the places for which a distributed tape has given gradients."""
+        self.start_at(global_step)
+        count = count_in(samples)
+        shared = {key: grads.get(place) for place, key in self._keys.items()}
+        local = self._with_local_pass(grads, count, averaged)
+        if self._watches_locals():
+            fine = all(map(is_finite, local.grads))
+            shared[_LOCALS] = np.array(0 if fine else np.nan, np.float32)
+        skipped = self.policy.skipped_steps
+        update = self.step(
+            lambda: self._replica(grads), shared, count, all(place in averaged for place in grads)
+        )
+        return self._verdict(update, skipped, local, grads)
+
+    def drain(self, values: Sequence[Array]) -> Verdict:
+        """Collective. A flush, given the values of all variables."""
+        self.start_at(self._store.read_step())
+        known, skipped = dict(enumerate(values)), self.policy.skipped_steps
+        update = self.flush(lambda: self._replica(known))
+        return self._verdict(update, skipped, self._local_window, known)
+
+    def compare(self, values: Sequence[Array], learning_rate: Any) -> None:
+        """Collective. It follows a verdict that asks for it."""
+        shared = {key: values[place] for place, key in self._keys.items()}
+        rate = None if learning_rate is None else to_host(learning_rate).tolist()
+        params = Parameters(shared, written=False)
+        self.policy.check_replicas(self.group, params, self.global_step - 1, rate)
+
+    def serve(self, flush: Callable[[], object]) -> int:
+        """As `wait_for_all`."""
+        self.start_at(self._store.read_step())
+        last = self.wait_for_all(lambda: self._replica({}), flush)
+        self.copy_counts(last)
+        return last
+
+    def start_at(self, global_step: Any) -> None:
+        if global_step is not None:
+            self.counter.global_step = int(global_step)
+
+    def _watches_locals(self) -> bool:
+        return self.policy.skip_nonfinite and len(self._keys) < len(self._specs)
+
+    def _stand_ins(self, places: Collection[int], known: Mapping[int, Gradient]) -> list[Array]:
+        """Each is on the device of what is known for its place, or else of anything known."""
+        neighbour = next(map(values_of, known.values()), None)
+
+        def like(place: int) -> Array:
+            _, shape, dtype, _ = self._specs[place]
+            array = values_of(known[place]) if place in known else neighbour
+            if array is not None and array.shape == shape and array.dtype == dtype:
+                return array
+            return stand_in(shape, dtype, array)
+
+        return list(map(like, places))
+
+    def _replica(self, known: Mapping[int, Gradient]) -> Replica:
+        params = dict(zip(self._keys.values(), self._stand_ins(self._keys, known), strict=True))
+        if self._watches_locals():
+            params[_LOCALS] = np.zeros((), np.float32)
+        return Replica(Parameters(params, written=False), has_values=False)
+
+    def _locals(self, known: Mapping[int, Gradient]) -> Parameters:
+        places = [place for place in range(len(self._specs)) if place not in self._keys]
+        return Parameters(dict(zip(places, self._stand_ins(places, known), strict=True)), False)
+
+    def _with_local_pass(self, grads: Gradients, samples: Any, averaged: Collection[int]) -> Window:
+        if len(self._keys) == len(self._specs):
+            return Window()
+        share = 1 / self.group.roster.size if self._scale_local else 1
+        params = self._locals(grads)
+        own = [
+            scaled(grads[place], 1 if place in averaged else share) if place in grads else None
+            for place in params.keys
+        ]
+        return self._local_window.plus(params, own, samples, kept=False)
+
+    def _verdict(
+        self, update: Update | None, skipped: int, local: Window, known: Mapping[int, Gradient]
+    ) -> Verdict:
+        self._local_window = local if self.window.passes else Window()
+        if update is None:
+            if self._loss_is_scaled and self.policy.skipped_steps > skipped:
+                return Verdict({p: scaled(g, np.nan).astype(g.dtype) for p, g in known.items()})
+            return Verdict({})
+        self.count(update)
+        combined: Any = update.params.pack(update.grads)
+        grads = {place: combined[key] for place, key in self._keys.items() if key in combined}
+        if local.passes:
+            params, local = (
+                self._locals(known),
+                local.mean() if self.options.mean_of_passes else local,
+            )
+            grads.update(params.pack(params.in_own_dtypes(local.grads)))
+        return Verdict(grads, check_replicas=update.check_replicas)
+
+    def _counts(self) -> joining.Counts:
+        self.start_at(self._store.read_step())
+        return super()._counts()
+
+    def _set_counts(self, counts: joining.Counts) -> None:
+        super()._set_counts(counts)
+        self._store.write_step(counts.global_step)

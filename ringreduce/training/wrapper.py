@@ -1,0 +1,207 @@
+"""What the wrappers of TensorFlow's and Keras's optimizers share, outside compiled functions."""
+
+import abc
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from ringreduce.core.arrays import Array
+from ringreduce.core.calls import Kind
+from ringreduce.core.devices import on_gpu_of
+from ringreduce.core.errors import MismatchError
+from ringreduce.core.group import Group
+from ringreduce.core.objects import spread_object
+from ringreduce.core.submit import submit_by_device
+from ringreduce.training.averager import Options
+from ringreduce.training.rows import Gradient, values_of
+from ringreduce.training.variables import Spec, VariableAverager, Verdict
+
+Pairs = Sequence[tuple[Any, Any]]  # of a gradient and its variable
+
+
+class Framework(Protocol):
+    """A module or an object."""
+
+    def key_of(self, variable: Any, /) -> int: ...
+    def spec_of(self, variable: Any, /) -> Spec: ...
+    def read(self, variables: Sequence[Any], /) -> list[Array]: ...
+    def write(self, variables: Sequence[Any], values: Sequence[Array], /) -> None: ...
+    def gradient_of(self, tensor: Any, variable: Any, /) -> Gradient: ...
+    def tensor_of(self, gradient: Gradient, /) -> Any: ...
+
+
+class Wrapper(abc.ABC):
+    def __init__(
+        self,
+        framework: Framework,
+        model: str,
+        options: Options,
+        scale_local: bool,
+        name: str | None = None,
+    ) -> None:
+        self.framework = framework
+        self.averager = VariableAverager(model, options, self, scale_local, name)
+        self.variables: list[Any] = []  # that are trained, by place
+        self.step_variable: Any = None
+        self.local: dict[int, Any] = {}  # by key
+        self._places: dict[int, int] = {}
+
+    @abc.abstractmethod
+    def apply(self, pairs: Pairs) -> Any:
+        """The wrapped optimizer's update."""
+
+    @abc.abstractmethod
+    def learning_rate(self) -> Any:
+        """An array, or None if it is not known."""
+
+    @abc.abstractmethod
+    def shared_state(self) -> list[Any]:
+        """The wrapped optimizer's variables, made if need be, but for those of local ones."""
+
+    @property
+    def takes_part(self) -> bool:
+        """As in Horovod, a rank outside the process set trains alone."""
+        return self.averager.options.process_set.included() is not False
+
+    def read_step(self) -> int | None:
+        if self.step_variable is None:
+            return None
+        return int(self.framework.read([self.step_variable])[0])
+
+    def write_step(self, global_step: int) -> None:
+        if self.step_variable is not None:
+            self.framework.write([self.step_variable], [np.array(global_step)])
+
+    def make_local(self, variable: Any) -> None:
+        self.local[self.framework.key_of(variable)] = variable
+
+    def is_local(self, variable: Any) -> bool:
+        return self.framework.key_of(variable) in self.local
+
+    def places_of(self, variables: Iterable[Any]) -> list[int]:
+        """Those that are new get the next."""
+        places = []
+        for variable in variables:
+            places.append(
+                self._places.setdefault(self.framework.key_of(variable), len(self._places))
+            )
+            if len(self._places) > len(self.variables):
+                self.variables.append(variable)
+        spec_of = self.framework.spec_of
+        self.averager.describe(
+            [spec_of(each)._replace(local=self.is_local(each)) for each in self.variables]
+        )
+        return places
+
+    def by_place(self, pairs: Pairs) -> dict[int, Any]:
+        """The gradients that are not None."""
+        placed = zip(self.places_of(variable for _, variable in pairs), pairs, strict=True)
+        given = [(place, grad) for place, (grad, _) in placed if grad is not None]
+        if not given:
+            raise ValueError("No gradients provided for any variable. Check the loss.")
+        if len(grads := dict(given)) < len(given):
+            raise ValueError("a variable has two gradients in one step. Pass their sum.")
+        return grads
+
+    def step(self, given: dict[int, Any], samples: Any, averaged: Collection[int] = ()) -> None:
+        gradient_of = self.framework.gradient_of
+        grads = {place: gradient_of(grad, self.variables[place]) for place, grad in given.items()}
+        with on_gpu_of(map(values_of, grads.values())):
+            self.act(self.averager.take(grads, self.read_step(), samples, averaged))
+
+    def act(self, verdict: Verdict) -> None:
+        self.compare(verdict)
+        if verdict.grads:
+            tensor_of = self.framework.tensor_of
+            self.apply(
+                [(tensor_of(g), self.variables[p]) for p, g in sorted(verdict.grads.items())]
+            )
+
+    def fitting(self, verdict: Verdict, given: Collection[int]) -> Verdict:
+        """For an update that was compiled with the places that were `given`."""
+        if odd := verdict.grads and verdict.grads.keys() ^ given:
+            raise MismatchError(
+                f"variable {self.framework.spec_of(self.variables[min(odd)]).label!r} has a "
+                "gradient on some ranks and None on others, which a compiled update cannot apply. "
+                "Pass zeros in place of None."
+            )
+        return verdict
+
+    def compare(self, verdict: Verdict) -> None:
+        if verdict.check_replicas:
+            values = self.framework.read(self.variables)
+            self.averager.compare(values, self.learning_rate())
+
+    def flush(self) -> bool:
+        if not self.takes_part:
+            return False
+        self.places_of([])
+        before = self.read_step()
+        before = self.averager.global_step if before is None else before
+        with on_gpu_of(values := self.framework.read(self.variables)):
+            self.act(self.averager.drain(values))
+        return self.averager.global_step > before
+
+    def join(self, offered: Sequence[Any]) -> int:
+        last = self.averager.serve(self.flush)
+        self._copy_from(last, offered)
+        self.flush()  # passes after which no rank made an update
+        return last
+
+    def _copy_from(self, source: int, offered: Sequence[Any]) -> None:
+        """Collective. Takes over the optimizer's state, and those `offered` that are not local."""
+        self.places_of(self._same_as_on(source, self.variables, offered))
+        own_step = [] if self.step_variable is None else [self.step_variable]
+        for variable in self._same_as_on(source, own_step, offered):
+            self.step_variable = variable
+            offered = [*offered, variable]
+        everything = [*self.variables, *self.shared_state(), *offered]
+        shared = {self.framework.key_of(v): v for v in everything if not self.is_local(v)}
+        spread_variables(self.averager.group, self.framework, list(shared.values()), source)
+
+    def _same_as_on(self, source: int, own: Sequence[Any], offered: Sequence[Any]) -> list[Any]:
+        """A rank that has had no data finds its variables where `source` has its own."""
+        group, key_of = self.averager.group, self.framework.key_of
+        places = {key_of(variable): place for place, variable in enumerate(offered)}
+        theirs = spread_object(
+            group, lambda: [places.get(key_of(v)) for v in own], source, "places"
+        )
+        if own or not theirs:
+            return list(own)
+        with group.refusing(Kind.ALLGATHER):
+            if None in theirs or max(theirs) >= len(offered):
+                raise ValueError(
+                    "the optimizer has not seen its variables on this rank. Build the model on "
+                    "every rank and pass it too, with any global step: optimizer.join(model)."
+                )
+        return [offered[place] for place in theirs]
+
+
+def variables_in(things: Iterable[Any]) -> list[Any]:
+    """Of variables, lists of them, and models, layers or optimizers."""
+    found: list[Any] = []
+    for thing in things:
+        if isinstance(thing, list | tuple):
+            found += variables_in(thing)
+        elif hasattr(thing, "weights"):  # a layer's variables would include its random state
+            found += thing.weights
+        elif hasattr(thing, "variables"):
+            found += thing.variables() if callable(thing.variables) else thing.variables
+        elif hasattr(thing, "assign"):
+            found.append(thing)
+        else:
+            raise TypeError(
+                f"{type(thing).__name__} objects cannot be copied between ranks. Pass variables, "
+                "or a model, layer or optimizer."
+            )
+    return found
+
+
+def spread_variables(
+    group: Group, framework: Framework, variables: Sequence[Any], root_rank: int
+) -> None:
+    with group.refusing(Kind.BROADCAST):
+        values = framework.read(variables)
+    received = submit_by_device(group, Kind.BROADCAST, values, 0, root_rank, "variables")
+    framework.write(variables, received)

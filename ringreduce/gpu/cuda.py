@@ -6,7 +6,6 @@ one merely to restore it, as `with cupy.cuda.Device(...)` would.
 """
 
 import functools
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -18,6 +17,7 @@ import numpy as np
 
 from ringreduce.core.arrays import Array
 from ringreduce.core.errors import RingReduceError
+from ringreduce.gpu import tensorflow_capsules
 
 try:
     import cupy
@@ -107,6 +107,8 @@ def device_of(tensor: Any) -> int:
     if isinstance(tensor, cupy.ndarray):
         return int(tensor.data.device_id)
     kind, device = tensor.__dlpack_device__()
+    if tensorflow_capsules.is_tensorflows(tensor):
+        return tensorflow_capsules.cuda_devices()[device]
     # Managed memory says device 0, wherever it is.
     return int(device) if kind == _DLPACK_CUDA else device_of(cupy.from_dlpack(tensor))
 
@@ -116,8 +118,8 @@ def view_of(tensor: Any, what: str) -> GpuArray:
     if isinstance(tensor, cupy.ndarray):
         return tensor
     with on_device(device_of(tensor)):
-        if type(tensor).__module__.startswith("tensorflow."):  # its __dlpack__ takes no stream
-            tensor = sys.modules["tensorflow"].experimental.dlpack.to_dlpack(tensor)
+        if tensorflow_capsules.is_tensorflows(tensor):
+            tensor = tensorflow_capsules.capsule_of(tensor)
         return from_dlpack(tensor, what)
 
 

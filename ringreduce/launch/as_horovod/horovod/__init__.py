@@ -8,14 +8,21 @@ from typing import Any
 
 __version__ = "0.28.1"  # the release whose interface this is
 
-_TORCH_PARTS = ("mpi_ops", "compression", "functions", "optimizer", "sync_batch_norm")
+# The modules that importing a front end makes attributes of it.
+_PARTS = {
+    "torch": ("mpi_ops", "compression", "functions", "optimizer", "sync_batch_norm"),
+    "tensorflow": ("mpi_ops", "compression", "functions", "sync_batch_norm"),
+}
+_FRONT_ENDS = ("torch", "tensorflow", "keras", "tensorflow.keras")
 _OURS = {
     "horovod.common": "ringreduce",
     "horovod.common.exceptions": "ringreduce",
     "horovod.common.process_sets": "ringreduce",
-    "horovod.torch": "ringreduce.torch",
-    "horovod.torch.elastic": "ringreduce.torch.elastic",
-    **{f"horovod.torch.{part}": "ringreduce.torch" for part in _TORCH_PARTS},
+    "horovod.keras.callbacks": "ringreduce.keras.callbacks",
+    "horovod.tensorflow.keras.callbacks": "ringreduce.keras.callbacks",
+    **{f"horovod.{name}": f"ringreduce.{name}" for name in _FRONT_ENDS},
+    **{f"horovod.{name}.elastic": "ringreduce.horovod_api.elastic" for name in _FRONT_ENDS},
+    **{f"horovod.{name}.{part}": f"ringreduce.{name}" for name in _PARTS for part in _PARTS[name]},
 }
 
 
@@ -36,10 +43,9 @@ class _Aliases:
         vars(module).update({name: getattr(ours, name) for name in vars(ours).get("__all__", ())})
         if "__getattr__" in vars(ours):
             vars(module)["__getattr__"] = ours.__getattr__
-        if module.__name__ == "horovod.torch":
-            for part in _TORCH_PARTS:
-                importlib.import_module(f"horovod.torch.{part}")
-        if module.__name__ == "horovod.torch.compression":
+        for part in _PARTS.get(module.__name__.removeprefix("horovod."), ()):
+            importlib.import_module(f"{module.__name__}.{part}")
+        if module.__name__.endswith(".compression"):
             choices = ours.Compression
             vars(module).update(
                 Compressor=object, NoneCompressor=choices.none, FP16Compressor=choices.fp16

@@ -1,0 +1,84 @@
+"""What a back end provides, with the defaults of one that runs Python as it is written."""
+
+import abc
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ringreduce.core.arrays import Array
+from ringreduce.core.compression import Compressor, checked_compressor, dtype_named
+from ringreduce.training.rows import Gradient
+from ringreduce.training.variables import Spec
+from ringreduce.training.wrapper import Pairs
+
+if TYPE_CHECKING:
+    from ringreduce.keras.wrapper import KerasWrapper
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Backend(abc.ABC):
+    """It is the training layer's `Framework`."""
+
+    front_end: ModuleType  # for collectives on its tensors
+    compiles_collectives = True
+
+    @abc.abstractmethod
+    def array_of(self, tensor: Any, /) -> Array: ...
+
+    @abc.abstractmethod
+    def tensor_of(self, gradient: Gradient, /) -> Any: ...
+
+    def gradient_of(self, tensor: Any, variable: Any, /) -> Gradient:
+        return self.array_of(tensor)
+
+    def key_of(self, variable: Any, /) -> int:
+        return id(variable)
+
+    def spec_of(self, variable: Any, /) -> Spec:
+        return Spec(variable.path, tuple(variable.shape), dtype_named(variable.dtype))
+
+    def read(self, variables: Sequence[Any], /) -> list[Array]:
+        return [self.array_of(variable.value) for variable in variables]
+
+    def write(self, variables: Sequence[Any], values: Sequence[Array], /) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(self.tensor_of(value))
+
+    def step(self, wrapper: "KerasWrapper", pairs: Pairs, samples: Any) -> None:
+        wrapper.step(wrapper.by_place(pairs), samples)
+
+    def update(self, wrapper: "KerasWrapper", pairs: Pairs) -> None:
+        """With gradients that are averaged."""
+        wrapper.optimizer.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
+
+    def stateless_step(
+        self,
+        wrapper: "KerasWrapper",
+        state: list[Any],
+        grads: list[Any],
+        values: list[Any],
+        samples: Any,
+    ) -> Any:
+        """The plain method ends in `apply`, which averages."""
+        if samples is not None:
+            raise ValueError("on this back end, stateless_apply takes no samples. Call apply.")
+        return wrapper.plain_method("stateless_apply")(state, grads, values)
+
+    def untraced(self, function: Function) -> Function:
+        """The back end's compiler is not to look inside it."""
+        return function
+
+    def in_order(self, function: Function) -> Function:
+        """For a function that calls collectives outside the training step."""
+        return function
+
+    def compressor_for_arrays(self, compression: Any) -> Compressor:
+        return checked_compressor(compression)
+
+    def compressor_for_tensors(self, compression: Any) -> Any:
+        return compression
+
+    def chose_xla_by_itself(self) -> bool:
+        """Does `jit_compile="auto"` mean a compiler that collectives cannot run under?"""
+        return False

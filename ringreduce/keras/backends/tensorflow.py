@@ -1,0 +1,44 @@
+"""Keras on TensorFlow."""
+
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+import ringreduce.tensorflow
+from ringreduce.keras.backends.base import Backend
+from ringreduce.tensorflow import bridge, graph, stepping
+from ringreduce.tensorflow.compression import array_compressor
+from ringreduce.training.wrapper import Pairs
+
+if TYPE_CHECKING:
+    from ringreduce.keras.wrapper import KerasWrapper
+
+
+class _TensorFlow(Backend):
+    front_end = ringreduce.tensorflow
+    compiles_collectives = False
+
+    array_of = staticmethod(bridge.array_of)
+    tensor_of = staticmethod(bridge.tensor_of)
+    gradient_of = staticmethod(bridge.gradient_of)
+    key_of = staticmethod(bridge.key_of)
+    spec_of = staticmethod(bridge.spec_of)
+    read = staticmethod(bridge.read)
+    write = staticmethod(bridge.write)
+    untraced = staticmethod(graph.unconverted)
+    compressor_for_arrays = staticmethod(array_compressor)
+
+    def step(self, wrapper: "KerasWrapper", pairs: Pairs, samples: Any) -> None:
+        if graph.is_for_session():
+            raise ValueError(
+                "Keras 3 does not run in a session. Use a tf.compat.v1.train optimizer."
+            )
+        if wrapper.sparse_as_dense:
+            pairs = [(bridge.densified(grad), variable) for grad, variable in pairs]
+        stepping.step(wrapper, pairs, samples)
+
+    def chose_xla_by_itself(self) -> bool:
+        return any(device.device_type != "CPU" for device in tf.config.list_physical_devices())
+
+
+BACKEND = _TensorFlow()

@@ -1,0 +1,52 @@
+"""Keras on PyTorch."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+import ringreduce.torch
+from ringreduce.core.arrays import Array
+from ringreduce.core.compression import Compression, Compressor
+from ringreduce.core.devices import is_on_gpu
+from ringreduce.keras.backends.base import Backend, Function
+from ringreduce.torch import bridge, operations
+from ringreduce.training.rows import Gradient, dense
+from ringreduce.training.wrapper import Pairs
+
+if TYPE_CHECKING:
+    from ringreduce.keras.wrapper import KerasWrapper
+
+_CASTS = [
+    (getattr(Compression, name), getattr(ringreduce.torch.Compression, name))
+    for name in ("none", "fp16", "bf16")
+]
+
+
+class _Torch(Backend):
+    front_end = ringreduce.torch
+
+    def array_of(self, tensor: Any) -> Array:
+        return bridge.array_of(bridge.checked(torch.as_tensor(tensor), "the tensor", False))
+
+    def tensor_of(self, gradient: Gradient, /) -> Any:
+        array = dense(gradient)
+        return bridge.tensor_of(array if is_on_gpu(array) else np.asarray(array))
+
+    def step(self, wrapper: "KerasWrapper", pairs: Pairs, samples: Any) -> None:
+        with bridge.stream_of([variable.value for _, variable in pairs]):
+            super().step(wrapper, pairs, samples)
+
+    def untraced(self, function: Function) -> Function:
+        return operations.eager(function)
+
+    def compressor_for_arrays(self, compression: Any) -> Compressor:
+        ours = (for_arrays for for_arrays, for_tensors in _CASTS if compression is for_tensors)
+        return super().compressor_for_arrays(next(ours, compression))
+
+    def compressor_for_tensors(self, compression: Any) -> Any:
+        ours = (for_tensors for for_arrays, for_tensors in _CASTS if compression is for_arrays)
+        return next(ours, compression)
+
+
+BACKEND = _Torch()

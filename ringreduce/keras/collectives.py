@@ -1,0 +1,106 @@
+"""Collectives on the back end's tensors, with the signatures of Horovod's for Keras."""
+
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import keras
+
+import ringreduce as rr
+from ringreduce.core.calls import Kind
+from ringreduce.core.compression import Compression
+from ringreduce.core.objects import gather_objects
+from ringreduce.core.ops import Average
+from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
+from ringreduce.horovod_api.options import chosen_op
+from ringreduce.keras.backends import backend
+from ringreduce.keras.optimizer import wrapper_of
+from ringreduce.keras.wrapper import build, state_without
+from ringreduce.training.wrapper import spread_variables, variables_in
+
+allgather_object = backend.in_order(rr.allgather_object)
+broadcast_object = backend.in_order(rr.broadcast_object)
+
+
+def allreduce(
+    value: Any,
+    name: str | None = None,
+    average: bool | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    op: int | None = None,
+    compression: Any = Compression.none,
+) -> Any:
+    """Combine a value over all ranks, by default into their average. It keeps its dtype."""
+    tensor = keras.ops.convert_to_tensor(value)
+    result = backend.front_end.allreduce(
+        tensor,
+        name=name,
+        op=chosen_op(op, average),
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+        compression=backend.compressor_for_tensors(compression),
+    )
+    return keras.ops.cast(result, tensor.dtype)
+
+
+def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
+    """Combine a value over all ranks, and return this rank's share of its rows."""
+    tensor = keras.ops.convert_to_tensor(value)
+    return keras.ops.cast(
+        backend.front_end.reducescatter(tensor, name=name, op=chosen_op(op)), tensor.dtype
+    )
+
+
+def allgather(value: Any, name: str | None = None) -> Any:
+    """Join all ranks' values along the first dimension."""
+    return backend.front_end.allgather(keras.ops.convert_to_tensor(value), name=name)
+
+
+def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
+    """Return `root_rank`'s value."""
+    return backend.front_end.broadcast(keras.ops.convert_to_tensor(value), root_rank, name=name)
+
+
+@backend.in_order
+def broadcast_variables(
+    variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
+) -> None:
+    """Give the variables `root_rank`'s values, outside any compiled function."""
+    group = group_of(process_set)
+    with group.refusing(Kind.BROADCAST):
+        flat = variables_in(variables)
+    spread_variables(group, backend, flat, root_rank)
+
+
+def broadcast_global_variables(root_rank: int) -> NoReturn:
+    """Keras 3 has none."""
+    raise RuntimeError(
+        "Keras 3 has no global variables. Use callbacks.BroadcastGlobalVariablesCallback, or "
+        "broadcast_variables(model.weights, 0) and broadcast_optimizer_state(optimizer, 0, model)."
+    )
+
+
+def broadcast_optimizer_state(optimizer: Any, root_rank: int = 0, model: Any = None) -> None:
+    """Give the optimizer `root_rank`'s step, learning rate and buffers, on the ranks that it
+    averages over. With `model`, it is built where only other ranks have done so."""
+    wrapper = wrapper_of(optimizer)
+    spread_state(wrapper.optimizer if wrapper else optimizer, root_rank, model, [])
+
+
+def ranks_and_locals(optimizer: Any) -> tuple[ProcessSet, list[Any]]:
+    if wrapper := wrapper_of(optimizer):
+        return wrapper.averager.options.process_set, list(wrapper.local.values())
+    return global_process_set, []
+
+
+@backend.in_order
+def spread_state(optimizer: Any, root_rank: int, model: Any, more_local: list[Any]) -> None:
+    process_set, local = ranks_and_locals(optimizer)
+    group = group_of(process_set)
+    built_anywhere = any(gather_objects(group, optimizer.built, "optimizer state"))
+    with group.refusing(Kind.BROADCAST):
+        if built_anywhere and not optimizer.built:
+            if model is None:
+                raise ValueError("only other ranks have built the optimizer. Pass the model too.")
+            build(optimizer, model.trainable_variables)
+    spread_variables(group, backend, state_without(optimizer, local + more_local), root_rank)

@@ -1,0 +1,198 @@
+"""Makes a Keras optimizer average, in place, so that it keeps its state and is saved as itself."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from ringreduce.core.compression import Compression
+from ringreduce.core.ops import Average
+from ringreduce.core.process_sets import ProcessSet, global_process_set
+from ringreduce.horovod_api.options import gradient_arithmetic, weights_in
+from ringreduce.keras.backends import backend
+from ringreduce.keras.wrapper import KerasWrapper, build, innermost
+from ringreduce.training.averager import Options
+from ringreduce.training.wrapper import variables_in
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: object = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+    *,
+    skip_nonfinite: bool = False,
+) -> Any:
+    """Make `optimizer` apply the average of all ranks' gradients, and return it.
+
+    `name`, the devices and the groups have no effect.
+    """
+    how = gradient_arithmetic(op, gradient_predivide_factor)
+    how = replace(how, compression=backend.compressor_for_arrays(compression))
+    options = Options(
+        how, backward_passes_per_step, skip_nonfinite, process_set, average_aggregated_gradients
+    )
+    return distribute(optimizer, options, sparse_as_dense, scale_local_gradients)
+
+
+def PartialDistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    groups: object = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """A DistributedOptimizer that leaves the weights of `local_layers` to each rank."""
+    local = weights_in(local_layers)
+    how = (compression, sparse_as_dense, gradient_predivide_factor, op)
+    passes = (backward_passes_per_step, average_aggregated_gradients)
+    DistributedOptimizer(
+        optimizer, name, "", "", *how, *passes, 0, groups, process_set, scale_local_gradients
+    )
+    for variable in local:
+        optimizer.register_local_var(variable)
+    return optimizer
+
+
+def distribute(optimizer: Any, options: Options, sparse_as_dense: bool, scale_local: bool) -> Any:
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise TypeError(
+            "the optimizer must be one of Keras 3 or, in ringreduce.tensorflow, of "
+            f"tf.compat.v1.train, not {type(optimizer).__module__}.{type(optimizer).__name__}. "
+            "With any other, use a DistributedGradientTape."
+        )
+    if wrapper_of(optimizer):
+        raise TypeError("the optimizer is already a DistributedOptimizer. Wrap it only once.")
+    _follow_loss_scales()
+    wrapper = KerasWrapper(optimizer, options, sparse_as_dense, scale_local)
+    for each in (optimizer, innermost(optimizer)):
+        _attach(each, wrapper)
+    return optimizer
+
+
+def wrapper_of(optimizer: Any) -> KerasWrapper | None:
+    return optimizer._wrapper if isinstance(optimizer, _Distributed) else None
+
+
+def _attach(optimizer: Any, wrapper: KerasWrapper) -> None:
+    if not isinstance(optimizer, _Distributed):
+        vars(optimizer)["_wrapper"] = wrapper
+        plain: type = type(optimizer)
+        object.__setattr__(optimizer, "__class__", _distributed_form(plain))
+
+
+@functools.cache
+def _follow_loss_scales() -> None:
+    """`compile` puts a LossScaleOptimizer around the optimizer of a float16 model. It would skip
+    a step on the one rank that overflows, so it has to get the average instead."""
+    plain_init = keras.optimizers.LossScaleOptimizer.__init__
+
+    @functools.wraps(plain_init)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        plain_init(self, *args, **kwargs)
+        if wrapper := wrapper_of(self.inner_optimizer):
+            _attach(self, wrapper)
+            wrapper.use(self)
+
+    keras.optimizers.LossScaleOptimizer.__init__ = init
+
+
+@functools.cache
+def _distributed_form(plain: type) -> type:
+    """Keras saves an object under its `__class__`. Any new instance is a plain one too."""
+    members = {
+        "__class__": property(lambda _: plain),
+        "__new__": lambda _, *args, **kwargs: plain(*args, **kwargs),
+    }
+    return type(f"Distributed{plain.__name__}", (_Distributed, plain), members)
+
+
+class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
+    _wrapper: KerasWrapper
+
+    @property
+    def global_step(self) -> int:
+        """The number of updates applied, which is `iterations`."""
+        return int(keras.ops.convert_to_numpy(self.iterations))
+
+    @property
+    def skipped_steps(self) -> int:
+        """The number of updates skipped for non-finite gradients."""
+        return self._wrapper.averager.policy.skipped_steps
+
+    def register_local_var(self, var: Any) -> None:
+        """Each rank has its own `var`, so its gradient is not averaged."""
+        self._wrapper.make_local(var)
+
+    @backend.untraced
+    def apply(
+        self, grads: Sequence[Any], trainable_variables: Any = None, *, samples: Any = None
+    ) -> None:
+        """`samples` is the size of this rank's batch, by which the average is then weighted."""
+        variables = (
+            self._trainable_variables if trainable_variables is None else list(trainable_variables)
+        )
+        # The plain method explains what is amiss with the arguments.
+        if not self._averages() or not variables or len(grads) != len(variables):
+            super().apply(grads, trainable_variables)
+            return
+        if not self.built:
+            build(self, variables)
+        self._check_variables_are_known(variables)
+        self._wrapper.use(self)
+        backend.step(self._wrapper, list(zip(grads, variables, strict=True)), samples)
+
+    def apply_gradients(self, grads_and_vars: Any, *, samples: Any = None) -> Any:
+        grads, variables = zip(*grads_and_vars, strict=True)
+        self.apply(grads, variables, samples=samples)
+        return self._wrapper.step_variable
+
+    def stateless_apply(
+        self, optimizer_variables: Any, grads: Any, trainable_variables: Any, *, samples: Any = None
+    ) -> Any:
+        if not self._averages() or not self.built:
+            return super().stateless_apply(optimizer_variables, grads, trainable_variables)
+        self._wrapper.use(self)
+        return backend.stateless_step(
+            self._wrapper, optimizer_variables, grads, trainable_variables, samples
+        )
+
+    @backend.in_order
+    def flush(self) -> bool:
+        """Apply the passes accumulated so far, if any rank has some. Every rank must call this."""
+        self._wrapper.see_variables()
+        return self._wrapper.flush()
+
+    @backend.in_order
+    def join(self, *stateful: Any) -> int:
+        """Call this on every rank after its last batch. Returns the last rank to do so.
+
+        Until then this rank serves the others' updates. Then the trained variables, the optimizer's
+        state and the weights of `stateful`, such as the model, are copied from that rank.
+        """
+        self._wrapper.see_variables()
+        return self._wrapper.join(variables_in(stateful))
+
+    def _averages(self) -> bool:
+        return self._wrapper.takes_part and not self._wrapper.is_passing_through

@@ -1,0 +1,32 @@
+"""Opens a saved model for training on all ranks."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from ringreduce.core.compression import Compression
+from ringreduce.keras.optimizer import DistributedOptimizer
+from ringreduce.keras.sync_batch_norm import SyncBatchNormalization
+
+
+def load_model(
+    filepath: str | os.PathLike[str],
+    custom_optimizers: Iterable[type] | None = None,
+    custom_objects: dict[str, Any] | None = None,
+    compression: Any = Compression.none,
+    legacy_opts: bool = False,
+    **options: Any,
+) -> Any:
+    """As Keras's, with a DistributedOptimizer that goes on from the saved step.
+
+    A file holds none of that optimizer's `options`. `legacy_opts` has no effect.
+    """
+    known = {each.__name__: each for each in custom_optimizers or ()} | (custom_objects or {})
+    if not str(filepath).endswith((".h5", ".hdf5")):  # there, the two layers look the same
+        known.setdefault(SyncBatchNormalization.__name__, SyncBatchNormalization)
+    model = keras.saving.load_model(filepath, custom_objects=known)
+    if getattr(model, "optimizer", None) is not None:
+        DistributedOptimizer(model.optimizer, compression=compression, **options)
+    return model

@@ -1,0 +1,44 @@
+"""Batch normalisation over the batches of all ranks."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from ringreduce.core.ops import Sum
+from ringreduce.keras.backends import backend
+
+
+class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
+    """In training it uses the statistics of the joined batch, whatever each rank's share. Every
+    rank that has not joined must run it. `fused` has no effect."""
+
+    def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.supports_jit = backend.compiles_collectives
+
+    def _moments(self, inputs: Any, mask: Any) -> tuple[Any, Any]:
+        """Sums, since a joined rank adds zeros to them; in two rounds, so that none cancel."""
+        axes = list(self._reduction_axes)
+        valid = True if mask is None else ops.expand_dims(ops.cast(mask, "bool"), -1)
+
+        def total(values: Any) -> Any:
+            return ops.sum(
+                values if mask is None else ops.where(valid, values, 0), axes, keepdims=True
+            )
+
+        own = ops.stack([total(ops.ones_like(inputs)), total(inputs)])
+        count, first = ops.unstack(backend.front_end.allreduce(own, op=Sum), 2)
+        count = ops.maximum(count, 1)
+        mean = first / count
+        # The variance does not change with the mean at this point, where it is least.
+        squares = total(ops.square(inputs - ops.stop_gradient(mean)))
+        variance = backend.front_end.allreduce(squares, op=Sum) / count
+        return ops.reshape(mean, [-1]), ops.reshape(variance, [-1])
+
+
+# A saved model names Keras's own layer, but as a custom object, by which `load_model` knows it.
+SyncBatchNormalization.__module__, SyncBatchNormalization.__name__ = (
+    "keras.layers",
+    "BatchNormalization",
+)

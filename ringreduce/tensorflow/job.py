@@ -1,0 +1,67 @@
+"""Facts about the job as tensors, and `join`."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ringreduce.core import world
+from ringreduce.core.arrays import Array
+from ringreduce.core.process_sets import set_with_id
+from ringreduce.tensorflow import graph
+from ringreduce.tensorflow.session import sites_with_step
+from ringreduce.training import joining
+
+
+def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
+    return _constant(set_with_id(process_set_id).size(), name)
+
+
+def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
+    """1 on the set's members, and 0 elsewhere."""
+    return _constant(int(bool(set_with_id(process_set_id).included())), name)
+
+
+def rank_op(name: str | None = None) -> tf.Tensor:
+    return _constant(world.rank(), name)
+
+
+def local_rank_op(name: str | None = None) -> tf.Tensor:
+    return _constant(world.local_rank(), name)
+
+
+def local_size_op(name: str | None = None) -> tf.Tensor:
+    return _constant(world.local_size(), name)
+
+
+def _constant(value: Any, name: str | None) -> tf.Tensor:
+    return tf.constant(value, tf.int32, name=name or "Const")
+
+
+def is_homogeneous() -> bool:
+    """Does every host have the same number of ranks?"""
+    return len(set(Counter(world.world().roster.hostnames).values())) == 1
+
+
+@graph.unconverted
+def join() -> tf.Tensor:
+    """Wait until every rank has run this, and give the last that did.
+
+    Meanwhile this rank adds zeros to the others' allreduces. Afterwards every optimizer has the
+    last rank's global step, but not its variables. For that, call the optimizer's `join`.
+    """
+    sites = sites_with_step()  # a session's variables are out of Python's reach
+
+    def work(steps: list[Array]) -> list[Array]:
+        for site, step in zip(sites, steps, strict=True):
+            site.averager.start_at(step)
+        last = np.array(joining.join(), np.int32)
+        return [last, *(np.array(site.averager.global_step, np.int64) for site in sites)]
+
+    variables = [site.step_variable for site in sites]
+    specs = [tf.TensorSpec([], tf.int32), *[tf.TensorSpec([], tf.int64)] * len(sites)]
+    last, *steps = graph.run(work, list(map(tf.convert_to_tensor, variables)), specs, ordered=True)
+    pairs = zip(variables, steps, strict=True)
+    with tf.control_dependencies([v.assign(tf.cast(s, v.dtype.base_dtype)) for v, s in pairs]):
+        return tf.identity(last)

@@ -1,0 +1,204 @@
+"""The collectives on lists of tensors, with the gradients that Horovod defines."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ringreduce.core.arrays import Array
+from ringreduce.core.calls import Kind
+from ringreduce.core.ops import Average, Sum
+from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
+from ringreduce.core.staging import Arithmetic, staging_details
+from ringreduce.core.submit import check_has_rows, submit_by_device
+from ringreduce.core.transfers import exchange
+from ringreduce.tensorflow import bridge, errors, graph
+
+Tensors = list[tf.Tensor]
+
+
+@dataclass(frozen=True)
+class Call:
+    process_set: ProcessSet
+    name: str | None = None
+    ignore_name_scope: bool = False
+    detail: str = ""
+    when_run: Callable[[], object] = lambda: None
+
+    @contextmanager
+    def checking(self, kind: Kind) -> Iterator[None]:
+        """Around the checks of arguments. Building a graph takes no place among the calls."""
+        if not tf.executing_eagerly():
+            yield
+            return
+        with errors.as_horovods(), group_of(self.process_set).refusing(kind, self.name):
+            yield
+
+    def reduce(self, kind: Kind, tensors: Sequence[Any], how: Arithmetic) -> Tensors:
+        with self.checking(kind):
+            given, how = list(map(_dense, tensors)), how.checked()
+            specs = list(map(_like, given))
+            if kind is Kind.REDUCESCATTER:
+                check_has_rows(kind, [tuple(t.shape) for t in given if t.shape.rank is not None])
+                specs = [_with_rows(each, self._share(each)) for each in given]
+
+        def backward(call: Call, grads: Tensors, _: Tensors) -> Tensors:
+            if kind is Kind.ALLREDUCE:
+                return call.reduce(kind, grads, how)
+            factor = how.prescale * how.postscale * (self._size if how.op is Sum else 1)
+            return call.allgather([grad * tf.cast(factor, grad.dtype) for grad in grads])
+
+        return self._run(kind, lambda c, a: c._reduced(kind, a, how), given, specs, backward)
+
+    def allgather(self, tensors: Sequence[Any]) -> Tensors:
+        with self.checking(Kind.ALLGATHER):
+            given = list(map(_dense, tensors))
+
+        def backward(call: Call, grads: Tensors, _: Tensors) -> Tensors:
+            shapes = list(map(tf.shape, given))
+            rows = tf.stack([tf.concat([shape, [1]], 0)[0] for shape in shapes])
+            (everyone,) = call.allgather([rows[None]])
+            starts = tf.reduce_sum(everyone[: self.process_set.rank()], 0)
+            means = call.reduce(Kind.ALLREDUCE, grads, Arithmetic(Average))
+            return [
+                tf.reshape(mean[starts[index] : starts[index] + rows[index]], shapes[index])
+                for index, mean in enumerate(means)
+            ]
+
+        specs = [_with_rows(each, None) for each in given]
+        return self._run(
+            Kind.ALLGATHER, lambda c, a: c._submit(Kind.ALLGATHER, a), given, specs, backward
+        )
+
+    def broadcast(self, tensors: Sequence[Any], root_rank: int) -> Tensors:
+        with self.checking(Kind.BROADCAST):
+            given = list(map(_dense, tensors))
+
+        def backward(call: Call, grads: Tensors, _: Tensors) -> Tensors:
+            means = call.reduce(Kind.ALLREDUCE, grads, Arithmetic(Average))
+            # Not zeros_like, with which a session would drop the allreduce.
+            return means if global_process_set.rank() == root_rank else [0 * m for m in means]
+
+        def work(call: Call, arrays: list[Array]) -> list[Array]:
+            return call._submit(Kind.BROADCAST, arrays, root_rank)
+
+        return self._run(Kind.BROADCAST, work, given, list(map(_like, given)), backward)
+
+    def alltoall(self, tensor: Any, splits: Any) -> Tensors:
+        """The rows received, and their number from each rank."""
+        with self.checking(Kind.ALLTOALL):
+            given = list(map(_dense, [tensor] if splits is None else [tensor, splits]))
+
+        def work(call: Call, arrays: list[Array]) -> list[Array]:
+            group, rows = group_of(call.process_set), None if splits is None else arrays[1]
+            received, counts = exchange(group, arrays[0], rows, 0, call.name, with_splits=True)
+            return [received, counts.astype(np.int32)]
+
+        def backward(call: Call, grads: Tensors, results: Tensors) -> Tensors:
+            return [call.alltoall(grads[0], results[1])[0], None][: len(given)]
+
+        specs = [_with_rows(given[0], None), tf.TensorSpec([self.process_set.size()], tf.int32)]
+        return self._run(Kind.ALLTOALL, work, given, specs, backward)
+
+    @property
+    def _size(self) -> int:
+        return self.process_set.size() or 1
+
+    def _share(self, tensor: tf.Tensor) -> int | None:
+        rank, rows = self.process_set.rank(), tensor.shape[0] if tensor.shape.rank else None
+        if rank is None or rows is None:
+            return None
+        return int(rows // self._size + (rank < rows % self._size))
+
+    def _run(
+        self,
+        kind: Kind,
+        work: Callable[["Call", list[Array]], list[Array]],
+        given: Tensors,
+        specs: list[tf.TensorSpec],
+        backward: Callable[["Call", Tensors, Tensors], Tensors],
+    ) -> Tensors:
+        if not given:
+            return []
+        name = graph.pairing_name(
+            kind.name.lower(), self.name, self.ignore_name_scope, self.process_set.process_set_id
+        )
+        named = replace(self, name=name)
+
+        def forward(*inputs: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
+            results = graph.run(lambda arrays: work(named, arrays), inputs, specs, ordered=False)
+
+            def gradient(*grads: Any) -> Tensors:
+                known = [
+                    tf.zeros_like(result) if grad is None else _dense(grad)
+                    for grad, result in zip(grads, results, strict=True)
+                ]
+                return backward(
+                    Call(self.process_set, name and f"{name}/gradient", True), known, results
+                )
+
+            return results, gradient
+
+        return list(tf.custom_gradient(forward)(*given))
+
+    def _submit(
+        self, kind: Kind, arrays: list[Array], argument: Any = None, *details: str
+    ) -> list[Array]:
+        detail = "; ".join(filter(None, [self.detail, *details]))
+        group = group_of(self.process_set)
+        results = submit_by_device(group, kind, arrays, 0, argument, detail, self.name)
+        self.when_run()
+        return results
+
+    def _reduced(self, kind: Kind, arrays: list[Array], how: Arithmetic) -> list[Array]:
+        if not (how.scales or how.op is Average) or all(a.dtype.kind not in "iu" for a in arrays):
+            return self._submit(kind, arrays, how.simplest)
+        # As in Horovod, integers keep their dtype, and each stage rounds toward zero.
+        sent = [_scaled(array, how.prescale, array.dtype) for array in arrays]
+        results = self._submit(kind, sent, how.op, *staging_details([], how))
+        return [_scaled(r, how.postscale, a.dtype) for r, a in zip(results, arrays, strict=True)]
+
+
+def _dense(tensor: Any) -> tf.Tensor:
+    return tf.convert_to_tensor(bridge.plain(tensor))
+
+
+def _like(tensor: tf.Tensor) -> tf.TensorSpec:
+    return tf.TensorSpec(tensor.shape, tensor.dtype.base_dtype)
+
+
+def _with_rows(tensor: tf.Tensor, rows: int | None) -> tf.TensorSpec:
+    return tf.TensorSpec(
+        tf.TensorShape([rows]).concatenate(tensor.shape[1:]), tensor.dtype.base_dtype
+    )
+
+
+def _scaled(array: Array, factor: float, dtype: np.dtype[Any]) -> Array:
+    return (array if factor == 1 else array * factor).astype(dtype, copy=False)
+
+
+def allreduce(call: Call, tensors: Sequence[Any], how: Arithmetic) -> list[Any]:
+    """Of tensors and IndexedSlices. Those are gathered, and stay sparse."""
+    sparse = {i: each for i, each in enumerate(tensors) if isinstance(each, tf.IndexedSlices)}
+    with call.checking(Kind.ALLREDUCE):
+        if sparse and (how.op not in (Sum, Average) or how.scales):
+            raise NotImplementedError(
+                "IndexedSlices take only Sum and Average, with no prescale_factor or "
+                "postscale_factor. Make them dense with tf.convert_to_tensor."
+            )
+    others = [each for index, each in enumerate(tensors) if index not in sparse]
+    reduced = iter(call.reduce(Kind.ALLREDUCE, others, how))
+    parts = iter(
+        call.allgather([t for each in sparse.values() for t in (each.values, each.indices)])
+    )
+
+    def gathered(own: tf.IndexedSlices) -> tf.IndexedSlices:
+        values, indices = next(parts), next(parts)
+        if how.op is Average:
+            values /= tf.cast(call.process_set.size(), values.dtype)
+        return tf.IndexedSlices(values, indices, own.dense_shape)
+
+    return [gathered(each) if i in sparse else next(reduced) for i, each in enumerate(tensors)]

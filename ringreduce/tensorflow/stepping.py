@@ -1,0 +1,137 @@
+"""One pass of a wrapped optimizer, whose gradients cross into Python in one call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ringreduce.core.arrays import Array
+from ringreduce.tensorflow import bridge, errors, graph, tape
+from ringreduce.training.rows import Rows, dense
+from ringreduce.training.variables import Gradients, Verdict
+from ringreduce.training.wrapper import Pairs, Wrapper
+
+
+def step(wrapper: Wrapper, pairs: Pairs, samples: Any) -> None:
+    """Eagerly, or in a tf.function."""
+    given = placed(wrapper, pairs)
+    if tf.executing_eagerly():
+        with errors.as_horovods():
+            count = samples.numpy() if tf.is_tensor(samples) else samples
+            wrapper.step(given, count, _taken_from_tape(wrapper, given))
+        return
+    crossing = Crossing(wrapper, given)
+    # A condition costs several operations for each variable.
+    always = wrapper.averager.always_updates(samples) and len(given) == len(wrapper.variables)
+
+    def settle(verdict: Verdict) -> Verdict:
+        if always or verdict.grads.keys() == given.keys():
+            wrapper.compare(wrapper.fitting(verdict, given.keys()))
+            return verdict
+        # The traced update cannot take a gradient that only other ranks have.
+        with bridge.eagerly():
+            wrapper.act(verdict)
+        return Verdict({})
+
+    global_step = None if wrapper.step_variable is None else bridge.plain(wrapper.step_variable)
+    due, _, *results = crossing.send(global_step, samples, settle)
+    if always:
+        with tf.control_dependencies([due]):
+            wrapper.apply(crossing.pairs(results))
+    else:
+        when(due, lambda: wrapper.apply(crossing.pairs(results)))
+
+
+def placed(wrapper: Wrapper, pairs: Pairs) -> dict[int, Any]:
+    for _, variable in pairs if tape.local else ():
+        if bridge.key_of(variable) in tape.local:
+            wrapper.make_local(variable)
+    return wrapper.by_place(pairs)
+
+
+def when(condition: tf.Tensor, action: Callable[[], Any]) -> tf.Tensor:
+    def act() -> tf.Tensor:
+        effects = [each for each in tf.nest.flatten(action()) if each is not None]
+        with tf.control_dependencies(effects):
+            return tf.constant(True)
+
+    return tf.cond(condition, act, lambda: tf.constant(False))
+
+
+def _taken_from_tape(wrapper: Wrapper, given: dict[int, Any]) -> set[int]:
+    keys = {place: bridge.key_of(wrapper.variables[place]) for place in given if tape.averaged}
+    return {place for place, key in keys.items() if tape.averaged.pop(key, None) is not None}
+
+
+class Crossing:
+    """A graph's gradients as a flat list of tensors, on their way to Python and back."""
+
+    def __init__(self, wrapper: Wrapper, given: dict[int, Any]) -> None:
+        self._wrapper = wrapper
+        self._variables = {place: wrapper.variables[place] for place in given}
+        self._sparse = {p for p, grad in given.items() if isinstance(grad, tf.IndexedSlices)}
+        self._tensors: list[tf.Tensor] = []
+        for place, grad in given.items():
+            if place in self._sparse:
+                self._tensors.append(tf.cast(grad.indices, tf.int64))
+            dtype = tf.as_dtype(self._variables[place].dtype).base_dtype
+            self._tensors.append(tf.cast(grad.values if place in self._sparse else grad, dtype))
+        self._dtypes = [tensor.dtype for tensor in self._tensors]
+
+    def send(
+        self, global_step: Any, samples: Any, settle: Callable[[Verdict], Verdict]
+    ) -> list[tf.Tensor]:
+        """Returns whether to update, whether to compare the replicas, and the gradients."""
+        wanted = [count is not None for count in (global_step, samples)]
+        counts = [
+            tf.convert_to_tensor(0 if each is None else each) for each in (global_step, samples)
+        ]
+
+        def work(arrays: list[Array]) -> list[Array]:
+            step, count = (each if use else None for each, use in zip(arrays, wanted, strict=False))
+            averaged = _taken_from_tape(self._wrapper, self._variables)
+            verdict = self._wrapper.averager.take(
+                self._gradients(arrays[2:]), step, count, averaged
+            )
+            return self.flattened(settle(verdict))
+
+        specs = [tf.TensorSpec([], tf.bool)] * 2 + [tf.TensorSpec(None, d) for d in self._dtypes]
+        inputs, self._tensors = [*counts, *self._tensors], []
+        return graph.run(work, inputs, specs, ordered=True)
+
+    def flattened(self, verdict: Verdict) -> list[Array]:
+        flat = [np.array(bool(verdict.grads)), np.array(verdict.check_replicas)]
+        if not verdict.grads:
+            return flat + [np.empty(0, dtype.as_numpy_dtype) for dtype in self._dtypes]
+        for place in self._variables:
+            if place in self._sparse:
+                rows = Rows.of(verdict.grads[place])
+                flat += [rows.indices, rows.values]
+            else:
+                flat.append(dense(verdict.grads[place]))
+        return flat
+
+    def pairs(self, results: Sequence[tf.Tensor]) -> Pairs:
+        """For where an update is due. Elsewhere the results are empty."""
+        flat, pairs = iter(results), []
+        for place, variable in self._variables.items():
+            shape = list(variable.shape)
+            if place in self._sparse:
+                indices = tf.ensure_shape(next(flat), [None])
+                values = tf.ensure_shape(next(flat), [None, *shape[1:]])
+                pairs.append(
+                    (tf.IndexedSlices(values, indices, tf.constant(shape, tf.int64)), variable)
+                )
+            else:
+                pairs.append((tf.ensure_shape(next(flat), shape), variable))
+        return pairs
+
+    def _gradients(self, arrays: list[Array]) -> Gradients:
+        flat = iter(arrays)
+        return {
+            place: bridge.rows_of(next(flat), next(flat), v)
+            if place in self._sparse
+            else next(flat)
+            for place, v in self._variables.items()
+        }

@@ -1,0 +1,166 @@
+"""The gradient tape that averages, and what it tells the optimizers about its gradients."""
+
+import weakref
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tensorflow as tf
+
+from ringreduce.core.ops import Average
+from ringreduce.core.process_sets import ProcessSet, global_process_set
+from ringreduce.core.staging import Arithmetic
+from ringreduce.horovod_api.options import gradient_arithmetic, weights_in
+from ringreduce.tensorflow import bridge, operations
+from ringreduce.tensorflow.collectives import placed_on
+from ringreduce.tensorflow.compression import Compression, array_compressor
+from ringreduce.tensorflow.graph import unconverted
+from ringreduce.tensorflow.operations import Call
+
+# By key: the variables whose gradients have been averaged since an optimizer last took them.
+averaged: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+# And those that a tape has left to each rank.
+local: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Averaging:
+    how: Arithmetic
+    process_set: ProcessSet
+    sparse_as_dense: bool
+    scale_local: bool
+    device: str
+
+    def densified(self, grad: Any) -> Any:
+        return bridge.densified(grad) if self.sparse_as_dense else grad
+
+    def of(
+        self, grads: Sequence[Any], sources: Sequence[Any], local_keys: Iterable[int]
+    ) -> list[Any]:
+        if self.process_set.included() is False:  # as in Horovod, such a rank trains alone
+            return list(grads)
+        variables = {id(v): v for v in map(bridge.plain, sources) if isinstance(v, tf.Variable)}
+        own = set(local_keys)
+        local.update({key: variables[key] for key in own & variables.keys()})
+        results = list(map(self.densified, grads))
+        shared = [i for i, source in enumerate(sources) if bridge.key_of(source) not in own]
+        sent = [index for index in shared if results[index] is not None]
+        missing = zlib.crc32(bytes(results[index] is None for index in shared))
+        detail = "gradients" + f", some None (checksum {missing:08x})" * (len(sent) < len(shared))
+        call = Call(self.process_set, detail=detail, when_run=lambda: averaged.update(variables))
+        # The two scales cancel, and IndexedSlices take none.
+        sparse = any(isinstance(results[index], tf.IndexedSlices) for index in sent)
+        how = Arithmetic(self.how.op, self.how.compression) if sparse else self.how
+        with placed_on(self.device):
+            combined = operations.allreduce(call, [results[index] for index in sent], how)
+        for index, result in zip(sent, combined, strict=True):
+            results[index] = result
+        for index in set(range(len(results))) - set(shared) if self.scale_local else ():
+            results[index] = _divided(results[index], self.process_set.size())
+        return results
+
+
+def _divided(grad: Any, divisor: Any) -> Any:
+    if isinstance(grad, tf.IndexedSlices):
+        return tf.IndexedSlices(grad.values / divisor, grad.indices, grad.dense_shape)
+    return None if grad is None else grad / divisor
+
+
+class DistributedGradientTape:
+    """Wraps a tf.GradientTape, so that `gradient` gives the average over all ranks.
+
+    `num_groups` and `groups` have no effect: all gradients travel together.
+    """
+
+    def __init__(
+        self,
+        gradtape: tf.GradientTape,
+        device_dense: str = "",
+        device_sparse: str = "",
+        compression: Any = Compression.none,
+        sparse_as_dense: bool = False,
+        op: int = Average,
+        gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,
+        groups: object = None,
+        process_set: ProcessSet = global_process_set,
+        scale_local_gradients: bool = True,
+    ) -> None:
+        if not isinstance(gradtape, tf.GradientTape):
+            raise TypeError(f"gradtape must be a tf.GradientTape, not {type(gradtape).__name__}")
+        how = gradient_arithmetic(op, gradient_predivide_factor)
+        how = replace(how, compression=array_compressor(compression))
+        self._wrapped = gradtape
+        self._local: dict[int, Any] = {}
+        self._averaging = Averaging(
+            how, process_set, sparse_as_dense, scale_local_gradients, device_dense
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_wrapped"), name)
+
+    def __enter__(self) -> "DistributedGradientTape":
+        self._wrapped.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._wrapped.__exit__(*error)
+
+    def register_local_source(self, source: Any) -> None:
+        """Each rank has its own `source`, so its gradient is not averaged."""
+        self._local[bridge.key_of(source)] = source
+
+    @unconverted
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+        *,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    ) -> Any:
+        """As the wrapped tape's. The same gradients must be None on every rank."""
+        flat = tf.nest.flatten(sources)
+        grads = self._wrapped.gradient(target, flat, output_gradients, unconnected_gradients)
+        return tf.nest.pack_sequence_as(sources, self._averaging.of(grads, flat, self._local))
+
+    @unconverted
+    def get_local_and_global_gradients(
+        self,
+        target: Any,
+        sources: Sequence[Any],
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+    ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
+        """Pairs of a source and its gradient: the local ones, and the others."""
+        pairs = list(zip(sources, self.gradient(target, sources, output_gradients), strict=True))
+        return (
+            [pair for pair in pairs if bridge.key_of(pair[0]) in self._local],
+            [pair for pair in pairs if bridge.key_of(pair[0]) not in self._local],
+        )
+
+
+def PartialDistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: object = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> DistributedGradientTape:
+    """A DistributedGradientTape for which the weights of `local_layers` are local sources."""
+    how = (compression, sparse_as_dense, op, gradient_predivide_factor, num_groups, groups)
+    tape = DistributedGradientTape(
+        gradtape, device_dense, device_sparse, *how, process_set, scale_local_gradients
+    )
+    for variable in weights_in(local_layers):
+        tape.register_local_source(variable)
+    return tape

@@ -120,4 +120,4 @@ def test_the_benchmark_runs():
     stdout = run_program(source).succeeded().stdout
     (row,) = json.loads(stdout[stdout.index("{") :])["rows"]
     assert (row["model"], row["batch"], row["wrong"]) == ("deep", 2, 0)
-    assert min(row["samples_s"], row["ddp_samples_s"]) > 0
+    assert min(row["samples_s"], row["peer_samples_s"]) > 0

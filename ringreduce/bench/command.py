@@ -18,6 +18,7 @@ import numpy as np
 import ringreduce as rr
 from ringreduce import _native
 from ringreduce.bench import measurements, report
+from ringreduce.bench.training import PERCEPTRONS
 from ringreduce.core import mpi
 from ringreduce.core.compression import dtype_named
 from ringreduce.core.launchers import HOW_TO_GET_MPI, was_launched
@@ -29,7 +30,8 @@ from ringreduce.launch.own_command import run_on_this_host
 
 _DTYPES = ["float32", "float64", "float16", "bfloat16", "int8", "int32", "int64"]
 _TRANSFERS = ["broadcast", "allgather", "reducescatter", "alltoall"]
-_MODELS = ["wide", "deep", "transformer", "resnet50"]
+_MODELS = {"torch": [*PERCEPTRONS, "transformer", "resnet50"], "keras": [*PERCEPTRONS]}
+_NEEDS = {"torch": ["torch"], "keras": ["keras", "tensorflow"]}  # modules, and our extras
 _OPS = {"sum": rr.Sum, "average": rr.Average}
 
 
@@ -85,8 +87,14 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
     )
     group = add("grouped", "many small tensors in one call, beside one of their total", bytes="4K")
     group.add_argument("--tensors", type=positive_integer, default=200, help="default: 200")
-    train = add("train", "training steps in PyTorch, beside DDP on Gloo and no communication")
-    train.add_argument("--model", choices=_MODELS, nargs="+", default=_MODELS, help="default: all")
+    train = add("train", "training steps, beside the framework's own way and no communication")
+    train.add_argument(
+        "--framework",
+        choices=_MODELS,
+        default="torch",
+        help="torch, beside DDP (the default), or keras, beside MultiWorkerMirroredStrategy",
+    )
+    train.add_argument("--model", choices=_MODELS["torch"], nargs="+", help="default: all")
     train.add_argument(
         "--batch-size", type=positive_integer, metavar="N", help="for each rank (default: by model)"
     )
@@ -128,11 +136,7 @@ def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[measurements.Row]]:
     """Check the options. Nothing is measured until the rows are read."""
     if arguments.benchmark == "train":
-        if not importlib.util.find_spec("torch"):
-            raise UsageError('this benchmark needs PyTorch. Run `pip install ".[torch]"`.')
-        from ringreduce.bench.training import train
-
-        return {}, train(arguments.model, arguments.batch_size)
+        return _training(arguments.framework, arguments.model, arguments.batch_size)
     on_device = _gpu_measurements() if vars(arguments).get("device") == "cuda" else measurements
     if arguments.benchmark == "grouped":
         return {}, on_device.grouped(arguments.tensors, arguments.bytes)
@@ -155,6 +159,20 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
     if not _native.can_reduce(dtype, op):
         raise UsageError(f"{dtype} cannot be averaged in place. Choose a float type or --op sum.")
     return {"dtype": arguments.dtype, "op": arguments.op}, on_device.allreduce(sizes, dtype, op)
+
+
+def _training(
+    framework: str, models: list[str] | None, batch_size: int | None
+) -> tuple[dict[str, str], Iterator[measurements.Row]]:
+    known, needs = _MODELS[framework], _NEEDS[framework]
+    if not set(models or known) <= set(known):
+        raise UsageError(f"the models for {framework} are {' and '.join(known)}.")
+    if not all(map(importlib.util.find_spec, needs)):
+        raise UsageError(f'this benchmark needs `pip install ".[{",".join(needs)}]"`.')
+    if not was_launched():  # importing a framework takes seconds
+        return {}, iter(())
+    module = importlib.import_module(f"ringreduce.bench.{framework}_training")
+    return {"framework": framework, "peer": module.PEER}, module.train(models or known, batch_size)
 
 
 def _gpu_measurements() -> ModuleType:

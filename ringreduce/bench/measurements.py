@@ -13,7 +13,7 @@ from ringreduce.core.arrays import Array
 from ringreduce.core.ops import ReduceOp
 from ringreduce.core.world import world
 
-Row: TypeAlias = dict[str, float | None]
+Row: TypeAlias = dict[str, float | str | None]
 
 
 def allreduce(sizes: list[int], dtype: np.dtype[Any], op: ReduceOp) -> Iterator[Row]:

@@ -30,12 +30,12 @@ _HEADINGS = {
     "model": "model",
     "batch": "batch",
     "samples_s": "samples/s",
-    "ddp_samples_s": "DDP's",
+    "peer_samples_s": "peer's",
     "efficiency": "efficiency",
-    "ddp_efficiency": "DDP's",
+    "peer_efficiency": "peer's",
     "added_ms": "added (ms)",
-    "ddp_added_ms": "DDP's",
-    "added_share": "of DDP's",
+    "peer_added_ms": "peer's",
+    "added_share": "of peer's",
     "added_copies": "+gradients",
 }
 

@@ -1,84 +1,24 @@
-"""Training steps with no communication, with ringreduce and with DDP, interleaved in one job."""
+"""Compares training steps: with no communication, with ringreduce and with a peer."""
 
-import copy
-import ctypes
-import os
-import re
 import statistics
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
 
-import torch
-import torch.distributed
-from torch import Tensor, nn
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
-
-import ringreduce.torch as hvd
-from ringreduce.bench.models import MODELS
+import ringreduce as rr
+from ringreduce.bench.measurements import Row
 from ringreduce.bench.timing import interleave, median_ratio
-from ringreduce.core.world import world
+
+Step = Callable[[], object]
+
+# Too slow to change the numbers, on which the time of a step could depend.
+LEARNING_RATE, MOMENTUM = 1e-6, 0.9
+PERCEPTRONS = {"wide": (6, 2048), "deep": (100, 64)}  # their layers, and the width of each
 
 _ROUNDS = 21
 _BATCH_SECONDS = 0.2
 
 
-def train(names: list[str], batch_size: int | None) -> Iterator[dict[str, Any]]:
-    _start_gloo()
-    for name in names:
-        yield _row(name, batch_size or MODELS[name].batch_size)
-    torch.distributed.destroy_process_group()
-
-
-def _start_gloo() -> None:
-    host = world().roster.hostnames[0]
-    if hvd.local_size() == hvd.size():
-        host = "127.0.0.1"
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    store = TCPStore(host, 0, is_master=True) if hvd.rank() == 0 else None
-    port = hvd.broadcast_object(store and store.port)
-    store = store or TCPStore(host, port)
-    torch.distributed.init_process_group(
-        "gloo", store=store, rank=hvd.rank(), world_size=hvd.size()
-    )
-
-
-def _sgd(model: nn.Module) -> torch.optim.Optimizer:
-    # Too slow to change the numbers, on which the time of a step could depend.
-    return torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9)
-
-
-def _stepper(
-    model: nn.Module, optimizer: torch.optim.Optimizer, batch: Tensor
-) -> Callable[[], None]:
-    def step() -> None:
-        optimizer.zero_grad()
-        (model(batch) - 1).square().mean().backward()
-        optimizer.step()
-
-    return step
-
-
-def _row(name: str, batch_size: int) -> dict[str, Any]:
-    torch.manual_seed(0)
-    alone = MODELS[name].make()
-    ours, theirs = copy.deepcopy(alone), copy.deepcopy(alone)
-    torch.manual_seed(hvd.rank())
-    batch = torch.randn(batch_size, *MODELS[name].sample_shape)
-
-    sgd = _sgd(ours)
-    peak_alone = _peak_memory(_stepper(ours, sgd, batch))
-    hvd.broadcast_parameters(ours.state_dict())
-    hvd.broadcast_optimizer_state(sgd)
-    step = _stepper(ours, hvd.DistributedOptimizer(sgd, ours.named_parameters()), batch)
-    added_memory = hvd.allgather_object(_peak_memory(step) - peak_alone)
-
-    ddp = nn.parallel.DistributedDataParallel(theirs, gradient_as_bucket_view=True)
-    rivals = {
-        "alone": _stepper(alone, _sgd(alone), batch),
-        "ours": step,
-        "ddp": _stepper(ddp, _sgd(theirs), batch),
-    }
+def compare(model: str, batch_size: int, alone: Step, ours: Step, peer: Step) -> Row:
+    rivals = {"alone": alone, "ours": ours, "peer": peer}
     seconds = interleave(rivals, lambda: None, rounds=_ROUNDS, batch_seconds=_BATCH_SECONDS)
 
     def added(rival: str) -> float:
@@ -86,28 +26,14 @@ def _row(name: str, batch_size: int) -> dict[str, Any]:
             a - b for a, b in zip(seconds[rival], seconds["alone"], strict=True)
         )
 
-    sizes = [param.numel() * param.element_size() for param in ours.parameters()]
-    wrong = sum(int((hvd.broadcast(p.detach(), 0) != p).sum()) for p in ours.parameters())
     return {
-        "model": name,
+        "model": model,
         "batch": batch_size,
-        "samples_s": batch_size * hvd.size() / statistics.median(seconds["ours"]),
-        "ddp_samples_s": batch_size * hvd.size() / statistics.median(seconds["ddp"]),
+        "samples_s": batch_size * rr.size() / statistics.median(seconds["ours"]),
+        "peer_samples_s": batch_size * rr.size() / statistics.median(seconds["peer"]),
         "efficiency": median_ratio(seconds["alone"], seconds["ours"]),
-        "ddp_efficiency": median_ratio(seconds["alone"], seconds["ddp"]),
+        "peer_efficiency": median_ratio(seconds["alone"], seconds["peer"]),
         "added_ms": 1e3 * added("ours"),
-        "ddp_added_ms": 1e3 * added("ddp"),
-        "added_share": added("ours") / added("ddp"),
-        "added_copies": max(added_memory) / sum(sizes),
-        "wrong": sum(hvd.allgather_object(wrong)),
+        "peer_added_ms": 1e3 * added("peer"),
+        "added_share": added("ours") / added("peer"),
     }
-
-
-def _peak_memory(step: Callable[[], None]) -> int:
-    """In bytes, over a few steps."""
-    hvd.allreduce_(torch.zeros(1 << 20))  # touches the shared memory that init() has mapped
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    for _ in range(4):
-        step()
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

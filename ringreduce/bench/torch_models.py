@@ -1,10 +1,13 @@
-"""The models of `ringreduce bench train`, with random data for each."""
+"""The PyTorch models of `ringreduce bench train`, with random data for each."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from ringreduce.bench.training import PERCEPTRONS
 
 
 class Model(NamedTuple):
@@ -57,8 +60,10 @@ def _resnet50() -> nn.Module:
 
 
 MODELS = {
-    "wide": Model(lambda: _perceptron(6, 2048), (2048,), 32),
-    "deep": Model(lambda: _perceptron(100, 64), (64,), 32),
+    **{
+        name: Model(functools.partial(_perceptron, layers, width), (width,), 32)
+        for name, (layers, width) in PERCEPTRONS.items()
+    },
     "transformer": Model(_transformer, (64, 512), 4),
     "resnet50": Model(_resnet50, (3, 224, 224), 2),
 }

@@ -1,0 +1,93 @@
+"""Training steps of PyTorch, beside DDP on Gloo."""
+
+import copy
+import ctypes
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed
+from torch import Tensor, nn
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+import ringreduce.torch as hvd
+from ringreduce.bench.measurements import Row
+from ringreduce.bench.torch_models import MODELS
+from ringreduce.bench.training import LEARNING_RATE, MOMENTUM, compare
+from ringreduce.core.world import world
+
+PEER = "DDP"
+
+
+def train(names: list[str], batch_size: int | None) -> Iterator[Row]:
+    _start_gloo()
+    for name in names:
+        yield _row(name, batch_size or MODELS[name].batch_size)
+    torch.distributed.destroy_process_group()
+
+
+def _start_gloo() -> None:
+    host = world().roster.hostnames[0]
+    if hvd.local_size() == hvd.size():
+        host = "127.0.0.1"
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    store = TCPStore(host, 0, is_master=True) if hvd.rank() == 0 else None
+    port = hvd.broadcast_object(store and store.port)
+    store = store or TCPStore(host, port)
+    torch.distributed.init_process_group(
+        "gloo", store=store, rank=hvd.rank(), world_size=hvd.size()
+    )
+
+
+def _sgd(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM)
+
+
+def _stepper(
+    model: nn.Module, optimizer: torch.optim.Optimizer, batch: Tensor
+) -> Callable[[], None]:
+    def step() -> None:
+        optimizer.zero_grad()
+        (model(batch) - 1).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def _row(name: str, batch_size: int) -> Row:
+    torch.manual_seed(0)
+    alone = MODELS[name].make()
+    ours, theirs = copy.deepcopy(alone), copy.deepcopy(alone)
+    torch.manual_seed(hvd.rank())
+    batch = torch.randn(batch_size, *MODELS[name].sample_shape)
+
+    sgd = _sgd(ours)
+    peak_alone = _peak_memory(_stepper(ours, sgd, batch))
+    hvd.broadcast_parameters(ours.state_dict())
+    hvd.broadcast_optimizer_state(sgd)
+    step = _stepper(ours, hvd.DistributedOptimizer(sgd, ours.named_parameters()), batch)
+    added_memory = hvd.allgather_object(_peak_memory(step) - peak_alone)
+
+    ddp = nn.parallel.DistributedDataParallel(theirs, gradient_as_bucket_view=True)
+    peer = _stepper(ddp, _sgd(theirs), batch)
+    row = compare(name, batch_size, _stepper(alone, _sgd(alone), batch), step, peer)
+
+    sizes = [param.numel() * param.element_size() for param in ours.parameters()]
+    wrong = sum(int((hvd.broadcast(p.detach(), 0) != p).sum()) for p in ours.parameters())
+    return {
+        **row,
+        "added_copies": max(added_memory) / sum(sizes),
+        "wrong": sum(hvd.allgather_object(wrong)),
+    }
+
+
+def _peak_memory(step: Callable[[], None]) -> int:
+    """In bytes, over a few steps."""
+    hvd.allreduce_(torch.zeros(1 << 20))  # touches the shared memory that init() has mapped
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    for _ in range(4):
+        step()
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

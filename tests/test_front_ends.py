@@ -1,26 +1,72 @@
 """Runs the suite in tests/front_ends/ranks on every rank of real jobs, and whole programs."""
 
+import json
 import re
 
 import pytest
 
+from gpu_jobs import gpu_environment
 from jobs import PYTEST, environment, ringrun, run, run_program
 
+QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
-@pytest.mark.parametrize(("ranks", "selection"), [(2, ""), (4, "JaxCompiled and batch")])
-def test_the_suite(ranks, selection):
+
+def run_suite(ranks, selection, env):
     command = [*ringrun(ranks), "python", *PYTEST, "-k", selection, "tests/front_ends/ranks"]
-    env = environment(PYTHONPATH="tests/ranks", RINGREDUCE_TIMEOUT="120")
-    result = run(command, env).succeeded()
+    result = run(command, env | QUIET).succeeded()
     assert len(re.findall(r"\d+ passed", result.stdout)) == ranks, result.stdout
 
 
-def test_the_jax_example_learns():
-    result = run([*ringrun(2), "python", "examples/jax_digits.py"]).succeeded()
+@pytest.mark.parametrize(
+    ("backend", "ranks", "selection"),
+    [
+        ("tensorflow", 2, ""),
+        ("jax", 2, ""),
+        ("torch", 2, ""),
+        ("tensorflow", 4, "posterior or one_batch_in_all"),
+        ("jax", 4, "JaxCompiled and one_batch_in_all"),
+    ],
+)
+def test_the_suite(backend, ranks, selection):
+    env = environment(PYTHONPATH="tests/ranks", RINGREDUCE_TIMEOUT="120", KERAS_BACKEND=backend)
+    run_suite(ranks, selection, env)
+
+
+@pytest.mark.parametrize(
+    ("backend", "selection"),
+    [
+        ("tensorflow", "(eager or KerasFunction or loss_scale) and not V1 and not joined_batch"),
+        ("jax", "(JaxCompiled and not joined_batch) or keeps_its_structure"),
+    ],
+)
+def test_the_suite_on_the_gpu_double(backend, selection):
+    run_suite(2, selection, gpu_environment(KERAS_BACKEND=backend, DOUBLE_PATIENCE="1"))
+
+
+@pytest.mark.parametrize(
+    ("example", "backend", "steps"),
+    [("jax", "jax", 440), ("tensorflow", "tensorflow", 220), ("keras", "jax", 220)],
+)
+def test_the_examples_learn(example, backend, steps):
+    env = environment(KERAS_BACKEND=backend, **QUIET)
+    result = run([*ringrun(2), "python", f"examples/{example}_digits.py"], env).succeeded()
     step, accuracy = re.findall(r"global step +(\d+) .* accuracy (.*)%", result.stdout)[-1]
-    assert int(step) == 440
+    assert int(step) == steps
     assert float(accuracy) >= 95
-    assert result.stderr == ""
+    assert "ringreduce" not in result.stderr
+
+
+def test_the_keras_benchmark_runs():
+    source = """
+        from ringreduce import cli
+        from ringreduce.bench import training
+        training._ROUNDS, training.PERCEPTRONS["deep"] = 1, (2, 8)
+        cli.main(["bench", "train", "--framework", "keras", "--model", "deep", "--json"])
+    """
+    stdout = run_program(source, **QUIET).succeeded().stdout
+    (row,) = json.loads(stdout[stdout.index("{") :])["rows"]
+    assert (row["model"], row["batch"], row["wrong"]) == ("deep", 32, 0)
+    assert min(row["samples_s"], row["peer_samples_s"]) > 0
 
 
 def test_a_compiled_call_that_is_still_running_ends_before_its_rank_does():

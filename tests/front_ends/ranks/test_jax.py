@@ -1,3 +1,5 @@
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,8 +94,9 @@ def test_in_jit_rows_must_agree_and_the_job_goes_on():
     assert jax.jit(rj.allreduce)(1.0) == 1
 
 
+@pytest.mark.skipif("DOUBLE_BUILD" in os.environ, reason="those have no GPU arrays")
 def test_the_way_for_other_back_ends_gives_the_same(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     tx, zero = rj.DistributedOptimizer(optax.sgd(1)), jnp.zeros(2)
     updates, state = jax.jit(tx.update)(zero + 2 * RANK, tx.init(zero), zero, samples=3)
     assert (updates.tolist(), state.global_step) == ([1 - SIZE] * 2, 1)

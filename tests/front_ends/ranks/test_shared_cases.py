@@ -114,7 +114,46 @@ def test_gradients_given_directly(trainer):
 def test_replicas_that_differ_get_one_notice(trainer):
     model = trainer(w=RANK)
     with notices() as said:
-        model.apply(1)
-        model.apply(1)
+        for _ in range(3):
+            model.apply(1)
     (notice,) = said
-    assert "replicas are not equal at global step 0" in notice
+    assert f"replicas are not equal at global step {trainer.first_check}" in notice
+
+
+@several_ranks
+def test_learning_rates_that_differ_get_one_notice(trainer):
+    model = trainer(lr=1.0 + RANK)
+    with notices() as said:
+        for _ in range(3):
+            model.apply(0)
+    (notice,) = said
+    assert "The learning rate differs: 1.0 for rank 0" in notice
+
+
+@several_ranks
+def test_ranks_at_different_steps_are_stopped(trainer):
+    model = trainer()
+    model.restore_step(RANK)
+    for _ in range(trainer.first_check):
+        model.apply(1)
+    with pytest.raises(Exception, match="Mismatched optimizers"):
+        model.apply(1)
+    model.broadcast()
+    model.apply(1)
+    assert model.global_step == model.w * -1 == trainer.first_check + 1
+
+
+@only_on(2)
+def test_a_joined_rank_adds_its_passes_to_the_next_update(trainer):
+    model = trainer(backward_passes_per_step=2)
+    for _ in range([3, 6][RANK]):
+        model.apply(2)
+    model.join()
+    assert (model.global_step, model.w) == (3, -9)
+
+
+def test_a_sum_travels_compressed(trainer):
+    ones = np.ones(20_000)  # on a GPU, shorter ones travel as they are
+    model = trainer(0 * ones, op=rr.Sum, compression=rr.Compression.fp16)
+    model.apply(1.0001 * ones)
+    assert (model.w == -SIZE).all()

@@ -145,6 +145,11 @@ def empty(shape, dtype=float, order="C"):
     return ndarray(block, np.ndarray(shape, dtype, block.region.bytes, order=order))
 
 
+def over(host, device):
+    """For memory that another framework owns."""
+    return ndarray(SimpleNamespace(region=SimpleNamespace(device=device)), host)
+
+
 def asarray(a, dtype=None):
     if isinstance(a, ndarray):
         return a

@@ -28,13 +28,13 @@ def install():
     def from_capsule(tensor):
         dtype = bridge._numpy_dtype(tensor.dtype)
         host = _native.array_over(tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), tensor)
-        return arrays.ndarray(SimpleNamespace(region=SimpleNamespace(device=device)), host)
+        return arrays.over(host, device)
 
     def to_torch(array):
         assert streams.get_current_stream() is stream
         return bridge.tensor_of(array._host.copy())
 
-    memory.shared_with_torch = True
+    memory.shared_with_framework = True
     bridge.is_cuda = lambda tensor: True
     bridge.dlpack = SimpleNamespace(from_dlpack=to_torch)
     torch._C._to_dlpack = lambda tensor: tensor

@@ -12,7 +12,7 @@ from . import streams
 _POISON, _FENCE, _FENCE_BYTES = 0x7B, 0x5A, 256
 _QUARANTINE_BYTES = 128 << 20
 
-shared_with_torch = False  # then any other address is taken for a tensor's
+shared_with_framework = False  # then any other address is taken for a tensor's
 
 _lock = threading.RLock()
 _starts, _regions = [], {}
@@ -70,7 +70,7 @@ def at(address, size, on_device=True):
     with _lock:
         region = _regions[_starts[bisect.bisect_right(_starts, address) - 1]]
     offset = address - region.start
-    if shared_with_torch and not 0 <= offset < len(region.whole) - region.skipped:
+    if shared_with_framework and not 0 <= offset < len(region.whole) - region.skipped:
         return np.frombuffer((ctypes.c_byte * size).from_address(address), np.uint8)
     assert 0 <= offset <= len(region.bytes) - size, "out of bounds, or in pageable memory"
     assert region.live, "memory was used after it was freed"

@@ -1,0 +1,75 @@
+"""The trainers of front_ends.py for Keras."""
+
+import keras
+import numpy as np
+
+import ringreduce.keras as hvd
+
+
+def squared_error_gradient(w, x, y):
+    return 2 * x.T @ (x @ w - y) / len(x)
+
+
+class Keras:
+    first_check = 1
+
+    def __init__(self, w=0.0, lr=1.0, momentum=None, distributed=True, **options):
+        self._layer = keras.layers.Layer()
+        self._w = self._layer.add_weight(shape=np.shape(w), initializer="zeros")
+        self._w.assign(np.float32(w))
+        self._sgd = keras.optimizers.SGD(lr, momentum or 0.0)
+        if distributed:
+            self._sgd = hvd.DistributedOptimizer(self._sgd, **options)
+
+    w = property(lambda self: self._w.numpy())
+    global_step = property(lambda self: self._sgd.global_step)
+    skipped_steps = property(lambda self: self._sgd.skipped_steps)
+    lr = property(lambda self: self._sgd.learning_rate.numpy())
+
+    def _apply(self, gradient, **samples):
+        self._sgd.apply_gradients([(gradient, self._w)], **samples)
+
+    def apply(self, gradient, **samples):
+        counts = {name: keras.ops.convert_to_tensor(count) for name, count in samples.items()}
+        self._apply(keras.ops.convert_to_tensor(np.float32(gradient)), **counts)
+
+    def fit(self, x, y, **samples):
+        self.apply(squared_error_gradient(self.w, x, y), **samples)
+
+    def flush(self):
+        self._sgd.flush()
+
+    def join(self):
+        self._sgd.join(self._layer)
+
+    def restore_step(self, step):
+        self._sgd.build([self._w])
+        self._sgd.iterations.assign(step)
+
+    def broadcast(self):
+        hvd.broadcast_variables(self._layer.weights, 0)
+        hvd.broadcast_optimizer_state(self._sgd, 0, self._layer)
+
+
+class KerasFunction(Keras):
+    def __init__(self, *args, **options):
+        import tensorflow as tf
+
+        super().__init__(*args, **options)
+        self._apply = tf.function(self._apply, autograph=False)
+
+
+class KerasStateless(Keras):
+    def __init__(self, *args, **options):
+        import jax
+
+        super().__init__(*args, **options)
+        self._compiled = jax.jit(self._sgd.stateless_apply)
+
+    def _apply(self, gradient, **samples):
+        if not self._sgd.built:
+            self._sgd.build([self._w])
+        state = [variable.value for variable in self._sgd.variables]
+        (w,), state = self._compiled(state, [gradient], [self._w.value], **samples)
+        for variable, value in zip([self._w, *self._sgd.variables], [w, *state], strict=True):
+            variable.assign(np.asarray(value))

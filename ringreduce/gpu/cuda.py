@@ -108,7 +108,7 @@ def device_of(tensor: Any) -> int:
         return int(tensor.data.device_id)
     kind, device = tensor.__dlpack_device__()
     if tensorflow_capsules.is_tensorflows(tensor):
-        return tensorflow_capsules.cuda_devices()[device]
+        return tensorflow_capsules.cuda_devices()[int(device)]
     # Managed memory says device 0, wherever it is.
     return int(device) if kind == _DLPACK_CUDA else device_of(cupy.from_dlpack(tensor))
 

@@ -7,13 +7,14 @@ CORE := $(wildcard csrc/*.cpp csrc/*/*.cpp csrc/*/*.h)
 NATIVE := $(CORE) $(wildcard tests/*/*.cpp tests/*/*.h tests/gpu/*/*.cpp ringreduce/gpu/*.cu)
 CUPYS := build/cupy13/.installed build/cupy14/.installed
 
-.PHONY: demo test test-gpu lint format bench bench-hosts clean
+.PHONY: demo test test-all test-gpu lint format bench bench-hosts clean
 
 demo: .venv/.installed
 	$(BIN)/ringrun -np 2 python examples/digits.py
 
-test: .venv/.installed .venv/.tools build/mpi/mpich/.installed $(CUPYS)
-	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+test: SELECTION := not thorough
+test test-all: .venv/.installed .venv/.tools build/mpi/mpich/.installed $(CUPYS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "$(SELECTION)" $(ARGS)
 
 # The exception: it installs nothing, and runs in the environment of $(PYTHON). See docs/gpu.md.
 test-gpu:

@@ -36,6 +36,11 @@ class Result:
         return self
 
 
+def thorough(*values):
+    """A case for `make test-all`."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def environment(mpi="openmpi", **variables):
     ours = (
         "RINGREDUCE_",

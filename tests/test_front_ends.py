@@ -6,7 +6,7 @@ import re
 import pytest
 
 from gpu_jobs import gpu_environment
-from jobs import PYTEST, environment, ringrun, run, run_program
+from jobs import PYTEST, environment, ringrun, run, run_program, thorough
 
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
@@ -24,7 +24,7 @@ def run_suite(ranks, selection, env):
         ("jax", 2, ""),
         ("torch", 2, ""),
         ("tensorflow", 4, "posterior or one_batch_in_all"),
-        ("jax", 4, "JaxCompiled and one_batch_in_all"),
+        thorough("jax", 4, "JaxCompiled and one_batch_in_all"),
     ],
 )
 def test_the_suite(backend, ranks, selection):
@@ -45,7 +45,7 @@ def test_the_suite_on_the_gpu_double(backend, selection):
 
 @pytest.mark.parametrize(
     ("example", "backend", "steps"),
-    [("jax", "jax", 440), ("tensorflow", "tensorflow", 220), ("keras", "jax", 220)],
+    [("jax", "jax", 440), thorough("tensorflow", "tensorflow", 220), thorough("keras", "jax", 220)],
 )
 def test_the_examples_learn(example, backend, steps):
     env = environment(KERAS_BACKEND=backend, **QUIET)
@@ -56,6 +56,7 @@ def test_the_examples_learn(example, backend, steps):
     assert "ringreduce" not in result.stderr
 
 
+@pytest.mark.thorough
 def test_the_keras_benchmark_runs():
     source = """
         from ringreduce import cli

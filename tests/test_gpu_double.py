@@ -84,11 +84,13 @@ def run_ordering_tests(package, ranks, selection, route="nccl"):
     return run(ranks_running(ranks, *tests), env, cwd=package)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("route", ["nccl", "shared gpu"])
 def test_with_every_wait_in_place_those_tests_pass(route):
     run_ordering_tests(ROOT, 2, " or ".join(test for *_, test in WAITS), route).succeeded()
 
 
+@pytest.mark.thorough
 def test_every_missing_wait_is_noticed(tmp_path):
     gpu_environment()  # builds the double, once
     with ThreadPoolExecutor(2) as pool:

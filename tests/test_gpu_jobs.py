@@ -13,17 +13,17 @@ from gpu_jobs import (
     run_gpu_program,
     with_the_double,
 )
-from jobs import LINKS, PYTEST, run, run_program
+from jobs import LINKS, PYTEST, run, run_program, thorough
 
 # A real GPU compiles CuPy's kernels as it goes, and takes turns among ranks that share it.
 SUITES = (
     [(2, "nccl", {}), (3, "nccl", {}), (2, "shared gpu", {})]
     if REAL
     else [
-        (1, "nccl", {}),
+        thorough(1, "nccl", {}),
         (2, "nccl", {"cupy": 13, "DOUBLE_GPUS": "1"}),
         (3, "nccl", {}),
-        (4, "nccl", LINKS["MPI"]),
+        thorough(4, "nccl", LINKS["MPI"]),
         (3, "shared gpu", {}),
     ]
 )
@@ -115,6 +115,7 @@ def test_a_cpu_job_that_imports_cupy_can_keep_off_the_gpus():
     run_gpu_program(source, RINGREDUCE_CHOOSE_GPU="off").succeeded()
 
 
+@pytest.mark.thorough
 def test_the_digits_example_learns():
     command = ranks_running(2, ON_DEVICE, "examples/cupy_digits.py")
     result = run(command, gpu_environment(DOUBLE_PATIENCE="1")).succeeded()

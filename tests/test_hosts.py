@@ -23,11 +23,13 @@ from jobs import (
     run,
     run_program,
     start,
+    thorough,
 )
 from namespaces import INTERFACES, SUBNET
 
 pytestmark = pytest.mark.skipif(bool(namespaces.obstacle()), reason=str(namespaces.obstacle()))
 each_mpi = pytest.mark.parametrize("mpi", MPIS)
+mpich_if_thorough = pytest.mark.parametrize("mpi", ["openmpi", thorough("mpich")])
 
 # UCX can tell that the hosts are one machine, and would go round the network.
 REALLY_SEPARATE = {"UCX_TLS": "tcp,self"}
@@ -267,7 +269,7 @@ def test_the_first_failure_is_named_last(hosts, mpi):
     )
 
 
-@each_mpi
+@mpich_if_thorough
 def test_a_cut_link(hosts, mpi, tmp_path):
     job = launch_until_ready(hosts, tmp_path, "a,b:2", REDUCE_FOR_EVER, mpi, RINGREDUCE_TIMEOUT="5")
     hosts.cut_link("b")
@@ -279,7 +281,7 @@ def test_a_cut_link(hosts, mpi, tmp_path):
     hosts.kill("b")  # its MPI daemon is left waiting for the link
 
 
-@each_mpi
+@mpich_if_thorough
 def test_a_cut_link_ends_ranks_on_both_sides_even_if_none_waits(hosts, mpi, tmp_path):
     hosts.shell("b", "echo 4 > /proc/sys/net/ipv4/tcp_retries2")  # TCP gives up in 6 s, not 900
     source = READY + "time.sleep(600)"
@@ -331,7 +333,7 @@ def doctor(hosts, layout, mpi="openmpi", seconds=20):
     return run_on(hosts, ["-H", layout, "ringreduce", "doctor", "--timeout", seconds], mpi)
 
 
-@each_mpi
+@mpich_if_thorough
 def test_the_doctor_passes_a_healthy_cluster(hosts, mpi):
     report = doctor(hosts, "a:2,b,c", mpi).succeeded().stdout
     assert re.search(r"host +a +b, c\n.*\* ranks +2 +1\n", report)

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from jobs import ROOT, environment, ringrun, run
+from jobs import ROOT, environment, ringrun, run, thorough
 
 
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
@@ -37,7 +37,7 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     run([venv / "bin/ringrun", "-np", 2, "python", "-c", source], cwd=tmp_path).succeeded()
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, thorough(4)])
 def test_the_digits_example_learns(ranks):
     result = run([*ringrun(ranks), "python", "examples/digits.py"]).succeeded()
     step, accuracy = re.findall(r"global step +(\d+) .* accuracy (.*)%", result.stdout)[-1]

@@ -4,11 +4,20 @@ import re
 
 import pytest
 
-from jobs import LINKS, PYTEST, environment, ringrun, run, run_program
+from jobs import LINKS, PYTEST, environment, ringrun, run, run_program, thorough
 
 RING = ["tests/ranks/test_reductions.py", "tests/ranks/test_spreading.py"]
 OTHERS = [f"tests/ranks/test_{name}.py" for name in ("disagreement", "process_sets", "join")]
 ALL_BUT_HUGE = ["tests/ranks", "--ignore", "tests/ranks/test_huge.py"]
+
+
+def on_both_links(*sizes):
+    """`make test` takes the links in turn."""
+    return [
+        (pytest.param if index % 2 == turn else thorough)(ranks, link)
+        for index, ranks in enumerate(sizes)
+        for turn, link in enumerate(LINKS)
+    ]
 
 
 def run_suite(ranks, link, mpi, selection):
@@ -22,14 +31,12 @@ def test_one_rank():
     run_suite(1, "shared memory", "openmpi", ALL_BUT_HUGE)
 
 
-@pytest.mark.parametrize("link", LINKS)
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize(("ranks", "link"), on_both_links(2, 3, 4))
 def test_open_mpi(ranks, link):
     run_suite(ranks, link, "openmpi", ALL_BUT_HUGE)
 
 
-@pytest.mark.parametrize("link", LINKS)
-@pytest.mark.parametrize("ranks", [5, 8])
+@pytest.mark.parametrize(("ranks", "link"), on_both_links(8, 5))
 def test_larger_rings(ranks, link):
     run_suite(ranks, link, "openmpi", RING)
 
@@ -39,8 +46,7 @@ def test_mpich(ranks, link):
     run_suite(ranks, link, "mpich", RING + OTHERS)
 
 
-@pytest.mark.parametrize("link", LINKS)
-@pytest.mark.parametrize("ranks", [2, 3, 4, 5])
+@pytest.mark.parametrize(("ranks", "link"), on_both_links(3, 2, 5, 4))
 def test_random_programs(ranks, link):
     command = [*ringrun(ranks), "python", "tests/stress.py", "--operations", 1500, "--seed", ranks]
     result = run(command, environment(RINGREDUCE_TIMEOUT="120", **LINKS[link])).succeeded()
@@ -66,6 +72,6 @@ def test_the_same_bits_on_every_run_whatever_the_timing():
     assert checksums == checksums[:1] * 15
 
 
-@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("link", ["shared memory", thorough("MPI")])
 def test_more_than_2_gib(link):
     run_suite(2, link, "openmpi", ["tests/ranks/test_huge.py"])

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from jobs import LINKS, PYTEST, ROOT, environment, ringrun, run, run_program
+from jobs import LINKS, PYTEST, ROOT, environment, ringrun, run, run_program, thorough
 
 PRELUDE = "import torch, ringreduce.torch as hvd\nhvd.init()\n"
 
@@ -19,7 +19,7 @@ def run_torch(source, **variables):
 @pytest.mark.parametrize(
     ("ranks", "link", "selection"),
     [
-        (1, "MPI", "loops and not any_sequence"),
+        thorough(1, "MPI", "loops and not any_sequence"),
         (2, "shared memory", ""),
         (3, "MPI", "not any_sequence"),
     ],

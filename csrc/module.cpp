@@ -82,7 +82,7 @@ void bind_tickets(nb::module_& module) {
                    })
       .def_rw("group", &Ticket::group)
       .def_rw("deliver", &Ticket::deliver)
-      .def_rw("watch", &Ticket::watch)
+      .def_rw("watch", &Ticket::watch, nb::for_setter(nb::arg("value").none()))
       .def("collect", &Ticket::collect)
       .def("collect_if_plain",
            [](Ticket& self) { return self.deliver.is_none() ? self.collect() : nb::none(); });
@@ -208,6 +208,9 @@ void bind_engine(nb::module_& module) {
                       double seconds) { return self.wait(*ticket.operation, seconds); })
       .def("let_go", &BoundEngine::let_go)
       .def("poll", &BoundEngine::poll)
+      .def("post", &BoundEngine::post)
+      .def("listen", &BoundEngine::listen)
+      .def("has_ended", [](BoundEngine& self) { return self.engine().has_ended(); })
       .def("free_finished_names", &BoundEngine::free_finished_names)
       .def("progress", [](BoundEngine& self,
                           Ticket& ticket) { return self.engine().progress(*ticket.operation); })
@@ -222,8 +225,7 @@ nb::object take_round(Sequencer& self, double seconds) {
   std::optional<GpuRound> round;
   {
     const WithoutGil released;
-    round = self.take(
-        std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds)));
+    round = self.take(duration_of(seconds));
   }
   if (!round) return nb::none();
   nb::list tickets;

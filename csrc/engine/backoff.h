@@ -9,6 +9,10 @@ namespace ringreduce {
 
 using Clock = std::chrono::steady_clock;
 
+inline Clock::duration duration_of(double seconds) {
+  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
 struct Patience {
   Clock::duration spin;
   Clock::duration yield;

@@ -26,8 +26,8 @@ constexpr size_t kBurst = 256;
 constexpr size_t kWorthStartingAlone = 256 << 10;
 constexpr size_t kOpenCallsShown = 8;
 
-// A message is these flags, any stamp, the timeline's events, and then the announcements.
-constexpr uint64_t kLeaving = 1, kReportingStall = 2, kStamped = 4;
+// A message is these flags, any stamp, any posts, the timeline's events, and the announcements.
+constexpr uint64_t kLeaving = 1, kReportingStall = 2, kStamped = 4, kPosting = 8;
 
 }  // namespace
 
@@ -88,6 +88,20 @@ bool Engine::wait(const Operation& operation, Clock::duration limit) {
   const bool finished = !operation.pending();
   if (--waiter_count_ == 0 && pending_count_ > (finished ? 0 : 1)) kick();
   return finished;
+}
+
+void Engine::post(std::string text) {
+  posts_.send(std::move(text));
+  poll();
+  transport_.doorbell->ring();  // a listener carries the round on
+}
+
+std::vector<Post> Engine::listen(Clock::duration limit) {
+  ++waiter_count_;
+  // As in the background, since the program computes meanwhile.
+  drive_until([this] { return posts_.has_received() || ended_; }, Clock::now() + limit, true);
+  if (--waiter_count_ == 0 && pending_count_ > 0) kick();
+  return posts_.take_round();
 }
 
 template <class Condition>
@@ -168,7 +182,8 @@ void Engine::empty_inbox() {
 }
 
 bool Engine::has_news() const {
-  return (!unannounced_.empty() && !matcher_.joining()) || !leaving_.empty() || probe_wanted_;
+  return (!unannounced_.empty() && !matcher_.joining()) || !leaving_.empty() || probe_wanted_ ||
+         posts_.has_unsent();
 }
 
 void Engine::start_round() {
@@ -177,9 +192,11 @@ void Engine::start_round() {
   if (!unannounced_.empty()) timeline.on_round();
   message_.clear();
   const bool stamped = gpu_queue_.needs_stamp(unannounced_, matcher_.joining());
+  const bool posting = posts_.has_unsent();
   put_number(message_, !leaving_.empty() * kLeaving | reporting_stall_ * kReportingStall |
-                           stamped * kStamped);
+                           stamped * kStamped | posting * kPosting);
   if (stamped) gpu_queue_.write_stamp(message_);
+  if (posting) posts_.write(message_);
   const bool has_events = options_.carries_timeline && timeline.has_events();
   put_text(message_, has_events ? timeline.take_events() : std::string());
 
@@ -202,12 +219,14 @@ void Engine::finish_round() {
     if (flags & kLeaving) lost_ranks_.push_back(rank);
     if (flags & kReportingStall) ++stall_reports_;
     if (flags & kStamped) gpu_queue_.read_stamp(rank, message);
+    if (flags & kPosting) posts_.read(rank, message);
     if (const auto events = message.text(); !events.empty()) options_.timeline->write(events);
     messages_[rank] = message.rest();
   }
   matcher_.add_round(messages_);
   executor_.end_round();
   gpu_queue_.end_round(!lost_ranks_.empty());
+  posts_.end_round();
 }
 
 void Engine::on_match(const OperationPtr& own, const std::vector<Call>& calls) {
@@ -256,6 +275,7 @@ void Engine::finish(Operation& operation, Status status) {
 // The round in which a rank leaves is the last. What has matched still runs.
 void Engine::settle_after_end() {
   const bool failed = !failure_.empty();
+  ended_ = true;
   probe_wanted_ = false;
   if (options_.carries_timeline && options_.timeline->has_events()) {
     options_.timeline->take_events();  // rank 0 can still write its own

@@ -14,6 +14,7 @@
 #include "engine/backoff.h"
 #include "engine/executor.h"
 #include "engine/gpu_queue.h"
+#include "engine/posts.h"
 #include "engine/timeline.h"
 
 namespace ringreduce {
@@ -54,6 +55,12 @@ class Engine final : private Matcher::Listener {
   bool wait(const Operation& operation, Clock::duration limit);
   // Does what can be done at once.
   void poll() { try_advance(true); }
+
+  void post(std::string text);
+  // Waits for the next round's posts, and returns none after `limit` or once the engine has ended.
+  std::vector<Post> listen(Clock::duration limit);
+  // A rank has left, or it has failed.
+  bool has_ended() const { return ended_; }
 
   // A number that changes when something happens that brings the operation closer to its end.
   uint64_t progress(const Operation& operation);
@@ -105,6 +112,7 @@ class Engine final : private Matcher::Listener {
   Matcher matcher_;
   Executor executor_;
   GpuQueue gpu_queue_;
+  Posts posts_;
   std::vector<OperationPtr> unannounced_;
   std::vector<OperationPtr> leaving_;
   std::string message_;
@@ -127,6 +135,7 @@ class Engine final : private Matcher::Listener {
   std::atomic<bool> inbox_filled_{false};
   // When the background thread should announce the inbox, if no caller has by then.
   std::atomic<Clock::time_point> inbox_due_{Clock::time_point::max()};
+  std::atomic<bool> ended_{false};
   std::atomic<bool> stopping_{false};
   std::atomic<size_t> pending_count_{0};
   std::atomic<int> waiter_count_{0};

@@ -176,6 +176,25 @@ void BoundEngine::poll() {
   engine_->poll();
 }
 
+void BoundEngine::post(nb::bytes text) {
+  std::string copy(text.c_str(), text.size());
+  const WithoutGil released;
+  engine_->post(std::move(copy));
+}
+
+nb::list BoundEngine::listen(double seconds) {
+  std::vector<Post> round;
+  {
+    const WithoutGil released;
+    round = engine_->listen(duration_of(seconds));
+  }
+  nb::list posts;
+  for (const auto& [rank, text] : round) {
+    posts.append(nb::make_tuple(rank, nb::bytes(text.data(), text.size())));
+  }
+  return posts;
+}
+
 void BoundEngine::refuse(Kind kind, std::optional<std::string_view> name, std::string_view reason) {
   engine_->submit(std::make_shared<Operation>(Request{kind, Op::kSum, 0, reason, true}, name),
                   true);
@@ -183,8 +202,7 @@ void BoundEngine::refuse(Kind kind, std::optional<std::string_view> name, std::s
 
 bool BoundEngine::wait(const Operation& operation, double seconds) {
   const WithoutGil released;
-  const std::chrono::duration<double> limit(seconds);
-  return engine_->wait(operation, std::chrono::duration_cast<Clock::duration>(limit));
+  return engine_->wait(operation, duration_of(seconds));
 }
 
 }  // namespace ringreduce

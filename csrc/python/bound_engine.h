@@ -76,6 +76,9 @@ class BoundEngine {
   // For a blocking call that is interrupted: on return, its arrays are no longer touched.
   void let_go(Ticket& ticket);
   void poll();
+  void post(nanobind::bytes text);
+  // Pairs of a sender and bytes.
+  nanobind::list listen(double seconds);
   void free_finished_names();
   Engine& engine() { return *engine_; }
 

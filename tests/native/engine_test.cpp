@@ -306,6 +306,34 @@ TEST(engine_reports_who_left) {
   });
 }
 
+TEST(engine_gives_all_ranks_the_same_rounds_of_posts) {
+  constexpr int kEach = 40;
+  std::vector<std::vector<Post>> heard[9];
+  on_ranks({1, 2, 3, 9}, [&](Rank self) {
+    std::thread sender([&] {
+      for (int index = 0; index < kEach; ++index) {
+        self.engine.post(std::string(index * 50, 'a' + self.rank));
+        if (index % (2 + self.rank) == 0) std::this_thread::sleep_for(200us);
+      }
+    });
+    auto& rounds = heard[self.rank] = {};
+    std::vector<int> counts(self.size);
+    while (counts != std::vector(self.size, kEach)) {
+      rounds.push_back(self.engine.listen(120s));
+      CHECK(!rounds.back().empty());
+      for (const auto& [rank, text] : rounds.back()) {
+        CHECK(text == std::string(counts[rank]++ * 50, 'a' + rank));
+      }
+      auto data = self.input(3);  // operations go on between them
+      CHECK(self.wait(self.sum(data)) == Status::kDone && self.is_sum(data));
+    }
+    sender.join();
+    CHECK(rounds == heard[0] && !self.engine.has_ended());
+    CHECK(self.run(Kind::kBarrier) == Status::kDone);
+    if (self.rank != 0) CHECK(self.engine.listen(120s).empty() && self.engine.has_ended());
+  });
+}
+
 TEST(engine_names_missing_ranks) {
   on_ranks({3}, [](Rank self) {
     auto data = self.input(3);

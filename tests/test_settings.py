@@ -24,6 +24,7 @@ from ringreduce.core.settings import Settings, read_settings
         ({"HOROVOD_TIMELINE": "Trace.json"}, Settings(timeline="Trace.json")),
         ({"HOROVOD_TIMELINE": "DYNAMIC"}, Settings()),
         ({"RINGREDUCE_SHARED_MEMORY": "Off"}, Settings(shared_memory=False)),
+        ({"RINGREDUCE_BACKLOG_MB": "64"}, Settings(backlog_mb=64)),
         ({"RINGREDUCE_REPLICA_CHECK": "raise"}, Settings(replica_check="raise")),
     ],
 )

@@ -34,7 +34,7 @@ class Connector:
         """Collective over `comm`, which it takes over. None is one rank without MPI."""
         self.settings = settings
         self.timeline = _native.Timeline()
-        self.gpu = GpuGateway(self._twin_of)
+        self.gpu = GpuGateway(lambda group: self.twin_of(group, warns=False))
         self._comm = comm
         self._crowded, self._use_shared_memory = False, settings.shared_memory
         self.roster = Roster(0, [0], [socket.gethostname()], [0])
@@ -53,6 +53,14 @@ class Connector:
 
             comm = cast("Intracomm", self._comm.Split(members[0] if included else MPI.UNDEFINED))
         return self._connect(comm, self.roster.subset(members), set_id) if included else None
+
+    def twin_of(self, group: Group, warns: bool) -> Group:
+        """Collective over the group. A second engine for its ranks, of which users see nothing."""
+        assert group.comm is not None
+        comm = group.comm.Dup()
+        engine, link = self._link(comm, group.roster, _native.Timeline(), _NO_SET)
+        settings = self.settings if warns else replace(self.settings, stall_warning=0)
+        return Group(engine, comm, group.roster, settings, link, self.gpu, _NO_SET)
 
     def ranks_of(self, comm: "Intracomm") -> list[int]:
         """The job's ranks that are in `comm`."""
@@ -95,21 +103,6 @@ class Connector:
         group = Group(engine, comm, roster, self.settings, link, self.gpu, set_id)
         self.gpu.groups[set_id] = group
         return group
-
-    def _twin_of(self, group: Group) -> Group:
-        """Collective over the group. A second engine for its ranks, of which users see nothing."""
-        assert group.comm is not None
-        comm = group.comm.Dup()
-        engine, link = self._link(comm, group.roster, _native.Timeline(), _NO_SET)
-        return Group(
-            engine,
-            comm,
-            group.roster,
-            replace(self.settings, stall_warning=0),
-            link,
-            self.gpu,
-            _NO_SET,
-        )
 
     def _link(
         self, comm: "Intracomm | None", roster: Roster, timeline: _native.Timeline, set_id: int

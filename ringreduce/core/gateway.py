@@ -58,7 +58,7 @@ class GpuGateway:
         """After this rank has left the set."""
         if latest := group.engine.latest_on_gpu():
             (self._launcher or self._start(None)).release(group, latest)
-        if group.set_id:  # the whole job's names this rank, until the end
+        if group.set_id > 0:  # the whole job's names this rank until the end, and a twin has none
             del self.groups[group.set_id]
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """A set of ranks, the engine that runs their operations, and how those operations end."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -55,19 +55,22 @@ class Group:
             self.engine.refuse(kind, usable_name, reason.encode(errors="backslashreplace").decode())
             raise
 
-    def finish(self, outcome: Any) -> Any:
+    def finish(self, outcome: Any, meanwhile: Callable[[], bool] | None = None) -> Any:
         """Turn what the engine returned for a blocking call into its result, or raise."""
         if type(outcome) is not Ticket:
             return outcome
         try:
-            self.wait(outcome)
+            self.wait(outcome, meanwhile)
         except BaseException:
             self.engine.let_go(outcome)
             raise
         return self.result(outcome)
 
-    def wait(self, ticket: Ticket) -> None:
+    def wait(self, ticket: Ticket, meanwhile: Callable[[], bool] | None = None) -> None:
+        """`meanwhile` is called often. If it returns True, the deadline starts anew."""
         while not self.engine.wait(ticket, SLICE_SECONDS):
+            if meanwhile and meanwhile():
+                ticket.watch = None
             self.keep_deadline(ticket)
 
     def keep_deadline(self, ticket: Ticket) -> None:

@@ -1,13 +1,14 @@
 """What exists between `init` and `shutdown`: the job's process sets and their groups."""
 
-from ringreduce.core import mpi
+from ringreduce.core.board import Board
 from ringreduce.core.calls import Kind
 from ringreduce.core.connect import Connector, deadline
-from ringreduce.core.errors import MismatchError, RingReduceError
+from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
+from ringreduce.core.leaving import leave
 from ringreduce.core.objects import gather_objects
 from ringreduce.core.process_sets import ProcessSet, global_process_set
-from ringreduce.core.submit import ASYNC, signal
+from ringreduce.core.submit import signal
 from ringreduce.core.timeline import Recording
 
 # Each has a thread and its own shared memory on every member.
@@ -23,10 +24,20 @@ class Job:
         self._ids = {everyone: 0}  # of every set, including those that this rank has no object for
         self._next_id = 1
         self._sets = [global_process_set]
+        self._boards: list[Board] = []
         _attach(global_process_set, 0, everyone, self.world)
 
     def groups(self) -> list[Group]:
-        return [process_set._group for process_set in self._sets if process_set._group]
+        return [*self._groups_of_sets(), *(board.group for board in self._boards)]
+
+    def open_board(self, group: Group, terms: str, call: str) -> Board:
+        """Collective over the group, whose ranks must give the same `terms`."""
+        signal(group, Kind.BARRIER, detail=terms)
+        group.gpu.wait_for_matched(group)  # its thread may be using the same communicator
+        with deadline(call, group.settings):
+            board = Board(self._connector.twin_of(group, warns=True))
+        self._boards = [*(each for each in self._boards if each.is_read()), board]
+        return board
 
     def add(self, process_set: ProcessSet) -> None:
         """Collective over the job. Ranks may pass different communicators, as from a Split."""
@@ -76,19 +87,26 @@ class Job:
         self._sets.remove(process_set)
         group = process_set._group
         _detach(process_set)
-        _leave([group] if group else [])
+        leave([group] if group else [])
         return True
 
     def close(self) -> None:
-        groups = self.groups()
+        groups = self._groups_of_sets()
         for process_set in self._sets:
             _detach(process_set)
         try:
-            _leave(groups)
+            leave(groups)
         finally:
+            for board in self._boards:
+                board.close()
+            for board in self._boards:
+                board.wait_until_left()
             self._connector.gpu.close()
             self.recording.close()
         self._connector.close()
+
+    def _groups_of_sets(self) -> list[Group]:
+        return [process_set._group for process_set in self._sets if process_set._group]
 
     def _ranks_of(self, process_set: ProcessSet) -> tuple[int, ...]:
         if process_set in self._sets:
@@ -120,23 +138,3 @@ def _attach(
 
 def _detach(process_set: ProcessSet) -> None:
     process_set.process_set_id = process_set._group = None
-
-
-def _leave(groups: list[Group]) -> None:
-    tickets = [signal(group, Kind.SHUTDOWN, ASYNC) for group in groups]
-    try:
-        for group, ticket in zip(groups, tickets, strict=True):
-            group.finish(ticket)
-        for group in groups:
-            group.gpu.release(group)
-    except BaseException as error:
-        for group in groups:
-            group.engine.abandon("it was shut down")
-        mpi.abort_at_exit()
-        # A failure from before has been raised already.
-        if type(error) is not RingReduceError:
-            raise
-    else:
-        for group in groups:
-            if group.comm is not None:
-                group.comm.Free()

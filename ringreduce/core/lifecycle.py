@@ -66,7 +66,7 @@ def shutdown() -> None:
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     """Register a set of ranks and return it. Every rank of the job calls this, member or not."""
-    job = _current_job()
+    job = current_job()
     with job.world.refusing(Kind.ALLGATHER):
         added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     job.add(added)
@@ -75,20 +75,20 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Undo `add_process_set`, on every rank. False for the global set or an unregistered one."""
-    return _current_job().remove(process_set)
+    return current_job().remove(process_set)
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
     """Record all operations in a Chrome trace, which rank 0 writes. Every rank calls this."""
-    _current_job().recording.start(file_path, mark_cycles)
+    current_job().recording.start(file_path, mark_cycles)
 
 
 def stop_timeline() -> None:
     """End the recording, if there is one. Every rank calls this."""
-    _current_job().recording.stop()
+    current_job().recording.stop()
 
 
-def _current_job() -> Job:
+def current_job() -> Job:
     if _job is None:
         signal(world(), Kind.BARRIER)  # raises, for want of init() or because this is a child
     return cast(Job, _job)

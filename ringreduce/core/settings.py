@@ -28,6 +28,12 @@ def seconds(text: str) -> float:
     raise ValueError("a number of seconds, or 0 for none")
 
 
+def _mebibytes(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise ValueError("a whole number of MiB, from 1")
+    return int(text)
+
+
 def _timeline_path(text: str) -> str:
     return "" if text == "DYNAMIC" else text  # Horovod's word for: only by start_timeline
 
@@ -57,6 +63,7 @@ class Settings:
     shared_memory: bool = _setting(True, one_of(SWITCH))
     choose_gpu: bool = _setting(True, one_of(SWITCH))
     replica_check: str = _setting("warn", one_of({m: m for m in ("warn", "raise", "off")}))
+    backlog_mb: int = _setting(1024, _mebibytes)
 
 
 def read_settings(environ: Mapping[str, str]) -> Settings:

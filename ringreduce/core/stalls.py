@@ -58,10 +58,10 @@ class Watch:
     def _check_for_deaths(self, ticket: Ticket) -> None:
         """A launcher should end the job when a rank dies, but some do not always."""
         if dead := self._roster.dead_ranks():
-            call = Call(*ticket.call).describe(self._roster, ticket.name)
             raise RankLostError(
-                f"{self._roster.name_self()} cannot complete {call}: {self._roster.name(dead)} has "
-                "died. Look for its last output, or for the out-of-memory killer in `dmesg`."
+                f"{self._roster.name_self()} cannot complete {self._what(ticket)}: "
+                f"{self._roster.name(dead)} has died. Look for its last output, or for the "
+                "out-of-memory killer in `dmesg`."
             )
 
     def _warn_in_turn(self, engine: Engine, ticket: Ticket, waited: float) -> None:
@@ -76,10 +76,17 @@ class Watch:
             logger.warning("%s has waited %.0f s in %s", who, waited, self._explain(ticket, holdup))
 
     def _explain(self, ticket: Ticket, holdup: Holdup) -> str:
-        call = Call(*ticket.call).describe(self._roster, ticket.name)
-        if ticket.gpu_number and not _is_silent(holdup):
-            return f"{call}: {_cause_on_gpu(holdup, self._roster)}"
-        return f"{call}: {_cause(holdup, self._roster, ticket.call[0] == Kind.JOIN)}"
+        why = _silence(holdup, self._roster) if _is_silent(holdup) else self._why(ticket, holdup)
+        return f"{self._what(ticket)}: {why}"
+
+    def _what(self, ticket: Ticket) -> str:
+        return Call(*ticket.call).describe(self._roster, ticket.name)
+
+    def _why(self, ticket: Ticket, holdup: Holdup) -> str:
+        """If every rank answers."""
+        if ticket.gpu_number:
+            return _cause_on_gpu(holdup, self._roster)
+        return _cause(holdup, self._roster, ticket.call[0] == Kind.JOIN)
 
 
 def _is_silent(holdup: Holdup) -> bool:
@@ -104,7 +111,7 @@ def _cause_on_gpu(holdup: Holdup, roster: Roster) -> str:
 
 
 def _cause(holdup: Holdup, roster: Roster, joining: bool) -> str:
-    if holdup.missing_ranks and not _is_silent(holdup):
+    if holdup.missing_ranks:
         missing = f"{roster.name(holdup.missing_ranks)} did not make this call"
         if joining and not holdup.open_calls:
             return f"{missing}, nor any other. Look for slow work there, or for a missing join()."
@@ -119,9 +126,13 @@ def _cause(holdup: Holdup, roster: Roster, joining: bool) -> str:
         )
         return f"{missing}{instead}. Every rank must make the same calls, with the same names."
     if holdup.silent_rank >= 0:
-        relay = ", or a rank that it is waiting for," if holdup.silent_rank_relays else ""
-        return (
-            f"{roster.name([holdup.silent_rank])}{relay} does not answer. Check whether that "
-            "process is stopped or swapping, and whether its host can be reached."
-        )
+        return _silence(holdup, roster)
     return "all ranks made the call, but no data moves. Check the network between the hosts."
+
+
+def _silence(holdup: Holdup, roster: Roster) -> str:
+    relay = ", or a rank that it is waiting for," if holdup.silent_rank_relays else ""
+    return (
+        f"{roster.name([holdup.silent_rank])}{relay} does not answer. Check whether that "
+        "process is stopped or swapping, and whether its host can be reached."
+    )

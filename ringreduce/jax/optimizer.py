@@ -26,6 +26,7 @@ from ringreduce.jax.bridge import (
 from ringreduce.jax.collectives import broadcast
 from ringreduce.training.averager import Options
 from ringreduce.training.functional import NO_SAMPLES, Functional, Progress
+from ringreduce.training.relaxed.rule import refuse_rule
 
 _LEARNING_RATE = ".hyperparams['learning_rate']"
 
@@ -61,6 +62,8 @@ class DistributedOptimizer(optax.GradientTransformationExtraArgs):  # type: igno
         backward_passes_per_step: int = 1,
         skip_nonfinite: bool = False,
         process_set: ProcessSet = global_process_set,
+        replicas_to_aggregate: None = None,
+        max_staleness: int = 0,
     ) -> "DistributedOptimizer":
         if isinstance(optimizer, DistributedOptimizer):
             raise TypeError("the optimizer is already a DistributedOptimizer. Wrap it only once.")
@@ -69,6 +72,7 @@ class DistributedOptimizer(optax.GradientTransformationExtraArgs):  # type: igno
                 f"the optimizer must be an Optax transformation, such as optax.adam(1e-3), not "
                 f"{type(optimizer).__name__}"
             )
+        refuse_rule(replicas_to_aggregate, max_staleness, "JAX")
         how = Arithmetic(op, compression)
         options = Options(how, backward_passes_per_step, skip_nonfinite, process_set)
         wrapper = _Wrapper(optax.with_extra_args_support(optimizer), Functional(options))

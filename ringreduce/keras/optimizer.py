@@ -14,6 +14,7 @@ from ringreduce.horovod_api.options import gradient_arithmetic, weights_in
 from ringreduce.keras.backends import backend
 from ringreduce.keras.wrapper import KerasWrapper, build, innermost
 from ringreduce.training.averager import Options
+from ringreduce.training.relaxed.rule import refuse_rule
 from ringreduce.training.wrapper import variables_in
 
 
@@ -34,11 +35,14 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
     *,
     skip_nonfinite: bool = False,
+    replicas_to_aggregate: None = None,
+    max_staleness: int = 0,
 ) -> Any:
     """Make `optimizer` apply the average of all ranks' gradients, and return it.
 
     `name`, the devices and the groups have no effect.
     """
+    refuse_rule(replicas_to_aggregate, max_staleness, "Keras")
     how = gradient_arithmetic(op, gradient_predivide_factor)
     how = replace(how, compression=backend.compressor_for_arrays(compression))
     options = Options(

@@ -17,6 +17,7 @@ from ringreduce.tensorflow.session import Site
 from ringreduce.tensorflow.tape import Averaging
 from ringreduce.tensorflow.v1_wrapper import V1Wrapper
 from ringreduce.training.averager import Options
+from ringreduce.training.relaxed.rule import refuse_rule
 from ringreduce.training.wrapper import variables_in
 
 _T = TypeVar("_T")
@@ -40,11 +41,14 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
     *,
     skip_nonfinite: bool = False,
+    replicas_to_aggregate: None = None,
+    max_staleness: int = 0,
 ) -> Any:
     """Make a tf.compat.v1.train optimizer, or one of Keras's, apply the average over all ranks.
 
     `num_groups` and `groups` have no effect: all gradients travel together.
     """
+    refuse_rule(replicas_to_aggregate, max_staleness, "TensorFlow")
     how = gradient_arithmetic(op, gradient_predivide_factor)
     how = replace(how, compression=array_compressor(compression))
     options = Options(

@@ -93,12 +93,7 @@ class Averager:
     ) -> Update | None:
         """Collective at the end of a window. `averaged` says that `grads` probably are already."""
         group = self._numbered_group()
-        if self._calls + 1 < self.options.passes_per_step:
-            # Even if it is refused, or this rank's updates would come one call after the others'.
-            self._calls += 1
-            params = look().params
-            self.window = self._with_pass(params, grads, samples, averaged, kept=True)
-            params.give_back()
+        if self._accumulate(look, grads, samples, averaged):
             return None
         with group.refusing(Kind.ALLREDUCE, self._name):
             replica = look()
@@ -112,6 +107,17 @@ class Averager:
             replica = look()
             self.window.check_parameters(replica.params)
         return self._end_window(group, replica, self.window)
+
+    def gather(self, look: Look, grads: Arrays, samples: object) -> Window | None:
+        """Like `step`, but the caller gets the window that it ends, and no rank hears of it."""
+        if self._accumulate(look, grads, samples, averaged=False):
+            return None
+        self.window = self._with_pass(look().params, grads, samples, averaged=False, kept=False)
+        return self.take_window()
+
+    def take_window(self) -> Window:
+        window, self.window, self._calls = self.window, Window(), 0
+        return window
 
     def count(self, update: Update) -> None:
         self.counter.global_step = update.global_step + 1
@@ -160,6 +166,17 @@ class Averager:
         """What ranks must agree on to make an update together."""
         when = "its first global step" if self.grace else f"global step {self.global_step}"
         return f"optimizer {self._name or self._number} at {when} with {params.summary()}"
+
+    def _accumulate(self, look: Look, grads: Arrays, samples: object, averaged: bool) -> bool:
+        """Unless this pass ends the window."""
+        if self._calls + 1 >= self.options.passes_per_step:
+            return False
+        # Even if it is refused, or this rank's updates would come one call after the others'.
+        self._calls += 1
+        params = look().params
+        self.window = self._with_pass(params, grads, samples, averaged, kept=True)
+        params.give_back()
+        return True
 
     def _with_pass(
         self, params: Parameters, grads: Arrays, samples: object, averaged: bool, kept: bool

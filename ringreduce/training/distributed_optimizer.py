@@ -15,6 +15,8 @@ from ringreduce.training.averager import Averager, Options, Replica
 from ringreduce.training.broadcasts import check_joinable, has_state, spread_parameters
 from ringreduce.training.optimizer import Optimizer
 from ringreduce.training.parameters import Arrays, Parameters
+from ringreduce.training.relaxed.on_arrays import ArrayMember
+from ringreduce.training.relaxed.rule import checked_rule
 from ringreduce.training.state import seal, unseal
 from ringreduce.training.updates import Update
 from ringreduce.training.window import Window
@@ -34,10 +36,13 @@ class DistributedOptimizer:
         backward_passes_per_step: how many calls of `step` are summed into one update.
         skip_nonfinite: skip an update on all ranks if a gradient on any has a NaN or an infinity.
         process_set: the ranks that train together.
+        replicas_to_aggregate: make an update as soon as this many ranks have a gradient ready.
+            Below the number of ranks, every rank must make the optimizer at the same point.
+        max_staleness: drop a gradient that was computed more than this many global steps ago.
     """
 
     # So that `opt.lr = 0.01`, which would do nothing, raises. Set it on `opt.optimizer`.
-    __slots__ = ("__weakref__", "_averager", "_optimizer")
+    __slots__ = ("__weakref__", "_averager", "_optimizer", "_relaxed")
 
     def __init__(
         self,
@@ -48,10 +53,13 @@ class DistributedOptimizer:
         backward_passes_per_step: int = 1,
         skip_nonfinite: bool = False,
         process_set: ProcessSet = global_process_set,
+        replicas_to_aggregate: int | None = None,
+        max_staleness: int = 0,
     ) -> None:
         _check_wrappable(optimizer)
         how = Arithmetic(op, compression)
         options = Options(how, backward_passes_per_step, skip_nonfinite, process_set)
+        rule = checked_rule(replicas_to_aggregate, max_staleness, process_set)
         params = Parameters(optimizer.params)
         self._optimizer = optimizer
         self._averager = Averager(
@@ -60,6 +68,7 @@ class DistributedOptimizer:
             # Our own optimizers hold the step, for their schedules; two copies could disagree.
             counter=optimizer if isinstance(optimizer, Optimizer) else None,
         )
+        self._relaxed = rule and ArrayMember(optimizer, _learning_rate, self._averager, rule)
 
     @property
     def optimizer(self) -> Any:
@@ -68,13 +77,18 @@ class DistributedOptimizer:
 
     @property
     def global_step(self) -> int:
-        """The number of updates applied, the same on every rank."""
+        """The number of updates applied. Only `replicas_to_aggregate` lets a rank lag."""
         return self._averager.global_step
 
     @property
     def skipped_steps(self) -> int:
         """The number of updates skipped for non-finite gradients."""
         return self._averager.policy.skipped_steps
+
+    @property
+    def dropped_gradients(self) -> int:
+        """The number of gradients, from all ranks, that were too stale for this optimizer."""
+        return self._relaxed.dropped_gradients if self._relaxed else 0
 
     def step(self, grads: Arrays, samples: int | None = None) -> bool:
         """Take this rank's gradients, and return whether an update was applied.
@@ -83,10 +97,18 @@ class DistributedOptimizer:
         gradient. `samples` is the size of the batch that `grads` is the mean over. With it, uneven
         batches give the gradient that one process would get on all of them joined.
         """
+        if self._relaxed:
+            window = self._averager.gather(self._look, grads, samples)
+            return window is not None and self._relaxed.step(window)
         return self._apply(self._averager.step(self._look, grads, samples))
 
     def flush(self) -> bool:
-        """Apply the passes accumulated so far, if any rank has some. Every rank must call this."""
+        """Apply the passes accumulated so far, if any rank has some. Every rank must call this.
+
+        With `replicas_to_aggregate`, it also brings all ranks to the same global step.
+        """
+        if self._relaxed:
+            return self._relaxed.flush(self._averager.take_window())
         return self._apply(self._averager.flush(self._look))
 
     def join(self, *stateful: Any) -> int:
@@ -99,6 +121,8 @@ class DistributedOptimizer:
         """
         group = self._averager.group
         check_joinable(stateful)
+        if self._relaxed:
+            self._relaxed.leave(self._averager.take_window())
         last = self._averager.wait_for_all(self._look, self.flush)
         for thing in (self, *stateful):
             if isinstance(thing, DistributedOptimizer):
@@ -118,12 +142,14 @@ class DistributedOptimizer:
         state = seal(_KIND, self.global_step, skipped_steps=self.skipped_steps, optimizer=None)
         if has_state(self._optimizer):
             state["optimizer"] = self._optimizer.state_dict()
-        elif (lr := self._learning_rate()) is not None:
+        elif (lr := _learning_rate(self._optimizer)) is not None:
             state["lr"] = lr
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore, on this rank, what `state_dict` returned. Accumulated passes are dropped."""
+        if self._relaxed:
+            self._relaxed.check_at_rest()
         global_step, skipped, wrapped = unseal(state, _KIND, "skipped_steps", "optimizer")
         skipped = whole_number(skipped, "skipped_steps")
         if (wrapped is not None) != has_state(self._optimizer):
@@ -145,19 +171,14 @@ class DistributedOptimizer:
         if has_state(self._optimizer):
             _copy_state(group, self._optimizer, source)
         else:
-            self._set_learning_rate(spread_object(group, self._learning_rate, source, "lr"))
+            lr = spread_object(group, lambda: _learning_rate(self._optimizer), source, "lr")
+            self._set_learning_rate(lr)
 
     def _look(self) -> Replica:
-        return Replica(Parameters(self._optimizer.params), self._learning_rate())
-
-    def _learning_rate(self) -> float | None:
-        if isinstance(self._optimizer, Optimizer):
-            return self._optimizer._current_lr()
-        lr = getattr(self._optimizer, "lr", None)
-        return float(lr) if isinstance(lr, numbers.Real) else None
+        return Replica(Parameters(self._optimizer.params), _learning_rate(self._optimizer))
 
     def _set_learning_rate(self, lr: float | None) -> None:
-        if lr is not None and self._learning_rate() not in (None, lr):
+        if lr is not None and _learning_rate(self._optimizer) not in (None, lr):
             self._optimizer.lr = lr
 
     def _apply(self, update: Update | None) -> bool:
@@ -165,6 +186,13 @@ class DistributedOptimizer:
             self._optimizer.step(update.params.pack(update.grads))
             self._averager.count(update)
         return update is not None
+
+
+def _learning_rate(optimizer: Any) -> float | None:
+    if isinstance(optimizer, Optimizer):
+        return optimizer._current_lr()
+    lr = getattr(optimizer, "lr", None)
+    return float(lr) if isinstance(lr, numbers.Real) else None
 
 
 def _copy_state(group: Group, thing: Any, source: int) -> None:

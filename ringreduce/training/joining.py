@@ -1,14 +1,18 @@
 """Lets ranks that have run out of data serve the others until those have too."""
 
+import contextlib
+import itertools
 import weakref
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from ringreduce.core.calls import Kind
+from ringreduce.core.errors import RankLostError
 from ringreduce.core.group import Group
 from ringreduce.core.objects import spread_object
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.core.submit import signal
+from ringreduce.core.submit import ASYNC, signal
 
 
 class Counts(NamedTuple):
@@ -30,6 +34,20 @@ class Stepper(Protocol):
     def _set_counts(self, counts: Counts) -> None: ...
 
 
+class Follower(Protocol):
+    """An optimizer that goes on applying updates while its rank is joined."""
+
+    group: Group
+    failure: Exception | None  # that it has raised
+
+    def leave(self) -> None: ...
+    def catch_up(self) -> bool: ...
+    def settle(self) -> None: ...
+
+
+# In the order of their making, which is the same on all ranks.
+_followers: "weakref.WeakValueDictionary[int, Follower]" = weakref.WeakValueDictionary()
+_follower_numbers = itertools.count()
 # Keyed by what the optimizer trains, and by how many such came before it: the best way to pair
 # one that has no number yet, whatever else a rank has made and whenever it collects its garbage.
 _live: "weakref.WeakValueDictionary[tuple[str, int], Stepper]" = weakref.WeakValueDictionary()
@@ -44,6 +62,10 @@ def register(optimizer: Stepper, model: str) -> tuple[str, int]:
     _live[key] = optimizer
     _made[model] += 1
     return key
+
+
+def register_follower(follower: Follower) -> None:
+    _followers[next(_follower_numbers)] = follower
 
 
 def next_number(group: Group) -> int:
@@ -70,9 +92,25 @@ def join(*, process_set: ProcessSet = global_process_set) -> int:
 def wait_for_all(group: Group, recall_for: str = "") -> int | None:
     """Return the last rank to join; or None if the others have begun an operation whose detail is
     `recall_for`, which this rank must then take part in before it joins again."""
-    last: int = signal(group, Kind.JOIN, detail=recall_for)
+    followers = [each for each in _followers.values() if each.group is group and not each.failure]
+    _on_each(followers, lambda each: each.leave())
+    ticket = signal(group, Kind.JOIN, ASYNC, recall_for)
+    last: int = group.finish(ticket, lambda: _on_each(followers, lambda each: each.catch_up()))
     group.gpu.serve()
-    return None if last < 0 else group.roster.job_ranks[last]
+    if last < 0:
+        return None
+    _on_each(followers, lambda each: each.settle())
+    return group.roster.job_ranks[last]
+
+
+def _on_each(followers: list[Follower], act: Callable[[Follower], bool | None]) -> bool:
+    """Is any answer true?"""
+    answers = []
+    for follower in followers:
+        # Another rank has collected its garbage sooner. If it is gone itself, the join says so.
+        with contextlib.suppress(RankLostError):
+            answers.append(act(follower))
+    return any(answers)
 
 
 def equalize_steps(process_set: ProcessSet, source: int) -> None:

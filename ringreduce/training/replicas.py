@@ -1,34 +1,42 @@
 """Compares the ranks' copies of the model, which data-parallel training assumes to be equal."""
 
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ringreduce.core.arrays import Array
 from ringreduce.core.devices import gpu_checksums, is_on_gpu
-from ringreduce.core.group import Group
-from ringreduce.core.objects import gather_from_active
+from ringreduce.core.roster import Roster
 from ringreduce.training.findings import Finding
-from ringreduce.training.parameters import Parameters
 
 # Prime, so that rows that have changed places seldom fall into the same lanes.
 _LANES = 1021
 
 
+class Fingerprint(NamedTuple):
+    """Of one replica."""
+
+    learning_rate: str
+    checksums: list[int]
+
+    @classmethod
+    def of(cls, arrays: list[Array], learning_rate: object) -> "Fingerprint":
+        return cls(repr(learning_rate), checksums(arrays))
+
+
 def explain_drift(
-    group: Group, params: Parameters, learning_rate: object, name: str | None
+    roster: Roster, keys: Sequence[object], by_rank: Mapping[int, Fingerprint]
 ) -> Finding | None:
-    """Collective. Say how the replicas differ, or return None if they do not."""
-    own = (repr(learning_rate), checksums(params.arrays))
-    by_rank = gather_from_active(group, own, "replica check", name)
+    """Say how the replicas differ, or return None if they do not."""
     rates, sums_by_rank = zip(*by_rank.values(), strict=True)
 
     def camps(values: Sequence[Hashable]) -> dict[Hashable, str]:
         """For each of the first few distinct values, the ranks that hold it."""
         held = dict(zip(by_rank, values, strict=True))
         return {
-            value: group.roster.name(rank for rank in held if held[rank] == value)
+            value: roster.name(rank for rank in held if held[rank] == value)
             for value in list(dict.fromkeys(values))[:4]
         }
 
@@ -39,7 +47,7 @@ def explain_drift(
             f"The learning rate differs: {values}. Drive its schedule by the global step, or by a "
             "loss that allreduce has averaged."
         )
-    by_parameter = zip(params.keys, zip(*sums_by_rank, strict=True), strict=True)
+    by_parameter = zip(keys, zip(*sums_by_rank, strict=True), strict=True)
     drifted = [(key, sums) for key, sums in by_parameter if len(set(sums)) > 1]
     if drifted:
         key, sums = drifted[0]

@@ -1,19 +1,21 @@
 """Decides, the same on every rank, whether a window of gradients becomes an update."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ringreduce.core.checks import whole_number
 from ringreduce.core.errors import MismatchError, RingReduceError
 from ringreduce.core.group import Group
 from ringreduce.core.notices import logger
+from ringreduce.core.objects import gather_from_active
 from ringreduce.core.ops import Average, Sum
 from ringreduce.core.staging import Arithmetic
 from ringreduce.training.averaging import are_averaged, combine, take_census
 from ringreduce.training.findings import Finding
 from ringreduce.training.nonfinite import explain_nonfinite, is_finite
 from ringreduce.training.parameters import Parameters
-from ringreduce.training.replicas import explain_drift
+from ringreduce.training.replicas import Fingerprint, explain_drift
 from ringreduce.training.rows import Gradient
 from ringreduce.training.window import Window
 
@@ -42,7 +44,7 @@ class UpdatePolicy:
     def restart(self, skipped_steps: int) -> None:
         self.skipped_steps = skipped_steps
         self._skips_in_a_row = 0
-        self._checked_at: int | None = None
+        self.checked_at: int | None = None
 
     def checked_samples(self, samples: object) -> int:
         if self.how.op is Sum:
@@ -79,20 +81,32 @@ class UpdatePolicy:
     def check_due(self, group: Group, global_step: int) -> bool:
         if group.roster.size == 1 or group.settings.replica_check == "off" or self._drift_reported:
             return False
-        last = self._checked_at
+        last = self.checked_at
         return last is None or not last <= global_step < last + _UPDATES_BETWEEN_CHECKS
 
     def check_replicas(
         self, group: Group, params: Parameters, global_step: int, learning_rate: object
     ) -> None:
-        if drift := explain_drift(group, params, learning_rate, self._name):
+        """Collective."""
+        own = Fingerprint.of(params.arrays, learning_rate)
+        by_rank = gather_from_active(group, own, "replica check", self._name)
+        self.compare(group, params.keys, by_rank, global_step)
+        self.checked_at = global_step
+
+    def compare(
+        self,
+        group: Group,
+        keys: Sequence[object],
+        by_rank: Mapping[int, Fingerprint],
+        global_step: int,
+    ) -> None:
+        if not self._drift_reported and (drift := explain_drift(group.roster, keys, by_rank)):
             message = f"The replicas are not equal at global step {global_step}. {drift.text}"
             if group.settings.replica_check == "raise":
                 raise MismatchError(message)
             self._drift_reported = True
             if group.roster.rank == drift.reporter:
                 logger.warning("%s", message)
-        self._checked_at = global_step
 
     def skip(
         self, group: Group, global_step: int, fault: Finding, level: int = logging.WARNING

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import traceback
+from dataclasses import replace
 
 import hypothesis
 import ml_dtypes
@@ -12,6 +13,7 @@ import pytest
 from mpi4py import MPI
 
 import ringreduce as rr
+from ringreduce.core.lifecycle import current_job
 
 RANK, SIZE = rr.rank(), rr.size()
 COMM = MPI.COMM_WORLD
@@ -81,6 +83,14 @@ def assert_job_still_works():
     assert rr.allreduce(RANK + 1, op=rr.Sum) == SIZE * (SIZE + 1) // 2
 
 
+def in_turn(*turns):
+    """Each turn is a rank and what it does, while the others do nothing."""
+    for rank, act in turns:
+        if rank == RANK:
+            act()
+        COMM.Barrier()
+
+
 def one_weight(**options):
     """A weight that starts at 0, and an optimizer that subtracts the gradient from it."""
     w = np.zeros((), np.float32)
@@ -99,6 +109,17 @@ def notices():
     finally:
         logging.getLogger("ringreduce").removeHandler(handler)
     messages[:] = [message for logged in COMM.allgather(messages) for message in logged]
+
+
+@contextlib.contextmanager
+def settings(**changed):
+    """For the groups that are made within it."""
+    connector = current_job()._connector
+    before, connector.settings = connector.settings, replace(connector.settings, **changed)
+    try:
+        yield
+    finally:
+        connector.settings = before
 
 
 def for_all(strategy, check, examples):

@@ -157,3 +157,9 @@ def test_a_sum_travels_compressed(trainer):
     model = trainer(0 * ones, op=rr.Sum, compression=rr.Compression.fp16)
     model.apply(1.0001 * ones)
     assert (model.w == -SIZE).all()
+
+
+@pytest.mark.parametrize("option", ["replicas_to_aggregate", "max_staleness"])
+def test_relaxed_updates_are_refused(trainer, option):
+    with pytest.raises(NotImplementedError, match="work for NumPy, CuPy and PyTorch"):
+        trainer(**{option: 1})

@@ -105,3 +105,17 @@ def test_state_moves_between_the_gpu_and_the_cpu(optimizer):
         assert b"double" not in state
     assert opt.global_step == 3
     np.testing.assert_allclose(params, reference.params[0], rtol=1e-5)
+
+
+@several_ranks
+def test_asynchronous_updates_go_through_the_host():
+    params = {"w": gpu(np.zeros(3, np.float32)), "on the cpu": np.zeros(1)}
+    sgd = rr.optim.SGD(params, lr=1)
+    opt = rr.DistributedOptimizer(sgd, replicas_to_aggregate=1, max_staleness=100)
+    with notices() as logged:
+        for _ in range(3 if RANK == 0 else 0):
+            opt.step({"w": gpu(np.float32([1, 2, 3])), "on the cpu": [1.0]})
+        opt.flush()
+        assert (host(params["w"]).tolist(), params["on the cpu"]) == ([-3, -6, -9], -3)
+        opt.join()
+    assert (opt.global_step, logged) == (3, [])

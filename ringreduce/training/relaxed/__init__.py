@@ -1,0 +1,1 @@
+"""Updates that do not wait for every rank: backup workers and bounded staleness."""

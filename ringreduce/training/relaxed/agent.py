@@ -1,0 +1,181 @@
+"""The thread that takes part in every update for its rank, whatever the program is doing."""
+
+import queue
+import threading
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ringreduce._native import Status, Ticket
+from ringreduce.core.board import READING_SECONDS, Board
+from ringreduce.core.calls import Kind
+from ringreduce.core.errors import MismatchError, RankLostError, RingReduceError
+from ringreduce.core.notices import logger
+from ringreduce.core.ops import Average
+from ringreduce.core.submit import ASYNC, signal
+from ringreduce.training.parameters import Parameters, stand_in
+from ringreduce.training.relaxed.quorum import Quorum, Request, Then
+from ringreduce.training.relaxed.rule import Rule
+from ringreduce.training.relaxed.stalls import QuorumWatch
+from ringreduce.training.replicas import Fingerprint
+from ringreduce.training.updates import Update, UpdatePolicy
+from ringreduce.training.window import Window
+
+# Each parameter's key, shape and dtype.
+Layout: TypeAlias = list[tuple[object, tuple[int, ...], np.dtype[Any]]]
+
+_DROPS_WORTH_A_NOTICE = 10
+# What an update takes besides its numbers, in round figures.
+_BYTES_PER_ARRAY, _BYTES_PER_UPDATE = 256, 1024
+_SHUT_DOWN = "the optimizer's job has been shut down. Make a new one after init()."
+# It is the detail of an update's first collective, which stall messages show.
+_UPDATE = "an update, for which a rank that is RINGREDUCE_BACKLOG_MB behind must first call step()"
+
+
+class Report(NamedTuple):
+    """Posted by a rank that is about to apply an update with `check_replicas`."""
+
+    updates: int  # that it has applied
+    global_step: int
+    fingerprint: Fingerprint
+
+
+class News(NamedTuple):
+    """From the agent to its rank's program."""
+
+    dropped: int  # so far, as is the next
+    skipped: int
+    update: Update | None = None
+    answers: bool = False  # the program's request is settled
+    refusal: Exception | None = None  # of that request
+
+
+class Agent:
+    """It never touches the parameters. Updates wait in `news`, which ends with an exception."""
+
+    def __init__(self, board: Board, rule: Rule, layout: Layout, policy: UpdatePolicy) -> None:
+        self.news: queue.SimpleQueue[News | Exception] = queue.SimpleQueue()
+        self.window = Window()  # of the program's latest offer
+        self.is_awaited = False
+        self._board, self._group, self._policy = board, board.group, policy
+        self._rank = board.group.roster.rank
+        self._quorum = Quorum(rule, board.group.roster)
+        self._params = Parameters([stand_in(s, dtype, None) for _, s, dtype in layout], False)
+        self._params.keys = [key for key, *_ in layout]
+        size = _BYTES_PER_UPDATE + sum(_BYTES_PER_ARRAY + a.nbytes for a in self._params.arrays)
+        # The program releases it for each update that it has applied.
+        self.room = threading.Semaphore(max(1, (self._group.settings.backlog_mb << 20) // size))
+        self._reports: dict[int, dict[int, Fingerprint]] = {}  # by update, then by rank
+        self._has_told_of_drops = False
+        board.read_with(self._run)
+
+    def _run(self) -> None:
+        try:
+            self._serve()
+        except RankLostError as error:
+            self.news.put(self._reworded(error))
+        except Exception as error:
+            self.news.put(error)
+        else:
+            self.news.put(RingReduceError(_SHUT_DOWN))
+
+    def _serve(self) -> None:
+        group, watch = self._group, None
+        group.finish(ended_call := self._barrier())
+        while not self._board.is_closed:
+            has_ended = group.engine.has_ended()  # asked first, or its last posts could be missed
+            if posts := self._board.read():
+                watch = None
+                self._take(posts)
+            elif has_ended:
+                group.finish(self._barrier())  # which raises, with the reason
+            elif self.is_awaited:
+                ended_call.watch = watch = watch or QuorumWatch(group, self._quorum)
+                group.keep_deadline(ended_call)
+
+    def _barrier(self) -> Ticket:
+        ticket: Ticket = signal(self._group, Kind.BARRIER, ASYNC)
+        return ticket
+
+    def _reworded(self, error: RankLostError) -> RankLostError:
+        self._group.wait(ticket := self._barrier())
+        if ticket.status is not Status.RANK_LOST:
+            return error
+        roster = self._group.roster
+        return RankLostError(
+            f"{roster.name_self()} cannot go on training: {roster.name(ticket.lost_ranks)} has "
+            "exited, or has discarded its optimizer. Have every rank call optimizer.join() after "
+            "its last step."
+        )
+
+    def _take(self, posts: list[tuple[int, Request | Report]]) -> None:
+        quorum = self._quorum
+        for rank, post in posts:
+            if isinstance(post, Report):
+                self._compare(rank, post)
+            elif objection := quorum.objection(rank, post.offer):
+                if rank == self._rank:
+                    self._tell(answers=True, refusal=MismatchError(objection))
+            else:
+                quorum.take(rank, post)
+                if rank == self._rank:
+                    self._after_own_request(post)
+        if due := quorum.take_due():
+            update = self._combine(self._rank in due)
+            answers = self._rank in due and self._rank not in quorum.away
+            if update or answers:
+                self._tell(update, answers)
+        if rested := quorum.take_rested():
+            self._policy.checked_at = None  # the programs are free to change their replicas
+            if self._rank in rested:
+                self._tell(answers=True)
+
+    def _tell(
+        self, update: Update | None = None, answers: bool = False, refusal: Exception | None = None
+    ) -> None:
+        if answers:
+            self.window, self.is_awaited = Window(), False
+        self.news.put(
+            News(self._quorum.dropped, self._policy.skipped_steps, update, answers, refusal)
+        )
+
+    def _after_own_request(self, request: Request) -> None:
+        quorum, rank = self._quorum, self._rank
+        drops = quorum.drops_in_a_row[rank]
+        ends_unused = drops and request.then is Then.JOIN and rank not in quorum.used
+        if (drops >= _DROPS_WORTH_A_NOTICE or ends_unused) and not self._has_told_of_drops:
+            self._has_told_of_drops = True
+            logger.warning(
+                "%s is too slow for max_staleness=%d: %s been dropped, so its data is not being "
+                "learnt. Raise max_staleness, or let every rank draw from all of the data.",
+                self._group.roster.name_self(),
+                quorum.rule.max_staleness,
+                f"its last {drops} gradients have" if drops > 1 else "its only gradient has",
+            )
+        if rank not in quorum.ready and request.then is Then.NOTHING:
+            self._tell(answers=True)
+
+    def _combine(self, takes_part: bool) -> Update | None:
+        """Collective."""
+        while not self.room.acquire(timeout=READING_SECONDS):
+            if self._board.is_closed:
+                raise RingReduceError(_SHUT_DOWN)
+        window, step = self.window if takes_part else Window(), self._quorum.global_step
+        if takes_part and window.samples is None and self._policy.how.op is Average:
+            window = replace(window, samples=1)  # which leaves the other ranks out of the divisor
+        update = self._policy.update(self._group, self._params, window, step, _UPDATE)
+        if update is None:
+            self.room.release()
+            return None
+        self._quorum.updates += 1
+        if update.check_replicas:
+            self._policy.checked_at = step
+        return update
+
+    def _compare(self, rank: int, report: Report) -> None:
+        by_rank = self._reports.setdefault(report.updates, {})
+        by_rank[rank] = report.fingerprint
+        if len(by_rank) == self._group.roster.size:
+            in_order = dict(sorted(self._reports.pop(report.updates).items()))
+            self._policy.compare(self._group, self._params.keys, in_order, report.global_step)

@@ -1,0 +1,184 @@
+"""The program's side of relaxed updates: it offers gradients, and applies what was decided."""
+
+import abc
+import weakref
+import zlib
+from dataclasses import replace
+from typing import Any
+
+from ringreduce.core.devices import is_on_gpu, to_host
+from ringreduce.core.errors import RankLostError, RingReduceError
+from ringreduce.core.group import Group
+from ringreduce.core.lifecycle import current_job
+from ringreduce.training import joining
+from ringreduce.training.relaxed.agent import Agent, Layout, News, Report
+from ringreduce.training.relaxed.quorum import Offer, Request, Then
+from ringreduce.training.relaxed.rule import Rule
+from ringreduce.training.replicas import Fingerprint
+from ringreduce.training.rows import Gradient, Rows
+from ringreduce.training.updates import Update, UpdatePolicy
+from ringreduce.training.window import Window
+
+
+class Member(abc.ABC):
+    """Making one is collective. `counter` holds the global step, and `policy` the skipped steps."""
+
+    _HOW_TO_SCHEDULE: str
+
+    def __init__(self, group: Group, rule: Rule, counter: Any, policy: UpdatePolicy) -> None:
+        self.group = group
+        self.dropped_gradients = 0
+        self._counter, self._policy = counter, policy
+        self._first_layout = layout = self._layout()
+        self._updates = self._skips = 0  # that have been taken from the agent
+        self._asked: Then | None = None  # while a request is open
+        self._has_left = False
+        self._at_rest = True  # all ranks were at this step when this one last heard of them
+        self._expected_rate: object = None
+        self.failure: Exception | None = None
+
+        terms = (
+            f"making an optimizer with {rule}, skip_nonfinite={policy.skip_nonfinite} and "
+            f"{len(layout)} parameters (checksum: {zlib.crc32(ascii(layout).encode()):08x})"
+        )
+        self._board = current_job().open_board(group, terms, "DistributedOptimizer()")
+        weakref.finalize(self, self._board.close).atexit = False
+        own_policy = UpdatePolicy(policy.how, policy.skip_nonfinite)
+        self._agent = Agent(self._board, rule, layout, own_policy)
+        joining.register_follower(self)
+
+    @abc.abstractmethod
+    def _layout(self) -> Layout: ...
+
+    @abc.abstractmethod
+    def _learning_rate(self) -> object: ...
+
+    @abc.abstractmethod
+    def _fingerprint(self) -> Fingerprint: ...
+
+    @abc.abstractmethod
+    def _apply(self, grads: list[Gradient | None]) -> None:
+        """They are in host memory."""
+
+    def step(self, window: Window) -> bool:
+        """Offer it, wait until it is used or dropped, and catch up. Was any update applied?"""
+        before = self._updates
+        try:
+            self._ask(window, Then.NOTHING)
+            self._await_answer()
+            self.catch_up()
+        except RankLostError:
+            # That rank may have ended its loop at the step which this one has just reached.
+            if self._updates == before:
+                raise
+        return self._updates > before
+
+    def flush(self, window: Window) -> bool:
+        before = self._updates
+        self._ask(window, Then.FLUSH)
+        self._await_answer()
+        return self._updates > before
+
+    def leave(self, window: Window | None = None) -> None:
+        """Stop counting towards the quorum, until `settle`."""
+        if not self._has_left:
+            self._ask(window or Window(), Then.JOIN)
+            self._has_left = True
+
+    def catch_up(self) -> bool:
+        """Apply the updates that are waiting now, since more may come as fast as they go."""
+        before = self._updates
+        for _ in range(self._agent.news.qsize()):
+            if self._at_rest:  # what follows was decided after the others went on
+                break
+            self._take_news()
+        return self._updates > before
+
+    def settle(self) -> None:
+        """Once every rank has left."""
+        self._await_answer()
+        self._has_left = False
+
+    def check_at_rest(self) -> None:
+        if not self._at_rest:
+            raise ValueError(
+                "with replicas_to_aggregate, ranks can be at different global steps, so no state "
+                "can be loaded between steps. Call optimizer.flush() on every rank first."
+            )
+
+    def _ask(self, window: Window, then: Then) -> None:
+        self._check_unchanged(window)
+        origin = self._counter.global_step - self._updates
+        offer = Offer(self._updates, origin, window.samples is not None) if window.passes else None
+        self.settle()  # if an earlier call was interrupted
+        if self.failure:
+            raise self.failure
+        # A copy, since an interrupted step would leave the agent with the program's arrays.
+        self._agent.window = replace(window, grads=tuple(map(_host_copy, window.grads)))
+        self._at_rest, self._expected_rate = False, self._learning_rate()
+        self._asked = then
+        self._board.post(Request(offer, then))
+
+    def _check_unchanged(self, window: Window) -> None:
+        if window.passes and self._layout() != self._first_layout:
+            raise ValueError(
+                "the optimizer's parameters have changed in number, shape or dtype, which they "
+                "cannot with replicas_to_aggregate. Call join() first, and wrap it anew."
+            )
+        if not self._at_rest and (rate := self._learning_rate()) != self._expected_rate:
+            raise ValueError(
+                f"the learning rate was changed between steps, from {self._expected_rate} to "
+                f"{rate}. With replicas_to_aggregate a step can apply several updates, so the "
+                f"replicas would drift apart. {self._HOW_TO_SCHEDULE}, or change it after flush()."
+            )
+
+    def _await_answer(self) -> None:
+        self._agent.is_awaited = self._asked is not None
+        try:
+            while self._asked:
+                self._take_news()
+        finally:
+            self._agent.is_awaited = False
+
+    def _take_news(self) -> None:
+        news: News | Exception = self.failure or self._agent.news.get()
+        if isinstance(news, Exception):
+            self.failure = news
+            raise news
+        self.dropped_gradients = news.dropped
+        self._policy.skipped_steps += news.skipped - self._skips
+        self._skips = news.skipped
+        if news.update:
+            self._follow(news.update)
+        if news.answers:
+            asked, self._asked = self._asked, None
+            if news.refusal:
+                self._has_left = False
+                raise news.refusal
+            self._at_rest = asked is not Then.NOTHING
+
+    def _follow(self, update: Update) -> None:
+        step = self._counter.global_step
+        try:
+            if update.check_replicas:
+                self._board.post(Report(self._updates, step, self._fingerprint()))
+            self._apply(update.grads)
+        except BaseException as error:
+            self.failure = RingReduceError(
+                f"the update at global step {step} failed on this rank with {error!r}, so its "
+                "replica is no longer equal to the others. Start again from a checkpoint."
+            )
+            self._board.close()
+            raise
+        self._counter.global_step, self._updates = step + 1, self._updates + 1
+        self._expected_rate = self._learning_rate()
+        self._agent.room.release()
+
+
+def _host_copy(grad: Gradient | None) -> Gradient | None:
+    if isinstance(grad, Rows):
+        return replace(grad, indices=grad.indices.copy(), values=grad.values.copy())
+    if grad is None:
+        return None
+    copy: Gradient = to_host(grad) if is_on_gpu(grad) else grad.copy()
+    return copy

@@ -1,0 +1,26 @@
+"""Explains a wait for a quorum."""
+
+from ringreduce._native import Holdup, Ticket
+from ringreduce.core.group import Group
+from ringreduce.core.stalls import Watch
+from ringreduce.training.relaxed.quorum import Quorum, Then
+
+
+class QuorumWatch(Watch):
+    """No operation is pending, so it is shown one that has ended."""
+
+    def __init__(self, group: Group, quorum: Quorum) -> None:
+        super().__init__(group.roster, group.settings)
+        self._quorum = quorum
+
+    def _what(self, ticket: Ticket) -> str:
+        calls = {None: "step", Then.FLUSH: "flush", Then.JOIN: "join"}
+        call = calls[self._quorum.away.get(self._roster.rank)]
+        return f"optimizer.{call}() [{self._quorum.rule}]"
+
+    def _why(self, ticket: Ticket, holdup: Holdup) -> str:
+        return (
+            f"{self._roster.name(self._quorum.computing())} did not call step, flush or join. Look "
+            "for slow work there, for a loop that ended without optimizer.join(), or for a "
+            "collective between steps, which needs optimizer.flush() before it."
+        )

@@ -11,6 +11,7 @@ from ringreduce.core.process_sets import ProcessSet
 from ringreduce.horovod_api.options import gradient_arithmetic
 from ringreduce.torch.compression import Compression, Compressor
 from ringreduce.torch.ledger import Options
+from ringreduce.training.broadcasts import has_state
 
 
 def checked_names(optimizer: object, named_parameters: Any) -> list[tuple[str, Tensor]]:
@@ -38,6 +39,23 @@ def checked_names(optimizer: object, named_parameters: Any) -> list[tuple[str, T
             "them all, or leave the argument out."
         )
     return pairs
+
+
+def checked_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer) -> Any:
+    if scheduler is None:
+        return None
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        raise TypeError(
+            "ReduceLROnPlateau follows a metric, not the global step. Leave it out, and step it "
+            "yourself with a metric that allreduce has averaged."
+        )
+    if not (has_state(scheduler) and callable(getattr(scheduler, "step", None))):
+        raise TypeError(
+            f"scheduler must be one of torch.optim.lr_scheduler's, not {type(scheduler).__name__}"
+        )
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise ValueError("the scheduler is another optimizer's. Make it for the one being wrapped.")
+    return scheduler
 
 
 def checked_options(

@@ -45,7 +45,7 @@ def checked(tensor: object, what: str, in_place: bool) -> Tensor:
         raise TypeError(f"{what} is sparse. Use sparse_allreduce_async, or its to_dense().")
     if not tensor.is_cpu and not tensor.is_cuda:
         raise TypeError(f"{what} is on {tensor.device}. Move it to the CPU or a CUDA GPU.")
-    _numpy_dtype(tensor.dtype)
+    numpy_dtype(tensor.dtype)
     if tensor.is_conj() or tensor.is_neg():
         if in_place:
             raise ValueError(f"{what} is a conjugated or negated view. Pass its clone().")
@@ -59,8 +59,13 @@ def array_of(tensor: Tensor) -> Array:
 
         view: Array = cuda.from_dlpack(torch._C._to_dlpack(tensor.detach()), "the tensor")
         return view
+    return host_array_of(tensor)
+
+
+def host_array_of(tensor: Tensor) -> Array:
+    """Of a tensor that is on the CPU."""
     # Not tensor.numpy(), which forbids resizing the tensor ever after.
-    dtype = _numpy_dtype(tensor.dtype)
+    dtype = numpy_dtype(tensor.dtype)
     return _native.array_over(tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), tensor)
 
 
@@ -68,7 +73,7 @@ def arrays_of(tensors: list[Tensor]) -> list[Array]:
     """Of tensors on one device, with no Python call for each."""
     if is_cuda(tensors[0]):
         return list(map(array_of, tensors))
-    addresses, dtypes = map(Tensor.data_ptr, tensors), map(_numpy_dtype, map(_DTYPE, tensors))
+    addresses, dtypes = map(Tensor.data_ptr, tensors), map(numpy_dtype, map(_DTYPE, tensors))
     shapes, strides = map(_SHAPE, tensors), map(Tensor.stride, tensors)
     return list(map(_native.array_over, addresses, dtypes, shapes, strides, tensors))
 
@@ -86,7 +91,7 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
 
 
 @functools.cache
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     try:
         known = dtype_named(str(dtype).removeprefix("torch."))
     except TypeError:

@@ -56,6 +56,7 @@ class Ledger:
         self.layout = 0  # the parameters that are in buckets
         self.buckets: dict[int, Bucket] = {}  # by mask
         self.syncs = True
+        self.is_relaxed = False  # no backward pass reduces
         self.samples = Samples()
         self.active_ranks = 1  # in the last reduction
         self.share: tuple[ReduceOp, float] = options.how.op, 1  # how this rank counted in that
@@ -85,6 +86,11 @@ class Ledger:
     @property
     def group(self) -> Group | None:
         return self.options.process_set._group
+
+    @property
+    def terms(self) -> object:
+        """Equal for optimizers of which one can reduce for the other."""
+        return self if self.is_relaxed else (self.options, self.passes_per_step)
 
     @property
     def is_plain(self) -> bool:

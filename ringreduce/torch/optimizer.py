@@ -15,16 +15,19 @@ from ringreduce.core.checks import whole_number
 from ringreduce.core.ops import Average
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.torch import hooks, rounds
-from ringreduce.torch.arguments import checked_names, checked_options
+from ringreduce.torch.arguments import checked_names, checked_options, checked_scheduler
 from ringreduce.torch.broadcasts import spread_state, spread_tensors
 from ringreduce.torch.compression import Compression, Compressor
 from ringreduce.torch.ledger import Ledger, Options
 from ringreduce.torch.operations import eager
+from ringreduce.torch.relaxed import TorchMember
 from ringreduce.torch.slots import Slots
 from ringreduce.torch.stepping import Stepping
 from ringreduce.training import joining
 from ringreduce.training.broadcasts import check_joinable, has_state
+from ringreduce.training.relaxed.rule import checked_rule
 from ringreduce.training.state import seal, unseal
+from ringreduce.training.window import Window
 
 _KIND = "torch.DistributedOptimizer"
 # In the first parameter group, which a plain optimizer loads and saves whole.
@@ -48,6 +51,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         sparse_as_dense: send sparse gradients as dense ones.
         process_set: the ranks that train together. Other ranks step on their own.
         skip_nonfinite: skip an update on all ranks if a gradient on any has a NaN or an infinity.
+        scheduler: of the wrapped optimizer, to be stepped once for each update and saved with it.
+        replicas_to_aggregate: make an update as soon as this many ranks have a gradient ready.
+            Below the number of ranks, gradients are reduced in `step`.
+        max_staleness: drop a gradient that was computed more than this many global steps ago.
     """
 
     # Makes GradScaler call step() after an overflow too, so that it can be counted.
@@ -67,6 +74,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         process_set: ProcessSet = global_process_set,
         *,
         skip_nonfinite: bool = False,
+        scheduler: Any = None,
+        replicas_to_aggregate: int | None = None,
+        max_staleness: int = 0,
     ) -> None:
         if isinstance(optimizer, DistributedOptimizer):
             raise TypeError("the optimizer is already a DistributedOptimizer. Wrap it only once.")
@@ -74,8 +84,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         options = checked_options(
             op, gradient_predivide_factor, compression, sparse_as_dense, skip_nonfinite, process_set
         )
-        self._wrap(optimizer, names, options, backward_passes_per_step)
+        scheduler = checked_scheduler(scheduler, optimizer)
+        rule = checked_rule(replicas_to_aggregate, max_staleness, process_set)
+        self._wrap(optimizer, names, options, backward_passes_per_step, scheduler)
         self._register()
+        self._relaxed = rule and TorchMember(self._ledger, self._stepping, rule)
 
     def _wrap(
         self,
@@ -83,13 +96,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
         names: list[tuple[str, Tensor]],
         options: Options,
         passes: int,
+        scheduler: Any = None,
     ) -> None:
         """torch.optim.Optimizer.__init__ is left out: all its attributes are the wrapped one's."""
         ledger = Ledger(options, whole_number(passes, "backward_passes_per_step", minimum=1))
         this = weakref.ref(self)
         vars(self).update(optimizer=optimizer, _ledger=ledger, _names=names, _param_ids=[])
         self._process_set = options.process_set
-        self._stepping = Stepping(ledger, optimizer)
+        self._stepping = Stepping(ledger, optimizer, scheduler)
         self._hooks = hooks.Hooks(ledger, lambda: DistributedOptimizer._catch_up(this()))
         self._synchronized = self._skipping_synchronize = False
         self._adopt_counts()
@@ -99,6 +113,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     _ledger: Ledger
     _names: list[tuple[str, Tensor]]
     _param_ids: list[int]
+    _relaxed: TorchMember | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer" or name in _OWN_ATTRIBUTES:
@@ -115,7 +130,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return f"DistributedOptimizer({self.optimizer!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        ledger, options = self._ledger, self._ledger.options
+        self._refuse_if_relaxed("copying or pickling the optimizer", "Save its state_dict().")
+        ledger, options, scheduler = self._ledger, self._ledger.options, self._stepping.scheduler
         arguments = (
             options.how.op,
             options.how.postscale,
@@ -125,24 +141,29 @@ class DistributedOptimizer(torch.optim.Optimizer):
             options.process_set,
         )
         return self._sealed() | {
-            "wrapped": (self.optimizer, self._names, arguments, ledger.passes_per_step)
+            "wrapped": (self.optimizer, self._names, arguments, ledger.passes_per_step, scheduler)
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        optimizer, names, arguments, passes = state["wrapped"]
+        optimizer, names, arguments, passes, scheduler = state["wrapped"]
         # It is not registered until it is used, since one rank alone may keep copies.
-        self._wrap(optimizer, names, checked_options(*arguments), passes)
+        self._wrap(optimizer, names, checked_options(*arguments), passes, scheduler)
         self._unseal(state)
 
     @property
     def global_step(self) -> int:
-        """The number of updates applied, the same on every rank."""
+        """The number of updates applied. Only `replicas_to_aggregate` lets a rank lag."""
         return self._ledger.global_step
 
     @property
     def skipped_steps(self) -> int:
         """The number of updates skipped for non-finite gradients."""
         return self._stepping.policy.skipped_steps
+
+    @property
+    def dropped_gradients(self) -> int:
+        """The number of gradients, from all ranks, that were too stale for this optimizer."""
+        return self._relaxed.dropped_gradients if self._relaxed else 0
 
     @property
     def backward_passes_per_step(self) -> int:
@@ -193,6 +214,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @eager
     def synchronize(self) -> None:
         """Reduce whatever is still unreduced, as `step` would. Every rank must call this."""
+        self._refuse_if_relaxed("synchronize()", "Leave it out, and clip each rank's own gradient.")
         self._prepare("synchronize")
         self._stepping.synchronize()
         self._synchronized = True
@@ -208,17 +230,30 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         """Apply one update on all ranks. A closure's loss is combined as its gradients are."""
-        return self._step(closure, options)
+        try:
+            return self._step(closure, options)
+        except BaseException:
+            # GradScaler would leave them, and multiply its next scale by this one.
+            vars(self).pop("grad_scale", None)
+            vars(self).pop("found_inf", None)
+            raise
 
     @eager
     def _step(self, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
         self._prepare("step")
-        own = self._ledger.options, self._ledger.passes_per_step
-        if any((other.options, other.passes_per_step) != own for other in self._hooks.others()):
+        if any(other.terms != self._ledger.terms for other in self._hooks.others()):
             raise ValueError(
                 "a newer DistributedOptimizer has some of these parameters too, and reduces them "
                 "with other options. Give both the same, or each parameter to one only."
             )
+        scaler = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        if closure or options:
+            self._refuse_if_relaxed("a closure or other argument", "Call backward(), then step().")
+        if scaler[1] is not None:
+            self._refuse_if_relaxed("GradScaler", "Use bfloat16, which needs no scaling.")
+        if self._relaxed:
+            self._relaxed.step(self._relaxed.take_window())
+            return None
         if self._synchronized and not self._skipping_synchronize:
             warnings.warn(
                 "optimizer.step() called without optimizer.skip_synchronize() after "
@@ -226,8 +261,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 stacklevel=4,
             )
         self._synchronized = False
-        scaler = vars(self).get("grad_scale"), vars(self).get("found_inf")
         return self._stepping.step(closure, options, *scaler)
+
+    @eager
+    def flush(self) -> None:
+        """With `replicas_to_aggregate`, bring all ranks to the same global step; without, they are.
+
+        Every rank must call this.
+        """
+        self._prepare("flush")
+        if self._relaxed:
+            self._relaxed.flush(Window())
 
     @eager
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
@@ -238,6 +282,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._ledger.after_zeroing(to_none=plain and not arguments and not options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._refuse_if_relaxed(
+            "add_param_group()", "Call join(), add it to .optimizer, and wrap that anew."
+        )
         self.optimizer.add_param_group(param_group)
         self._find_parameters()
 
@@ -252,6 +299,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         check_joinable(stateful)
         self._prepare("join")
         group, ledger = group_of(self._process_set), self._ledger
+        if self._relaxed and ledger.has_local_passes:
+            self._relaxed.leave(self._relaxed.take_window())
         unreduced = ledger.has_local_passes and ledger.offer()
         last = joining.wait_for_all(group, recall_for=rounds.RULE if unreduced else "")
         while last is None:
@@ -268,6 +317,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 thing.load_state_dict(spread_state(group, thing.state_dict, last))
             else:
                 spread_tensors(group, thing, last)
+        self.flush()  # to hear of the last replica check
         return last
 
     def state_dict(self) -> dict[str, Any]:
@@ -278,6 +328,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore, on this rank, what `state_dict` returned. A plain optimizer's is at step 0."""
+        if self._relaxed:
+            self._relaxed.check_at_rest()
         for group in state_dict.get("param_groups", [])[:1]:
             if _STATE_KEY in group:  # before anything is changed
                 unseal(group[_STATE_KEY], _KIND, "skipped_steps")
@@ -285,13 +337,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._adopt_counts()
 
     def _sealed(self) -> dict[str, Any]:
-        return seal(_KIND, self.global_step, skipped_steps=self.skipped_steps)
+        state = seal(_KIND, self.global_step, skipped_steps=self.skipped_steps)
+        scheduler = self._stepping.scheduler
+        return state if scheduler is None else state | {"scheduler": scheduler.state_dict()}
 
     def _unseal(self, state: Mapping[str, Any]) -> None:
         global_step, skipped = unseal(state, _KIND, "skipped_steps")
         self._set_counts(
             joining.Counts(global_step, whole_number(skipped, "skipped_steps"), 0, None)
         )
+        if self._stepping.scheduler is not None and "scheduler" in state:
+            self._stepping.scheduler.load_state_dict(state["scheduler"])
 
     def _adopt_counts(self) -> None:
         first = self.optimizer.param_groups[0]
@@ -317,6 +373,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _catch_up(self: "DistributedOptimizer | None") -> None:
         if self and not self._ledger.key:
             self._register()
+
+    def _refuse_if_relaxed(self, what: str, advice: str) -> None:
+        if self._relaxed:
+            raise ValueError(
+                f"{what} does not work with replicas_to_aggregate, under which ranks apply an "
+                f"update at different times. {advice}"
+            )
 
     def _prepare(self, method: str) -> None:
         if hooks.is_in_backward():

@@ -34,8 +34,8 @@ class _SkippedError(Exception):
 
 
 class Stepping:
-    def __init__(self, ledger: Ledger, optimizer: torch.optim.Optimizer) -> None:
-        self._ledger, self._optimizer = ledger, optimizer
+    def __init__(self, ledger: Ledger, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
+        self._ledger, self.optimizer, self.scheduler = ledger, optimizer, scheduler
         self.policy = UpdatePolicy(ledger.options.how, ledger.options.skip_nonfinite)
 
     def _group(self) -> Group | None:
@@ -58,20 +58,30 @@ class Stepping:
         loss: Any
         try:
             if closure:
-                loss = self._optimizer.step(self._agreeing(closure), **options)
+                loss = self.optimizer.step(self._agreeing(closure), **options)
             else:
                 self._decide(scale, found_inf)
                 loss = self._step_scaled(options, scale, found_inf)
             self._ledger.global_step += 1
+            self.step_scheduler()
         except _SkippedError as skipped:
             loss = skipped.args[0] if skipped.args else None
         self._ledger.after_step()
         return loss
 
+    def step_scheduler(self) -> None:
+        if self.scheduler is not None:
+            self.scheduler.step()
+
+    def learning_rate(self) -> float | list[float]:
+        groups = self.optimizer.param_groups
+        rates = [float(each["lr"]) for each in groups if each.get("lr") is not None]
+        return rates[0] if len(rates) == 1 else rates
+
     def _step_scaled(
         self, options: dict[str, Any], scale: Tensor | None, found_inf: Tensor | None
     ) -> Any:
-        optimizer: Any = self._optimizer
+        optimizer: Any = self.optimizer
         if scale is None:
             return optimizer.step(**options)
         if getattr(optimizer, "_step_supports_amp_scaling", False):
@@ -147,13 +157,10 @@ class Stepping:
 
     def _check_replicas(self, group: Group) -> None:
         made = [slot for slot in self._ledger.slots if not torch.nn.parameter.is_lazy(slot.param)]
-        rates = [
-            float(each["lr"]) for each in self._optimizer.param_groups if each.get("lr") is not None
-        ]
         with bridge.stream_of([slot.param for slot in made]):
             params = Parameters({slot.name: bridge.array_of(slot.param) for slot in made})
             self.policy.check_replicas(
-                group, params, self._ledger.global_step, rates[0] if len(rates) == 1 else rates
+                group, params, self._ledger.global_step, self.learning_rate()
             )
 
     def _fault(self, group: Group, reports: dict[int, _Report]) -> Finding | None:

@@ -7,20 +7,16 @@ import torch
 
 import ringreduce.torch
 from ringreduce.core.arrays import Array
-from ringreduce.core.compression import Compression, Compressor
+from ringreduce.core.compression import Compressor
 from ringreduce.core.devices import is_on_gpu
 from ringreduce.keras.backends.base import Backend, Function
 from ringreduce.torch import bridge, operations
+from ringreduce.torch.compression import CASTS
 from ringreduce.training.rows import Gradient, dense
 from ringreduce.training.wrapper import Pairs
 
 if TYPE_CHECKING:
     from ringreduce.keras.wrapper import KerasWrapper
-
-_CASTS = [
-    (getattr(Compression, name), getattr(ringreduce.torch.Compression, name))
-    for name in ("none", "fp16", "bf16")
-]
 
 
 class _Torch(Backend):
@@ -41,11 +37,11 @@ class _Torch(Backend):
         return operations.eager(function)
 
     def compressor_for_arrays(self, compression: Any) -> Compressor:
-        ours = (for_arrays for for_arrays, for_tensors in _CASTS if compression is for_tensors)
+        ours = (for_arrays for for_arrays, for_tensors in CASTS if compression is for_tensors)
         return super().compressor_for_arrays(next(ours, compression))
 
     def compressor_for_tensors(self, compression: Any) -> Any:
-        ours = (for_tensors for for_arrays, for_tensors in _CASTS if compression is for_arrays)
+        ours = (for_tensors for for_arrays, for_tensors in CASTS if compression is for_arrays)
         return next(ours, compression)
 
 

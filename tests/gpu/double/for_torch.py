@@ -26,7 +26,7 @@ def install():
     stream, device = _TorchStream(non_blocking=True), streams.getDevice()
 
     def from_capsule(tensor):
-        dtype = bridge._numpy_dtype(tensor.dtype)
+        dtype = bridge.numpy_dtype(tensor.dtype)
         host = _native.array_over(tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), tensor)
         return arrays.over(host, device)
 

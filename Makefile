@@ -48,6 +48,7 @@ bench: .venv/.installed .venv/.tools build/mpi/mpich/.installed build/mpi/impi-r
 	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 3 --model wide transformer resnet50
 	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 9 --model deep
 	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 3 --framework keras
+	$(BIN)/ringreduce bench straggler --jobs 3
 
 # The same for two hosts, made of namespaces. It needs root and OpenSSH's server. The hosts share
 # their cores, so Open MPI is told not to spin.

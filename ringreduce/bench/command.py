@@ -17,7 +17,7 @@ import numpy as np
 
 import ringreduce as rr
 from ringreduce import _native
-from ringreduce.bench import measurements, report
+from ringreduce.bench import measurements, report, straggler
 from ringreduce.bench.training import PERCEPTRONS
 from ringreduce.core import mpi
 from ringreduce.core.compression import dtype_named
@@ -98,6 +98,16 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
     train.add_argument(
         "--batch-size", type=positive_integer, metavar="N", help="for each rank (default: by model)"
     )
+    slow = add("straggler", "the training modes on digits, with one slow rank; 4 ranks by default")
+    for flag, default, meaning in [
+        ("--step-ms", 10, "what a gradient takes, by sleeping"),
+        ("--slowdown", 5, "how many times longer it takes on the last rank"),
+        ("--rounds", 5, "runs of each mode"),
+    ]:
+        description = f"{meaning} (default: {default})"
+        slow.add_argument(
+            flag, type=positive_integer, default=default, metavar="N", help=description
+        )
     for each in (sweep, group):
         each.add_argument(
             "--device", choices=["cpu", "cuda"], default="cpu", help="cuda: beside bare NCCL calls"
@@ -137,6 +147,10 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
     """Check the options. Nothing is measured until the rows are read."""
     if arguments.benchmark == "train":
         return _training(arguments.framework, arguments.model, arguments.batch_size)
+    if arguments.benchmark == "straggler":
+        if not importlib.util.find_spec("sklearn"):
+            raise UsageError('this benchmark needs `pip install ".[examples]"`.')
+        return {}, straggler.measure(arguments.step_ms / 1e3, arguments.slowdown, arguments.rounds)
     on_device = _gpu_measurements() if vars(arguments).get("device") == "cuda" else measurements
     if arguments.benchmark == "grouped":
         return {}, on_device.grouped(arguments.tensors, arguments.bytes)
@@ -212,7 +226,7 @@ def _measure(name: str, setup: dict[str, str], rows: Iterator[measurements.Row])
 def _launch(arguments: argparse.Namespace, argv: Sequence[str]) -> report.Report:
     if find_launcher(os.environ) is None:
         raise LaunchError(f"the benchmarks need an MPI, and none was found. {HOW_TO_GET_MPI}")
-    ranks = arguments.num_proc or 2
+    ranks = arguments.num_proc or (4 if arguments.benchmark == "straggler" else 2)
     print(f"measuring on {ranks} ranks...", file=sys.stderr)
     with tempfile.TemporaryDirectory() as directory:
         file = Path(directory, "report.json")

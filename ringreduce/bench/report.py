@@ -37,6 +37,15 @@ _HEADINGS = {
     "peer_added_ms": "peer's",
     "added_share": "of peer's",
     "added_copies": "+gradients",
+    "mode": "mode",
+    "replicas": "replicas",
+    "staleness": "staleness",
+    "updates_s": "updates/s",
+    "rate_gain": "gain",
+    "goal_s": "95% (s)",
+    "goal_updates": "updates",
+    "time_share": "time share",
+    "dropped_share": "dropped",
 }
 
 

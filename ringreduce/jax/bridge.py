@@ -115,5 +115,9 @@ def types_of(tree: Tree) -> Tree:
     return jax.tree.map(lambda each: type_of(each.shape, each.dtype), tree)
 
 
+def is_key(array: Any) -> bool:
+    return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
 def is_inexact(array: Any) -> bool:
     return bool(jnp.issubdtype(getattr(array, "dtype", type(array)), jnp.inexact))

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import random
 
 from ringreduce.core.arrays import Array
 from ringreduce.core.calls import REDUCTIONS, Kind
@@ -20,7 +21,7 @@ from ringreduce.core.process_sets import ProcessSet, global_process_set, group_o
 from ringreduce.core.staging import ONE, Arithmetic
 from ringreduce.core.submit import GROUPED, check_has_rows, place_of_root, submit
 from ringreduce.core.transfers import exchange
-from ringreduce.jax.bridge import Tree, in_python, is_inexact, is_traced, type_of
+from ringreduce.jax.bridge import Tree, in_python, is_inexact, is_key, is_traced, type_of
 
 _Leaves = Sequence[Any]
 
@@ -38,6 +39,18 @@ class _Collective:
         return group_of(self.process_set)
 
     def __call__(self, tree: Tree) -> Tree:
+        if self.kind is not Kind.BROADCAST or not any(map(is_key, jax.tree.leaves(tree))):
+            return self._on_numbers(tree)
+
+        def like(own: Any, result: Any) -> Any:
+            return (
+                random.wrap_key_data(result, impl=random.key_impl(own)) if is_key(own) else result
+            )
+
+        numbers = jax.tree.map(lambda leaf: random.key_data(leaf) if is_key(leaf) else leaf, tree)
+        return jax.tree.map(like, tree, self._on_numbers(numbers))
+
+    def _on_numbers(self, tree: Tree) -> Tree:
         if not is_traced(tree):
             jax.effects_barrier()  # a refusal takes its place in the order too
         with self.group.refusing(self.kind, self.name):

@@ -20,6 +20,8 @@ from ringreduce.jax.bridge import (
     in_order,
     in_python,
     is_inexact,
+    is_key,
+    is_traced,
     type_of,
     types_of,
 )
@@ -80,23 +82,33 @@ class DistributedOptimizer(optax.GradientTransformationExtraArgs):  # type: igno
         self._wrapper = wrapper
         return self
 
-    def flush(self, state: DistributedState, params: Tree) -> tuple[Tree, DistributedState]:
+    def flush(
+        self, state: DistributedState, params: Tree, **extra: Any
+    ) -> tuple[Tree, DistributedState]:
         """Like `update`, for the passes accumulated so far. Every rank must call this."""
-        return self._wrapper.advance(None, state, params, None, {})
+        return self._wrapper.advance(None, state, params, None, extra)
 
     @in_order
-    def join(self, params: Tree, state: DistributedState, *others: Tree) -> tuple[Tree, ...]:
+    def join(
+        self, params: Tree, state: DistributedState, *others: Tree, **extra: Any
+    ) -> tuple[Tree, ...]:
         """Call this on every rank after its last batch, outside `jit`. It serves the others'
         updates until they have too, and returns the last rank's params, state and `others`."""
-        return self._wrapper.join(params, state, others)
+        return self._wrapper.join(params, state, others, extra)
 
 
 def broadcast_optimizer_state(
     state: DistributedState, root_rank: int = 0, *, process_set: ProcessSet = global_process_set
 ) -> DistributedState:
     """Return `root_rank`'s state, with its global step and without its accumulated passes."""
-    if isinstance(state, DistributedState):
-        state = state._replace(passes=jnp.zeros_like(state.passes))
+
+    def is_ours(part: Tree) -> bool:
+        return isinstance(part, DistributedState)
+
+    def without_passes(part: Tree) -> Tree:
+        return part._replace(passes=jnp.zeros_like(part.passes)) if is_ours(part) else part
+
+    state = jax.tree.map(without_passes, state, is_leaf=is_ours)
     received: DistributedState = broadcast(state, root_rank, process_set=process_set)
     return received
 
@@ -150,6 +162,8 @@ class _Wrapper:
             return self._inner.update(_with(model, combined), state.inner_state, params, **extra)
 
         def skip() -> Tree:
+            if grads is None and not is_traced(applied):  # `apply` may lack its extra arguments
+                return jax.tree.map(jnp.zeros_like, model), state.inner_state
             updates, inner = jax.eval_shape(apply)
             kept = jax.tree.map(
                 lambda old, new: jnp.asarray(old, new.dtype), state.inner_state, inner
@@ -160,15 +174,16 @@ class _Wrapper:
         return updates, DistributedState._make([*progress, inner_state])
 
     def join(
-        self, params: Tree, state: DistributedState, others: tuple[Tree, ...]
+        self, params: Tree, state: DistributedState, others: tuple[Tree, ...], extra: dict[str, Any]
     ) -> tuple[Tree, ...]:
         def flush() -> None:
             nonlocal params, state
-            updates, state = self.advance(None, state, params, None, {})
+            updates, state = self.advance(None, state, params, None, extra)
             params = optax.apply_updates(params, updates)
 
         def shared() -> Tree:
-            return jax.tree.map(np.asarray, (params, state[:2], state.inner_state, others))
+            everything = params, state[:2], state.inner_state, others
+            return jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), everything)
 
         trained, progress = jax.tree.map(array_of, (_trained(params), Progress(*state[:-1])))
         last = self._shared.wait_for_all(trained, progress, flush)

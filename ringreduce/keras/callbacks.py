@@ -45,6 +45,8 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
+        if (wrapper := wrapper_of(getattr(model, "optimizer", None))) and not wrapper.has_stepped:
+            model.train_function = None  # one that was compiled before wrapping would not average
         if backend.chose_xla_by_itself() and model.jit_compile:
             model.jit_compile, model.train_function = False, None
             if rr.rank() == 0:
@@ -119,7 +121,8 @@ class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
             for name, value in logs.items()
             if _is_numeric(value)
         }
-        everyone = backend.in_order(gather_objects)(group_of(rr.global_process_set), own, "metrics")
+        purpose = "an epoch's metrics; with uneven data, put a JoinCallback first"
+        everyone = backend.in_order(gather_objects)(group_of(rr.global_process_set), own, purpose)
         for name in own:
             mean = np.mean([metrics[name] for metrics in everyone if name in metrics], axis=0)
             logs[name] = mean if mean.ndim else float(mean)

@@ -165,11 +165,17 @@ class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
             build(self, variables)
         self._check_variables_are_known(variables)
         self._wrapper.use(self)
+        self._wrapper.has_stepped = True
+        samples = self._wrapper.samples_given if samples is None else samples
         backend.step(self._wrapper, list(zip(grads, variables, strict=True)), samples)
 
     def apply_gradients(self, grads_and_vars: Any, *, samples: Any = None) -> Any:
-        grads, variables = zip(*grads_and_vars, strict=True)
-        self.apply(grads, variables, samples=samples)
+        # A subclass may have its own, which knows nothing of samples.
+        self._wrapper.samples_given = samples
+        try:
+            super().apply_gradients(grads_and_vars)
+        finally:
+            self._wrapper.samples_given = None
         return self._wrapper.step_variable
 
     def stateless_apply(
@@ -178,6 +184,7 @@ class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
         if not self._averages() or not self.built:
             return super().stateless_apply(optimizer_variables, grads, trainable_variables)
         self._wrapper.use(self)
+        self._wrapper.has_stepped = True
         return backend.stateless_step(
             self._wrapper, optimizer_variables, grads, trainable_variables, samples
         )

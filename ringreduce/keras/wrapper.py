@@ -20,6 +20,8 @@ class KerasWrapper(Wrapper):
         super().__init__(backend, f"keras {type(optimizer).__name__}", options, scale_local)
         self.sparse_as_dense = sparse_as_dense
         self.is_passing_through = False
+        self.has_stepped = False  # or has been traced
+        self.samples_given: Any = None  # to the apply_gradients that is running
         self.use(optimizer)
 
     def use(self, optimizer: Any) -> None:
@@ -50,7 +52,12 @@ class KerasWrapper(Wrapper):
             backend.update(self, pairs)
 
     def learning_rate(self) -> Any:
-        return backend.array_of(keras.ops.convert_to_tensor(self.optimizer.learning_rate))
+        rate = self.rate_as_tensor()
+        return None if rate is None else backend.array_of(rate)
+
+    def rate_as_tensor(self) -> Any:
+        rate = getattr(self.optimizer, "learning_rate", None)  # a MultiOptimizer has none
+        return None if rate is None else keras.ops.convert_to_tensor(rate)
 
     def shared_state(self) -> list[Any]:
         if self.variables and not self.optimizer.built:

@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 
 from ringreduce.core.arrays import Array
 from ringreduce.core.devices import on_gpu_of
@@ -57,6 +58,27 @@ def pairing_name(kind: str, name: str | None, ignore_name_scope: bool, among: ob
     used = _names_used.setdefault(graph, Counter())
     used[stem, kind, among] += 1
     return stem if used[stem, kind, among] == 1 else f"{stem} ({used[stem, kind, among]})"
+
+
+def loop_counters() -> list[tf.Tensor]:
+    """Of the loops around this point, if a session may run their iterations at the same time."""
+    if not is_for_session():
+        return []
+    graph, counters = tf.compat.v1.get_default_graph(), []
+    context = graph._get_control_flow_context()
+    loop = context and context.GetWhileContext()
+    while loop:
+        if loop.parallel_iterations > 1:
+            raise ValueError(
+                "with control flow v2 disabled, the iterations of a loop cannot be told apart, and "
+                "ranks could pair up different ones. Pass parallel_iterations=1."
+            )
+        loop = loop.outer_context and loop.outer_context.GetWhileContext()
+    while getattr(graph, "is_control_flow_graph", False):
+        if isinstance(graph, WhileBodyFuncGraph):
+            counters.append(graph.get_operations()[0].outputs[0])  # its first argument
+        graph = graph.outer_graph
+    return counters
 
 
 def run(

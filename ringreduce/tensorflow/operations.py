@@ -13,7 +13,7 @@ from ringreduce.core.calls import Kind
 from ringreduce.core.ops import Average, Sum
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.core.staging import Arithmetic, staging_details
-from ringreduce.core.submit import check_has_rows, submit_by_device
+from ringreduce.core.submit import JOINABLE, check_has_rows, submit_by_device
 from ringreduce.core.transfers import exchange
 from ringreduce.tensorflow import bridge, errors, graph
 
@@ -26,6 +26,7 @@ class Call:
     name: str | None = None
     ignore_name_scope: bool = False
     detail: str = ""
+    mode: int = 0
     when_run: Callable[[], object] = lambda: None
 
     @contextmanager
@@ -126,10 +127,13 @@ class Call:
         name = graph.pairing_name(
             kind.name.lower(), self.name, self.ignore_name_scope, self.process_set.process_set_id
         )
-        named = replace(self, name=name)
+
+        def named_work(arrays: list[Array]) -> list[Array]:
+            iterations = "".join(f" [{counter}]" for counter in arrays[len(given) :])
+            return work(replace(self, name=name and name + iterations), arrays[: len(given)])
 
         def forward(*inputs: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
-            results = graph.run(lambda arrays: work(named, arrays), inputs, specs, ordered=False)
+            results = graph.run(named_work, [*inputs, *graph.loop_counters()], specs, ordered=False)
 
             def gradient(*grads: Any) -> Tensors:
                 known = [
@@ -149,7 +153,7 @@ class Call:
     ) -> list[Array]:
         detail = "; ".join(filter(None, [self.detail, *details]))
         group = group_of(self.process_set)
-        results = submit_by_device(group, kind, arrays, 0, argument, detail, self.name)
+        results = submit_by_device(group, kind, arrays, self.mode, argument, detail, self.name)
         self.when_run()
         return results
 
@@ -192,7 +196,9 @@ def allreduce(call: Call, tensors: Sequence[Any], how: Arithmetic) -> list[Any]:
     others = [each for index, each in enumerate(tensors) if index not in sparse]
     reduced = iter(call.reduce(Kind.ALLREDUCE, others, how))
     parts = iter(
-        call.allgather([t for each in sparse.values() for t in (each.values, each.indices)])
+        replace(call, mode=JOINABLE).allgather(
+            [t for each in sparse.values() for t in (each.values, each.indices)]
+        )
     )
 
     def gathered(own: tf.IndexedSlices) -> tf.IndexedSlices:

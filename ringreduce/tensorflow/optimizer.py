@@ -13,7 +13,7 @@ from ringreduce.tensorflow import bridge, graph, stepping
 from ringreduce.tensorflow.collectives import placed_on
 from ringreduce.tensorflow.compression import Compression, array_compressor
 from ringreduce.tensorflow.graph import unconverted
-from ringreduce.tensorflow.session import Site
+from ringreduce.tensorflow.session import Site, sites_for
 from ringreduce.tensorflow.tape import Averaging
 from ringreduce.tensorflow.v1_wrapper import V1Wrapper
 from ringreduce.training.averager import Options
@@ -195,7 +195,7 @@ class V1Optimizer(
         self, action: Callable[[V1Wrapper], _T], session: Any, feed_dict: Mapping[Any, Any] | None
     ) -> list[_T]:
         results = []
-        for site in self._sites:
+        for site in sites_for(self._sites, session):
             with site.bound_to(session, feed_dict):
                 results.append(action(site))
         return results or [action(self._eager)]

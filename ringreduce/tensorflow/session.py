@@ -108,6 +108,16 @@ class Site(V1Wrapper):
         return graph.run(work, inputs, [tf.TensorSpec([], tf.bool)], ordered=True)
 
 
+def sites_for(sites: list[Site], session: Any) -> list[Site]:
+    """An optimizer may have been used in several graphs."""
+    session = session or tf.compat.v1.get_default_session()
+    return (
+        sites
+        if session is None
+        else [s for s in sites if s in session.graph.get_collection(_SITES)]
+    )
+
+
 def sites_with_step() -> list[Site]:
     """Those of the graph that is being built."""
     sites = tf.compat.v1.get_collection(_SITES) if graph.is_for_session() else []

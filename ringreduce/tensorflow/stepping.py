@@ -45,7 +45,7 @@ def step(wrapper: Wrapper, pairs: Pairs, samples: Any) -> None:
 
 def placed(wrapper: Wrapper, pairs: Pairs) -> dict[int, Any]:
     for _, variable in pairs if tape.local else ():
-        if bridge.key_of(variable) in tape.local:
+        if tape.local.pop(bridge.key_of(variable), None) is not None:
             wrapper.make_local(variable)
     return wrapper.by_place(pairs)
 

@@ -20,7 +20,7 @@ from ringreduce.tensorflow.operations import Call
 
 # By key: the variables whose gradients have been averaged since an optimizer last took them.
 averaged: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-# And those that a tape has left to each rank.
+# And those that the latest tape to see them has left to each rank.
 local: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
@@ -42,6 +42,8 @@ class Averaging:
             return list(grads)
         variables = {id(v): v for v in map(bridge.plain, sources) if isinstance(v, tf.Variable)}
         own = set(local_keys)
+        for key in variables.keys() - own if local else ():
+            local.pop(key, None)
         local.update({key: variables[key] for key in own & variables.keys()})
         results = list(map(self.densified, grads))
         shared = [i for i, source in enumerate(sources) if bridge.key_of(source) not in own]

@@ -91,7 +91,7 @@ class Averager:
     def step(
         self, look: Look, grads: Arrays, samples: object, averaged: bool = False
     ) -> Update | None:
-        """Collective at the end of a window. `averaged` says that `grads` probably are already."""
+        """Collective at the end of a window. `averaged` says that `grads` are already."""
         group = self._numbered_group()
         if self._accumulate(look, grads, samples, averaged):
             return None

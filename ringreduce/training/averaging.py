@@ -13,8 +13,7 @@ from ringreduce.core.ops import Average, Sum
 from ringreduce.core.staging import Arithmetic
 from ringreduce.core.submit import IN_PLACE, JOINABLE, submit, submit_by_device
 from ringreduce.training.parameters import Parameters
-from ringreduce.training.replicas import checksums
-from ringreduce.training.rows import Gradient, Rows, dense, values_of
+from ringreduce.training.rows import Gradient, Rows, dense
 from ringreduce.training.window import Window, scaled
 
 # What a rank adds to a parameter's count. Their sum says which kinds there were.
@@ -64,23 +63,6 @@ def take_census(
         averaged=not unaveraged,
         check_replicas=checking > 0,
     )
-
-
-def are_averaged(group: Group, window: Window, census: Census, name: str | None) -> bool:
-    """Collective. The program may have changed averaged gradients, or used others instead."""
-    if not census.averaged:
-        return False
-    arrays = [values_of(grad) for grad in window.grads if grad is not None]
-    arrays += [grad.indices for grad in window.grads if isinstance(grad, Rows)]
-    own = (*(grad is None for grad in window.grads), *checksums(arrays))
-    if len(set(gather_from_active(group, own, "averaged gradients", name).values())) > 1:
-        return False
-    if census.samples is not None:
-        raise ValueError(
-            "samples cannot weight gradients that have been averaged already. Use a plain "
-            "GradientTape, or minimize in place of compute_gradients."
-        )
-    return True
 
 
 def combine(

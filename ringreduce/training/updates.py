@@ -11,7 +11,7 @@ from ringreduce.core.notices import logger
 from ringreduce.core.objects import gather_from_active
 from ringreduce.core.ops import Average, Sum
 from ringreduce.core.staging import Arithmetic
-from ringreduce.training.averaging import are_averaged, combine, take_census
+from ringreduce.training.averaging import combine, take_census
 from ringreduce.training.findings import Finding
 from ringreduce.training.nonfinite import explain_nonfinite, is_finite
 from ringreduce.training.parameters import Parameters
@@ -59,7 +59,7 @@ class UpdatePolicy:
         census = take_census(group, params, window, detail, due, self._name)
         if not census.dense and not census.sparse:
             return None
-        if are_averaged(group, window, census, self._name):
+        if census.averaged:
             combined = params.in_own_dtypes(window.grads)
         else:
             combined = params.in_own_dtypes(

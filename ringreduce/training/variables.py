@@ -17,6 +17,7 @@ from ringreduce.training.averager import Averager, Options, Replica, count_in
 from ringreduce.training.nonfinite import is_finite
 from ringreduce.training.parameters import Parameters, stand_in
 from ringreduce.training.rows import Gradient, values_of
+from ringreduce.training.taped import TapedPass
 from ringreduce.training.updates import Update
 from ringreduce.training.window import Window, scaled
 
@@ -97,15 +98,13 @@ class VariableAverager(Averager):
         """One pass. `averaged` has the places for which a distributed tape has given gradients."""
         self.start_at(global_step)
         count = count_in(samples)
-        shared = {key: grads.get(place) for place, key in self._keys.items()}
+        shared, is_averaged = self._shared_part(grads, count, averaged)
         local = self._with_local_pass(grads, count, averaged)
         if self._watches_locals():
             fine = all(map(is_finite, local.grads))
             shared[_LOCALS] = np.array(0 if fine else np.nan, np.float32)
         skipped = self.policy.skipped_steps
-        update = self.step(
-            lambda: self._replica(grads), shared, count, all(place in averaged for place in grads)
-        )
+        update = self.step(lambda: self._replica(grads), shared, count, is_averaged)
         return self._verdict(update, skipped, local, grads)
 
     def drain(self, values: Sequence[Array]) -> Verdict:
@@ -132,6 +131,22 @@ class VariableAverager(Averager):
     def start_at(self, global_step: Any) -> None:
         if global_step is not None:
             self.counter.global_step = int(global_step)
+
+    def _shared_part(
+        self, grads: Gradients, samples: Any, averaged: Collection[int]
+    ) -> tuple[dict[_Key, Gradient], bool]:
+        """The gradients to average, and whether a tape has done all of that."""
+        shared = {key: grads[place] for place, key in self._keys.items() if place in grads}
+        if not averaged:
+            return shared, False
+        keys = {self._keys[place] for place in averaged if place in self._keys}
+        taped = TapedPass(self.group, shared, keys, self._name)
+        if taped.combined and samples is not None:
+            raise ValueError(
+                "samples cannot weight gradients that have been averaged already. Use a plain "
+                "GradientTape, or minimize in place of compute_gradients."
+            )
+        return taped.contribution(self.policy.how.op, self.options.passes_per_step == 1)
 
     def _watches_locals(self) -> bool:
         return self.policy.skip_nonfinite and len(self._keys) < len(self._specs)

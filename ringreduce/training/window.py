@@ -21,7 +21,7 @@ class Window:
     passes: int = 0
     samples: int | None = None
     keys: list[object] | None = None
-    averaged: bool = False  # every pass seems to have been averaged over the ranks already
+    averaged: bool = False  # every pass has been averaged over the ranks already
 
     def check_parameters(self, params: Parameters) -> None:
         if self.passes and self.keys != params.keys:

@@ -178,13 +178,14 @@ class Wrapper(abc.ABC):
         return [offered[place] for place in theirs]
 
 
-def variables_in(things: Iterable[Any]) -> list[Any]:
+def variables_in(things: Any) -> list[Any]:
     """Of variables, lists of them, and models, layers or optimizers."""
     found: list[Any] = []
-    for thing in things:
+    is_one = hasattr(things, "assign") or not isinstance(things, Iterable)
+    for thing in [things] if is_one else things:
         if isinstance(thing, list | tuple):
             found += variables_in(thing)
-        elif hasattr(thing, "weights"):  # a layer's variables would include its random state
+        elif hasattr(thing, "non_trainable_weights"):  # a layer's variables include random state
             found += thing.weights
         elif hasattr(thing, "variables"):
             found += thing.variables() if callable(thing.variables) else thing.variables

@@ -55,9 +55,7 @@ class _Jax(Backend):
         given = wrapper.by_place(list(zip(grads, wrapper.variables, strict=True)))
         given = {place: jnp.asarray(grad, values[place].dtype) for place, grad in given.items()}
         with keras.StatelessScope(list(zip(optimizer.variables, state, strict=True))):
-            counts = list(
-                map(keras.ops.convert_to_tensor, (wrapper.step_variable, optimizer.learning_rate))
-            )
+            counts = keras.ops.convert_to_tensor(wrapper.step_variable), wrapper.rate_as_tensor()
 
         def work(own: Gradients, arrays: list[Array], step: Array, rate: Array, count: Any) -> Any:
             verdict = wrapper.fitting(averager.take(own, step, count), own.keys())

@@ -139,3 +139,17 @@ def test_the_wrong_optimizer_for_a_front_end():
         rj.DistributedOptimizer(optax.sgd)
     with pytest.raises(TypeError, match="only once"):
         rj.DistributedOptimizer(rj.DistributedOptimizer(optax.sgd(1)))
+
+
+def test_random_keys_and_extra_arguments():
+    noise = optax.add_noise(0.0, 0.5, key=jax.random.key(RANK))
+    inner = optax.chain(noise, optax.sgd(1.0), optax.contrib.reduce_on_plateau())
+    optimizer, params = rj.DistributedOptimizer(inner, backward_passes_per_step=2), jnp.zeros(())
+    (state,) = rj.broadcast_optimizer_state((optimizer.init(params),))
+    assert state.inner_state[0].rng_key == jax.random.key(0)
+    assert optimizer.join(params, state)[0] == 0
+    _, state = optimizer.update(jnp.ones(()), state, params, value=1.0)
+    assert rj.broadcast_optimizer_state((state,))[0].passes == 0
+    params, state, key = optimizer.join(params, state, jax.random.key(RANK), value=1.0)
+    assert (params, state.global_step) == (-1, 1)
+    assert key == rj.broadcast(key, 0)

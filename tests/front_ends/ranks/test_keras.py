@@ -251,3 +251,23 @@ def test_the_wrong_optimizer_for_a_front_end():
         hvd.DistributedOptimizer(
             keras.optimizers.LossScaleOptimizer(hvd.DistributedOptimizer(keras.optimizers.SGD()))
         )
+
+
+def test_a_subclass_keeps_its_apply_gradients():
+    class Doubling(keras.optimizers.SGD):
+        def apply_gradients(self, pairs):
+            return super().apply_gradients([(2 * grad, variable) for grad, variable in pairs])
+
+    w, optimizer = keras.Variable(0.0), hvd.DistributedOptimizer(Doubling(1.0))
+    optimizer.apply_gradients([(keras.ops.array(RANK + 1.0), w)], samples=int(RANK == 0))
+    assert numpy(w) == -2
+
+
+def test_a_multi_optimizer_that_is_wrapped_after_a_fit():
+    optimizers = keras.optimizers.OptimizerMap(default_optimizer=keras.optimizers.SGD(1.0))
+    model = one_weight(keras.optimizers.MultiOptimizer(optimizers))
+    model.fit(ONES, 0 * ONES, 8, **QUIETLY)
+    hvd.DistributedOptimizer(model.optimizer)
+    broadcast = callbacks.BroadcastGlobalVariablesCallback(0)
+    model.fit(ONES, 2 * RANK * ONES, 4, callbacks=[broadcast], **QUIETLY)
+    assert (weight_of(model), model.optimizer.global_step) == (-2 * (SIZE - 1), 3)

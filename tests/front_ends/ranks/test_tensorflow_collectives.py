@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.ops import control_flow_util
 
 import ringreduce as rr
 import ringreduce.tensorflow as hvd
+from ringreduce.tensorflow import operations
 
 from support import RANK, SIZE, assert_job_still_works, only_on, several_ranks
 
@@ -225,3 +227,22 @@ def test_variables_and_objects_are_broadcast():
     assert hvd.allgather_object(RANK) == list(range(SIZE))
     with pytest.raises(RuntimeError, match="Call broadcast_variables"):
         hvd.broadcast_global_variables(0)
+
+
+def test_in_a_session_each_iteration_of_a_loop_has_its_own_name(monkeypatch):
+    names, plain = [], operations.submit_by_device
+    monkeypatch.setattr(operations, "submit_by_device", lambda *a: names.append(a[-1]) or plain(*a))
+
+    def summed(rows):
+        return tf.map_fn(lambda row: tf.map_fn(lambda e: hvd.allreduce(e, op=hvd.Sum), row), rows)
+
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        result = summed(x := tf.constant([[1.0, 10], [100, 1000]]))
+        result, (gradient,) = session.run([result, tf.gradients(result, x)])
+    assert (result / SIZE).tolist() == [[1, 10], [100, 1000]]
+    assert (gradient == SIZE).all()
+    assert len(set(names)) == len(names) == 8
+
+    monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False)
+    with tf.Graph().as_default(), pytest.raises(ValueError, match="parallel_iterations=1"):
+        summed(tf.ones([2, 2]))

@@ -246,3 +246,57 @@ def test_where_there_is_a_gpu_keras_compiles_with_xla(monkeypatch):
     with notices() as said:
         model.fit(ones, ones, verbose=0, callbacks=[BroadcastGlobalVariablesCallback(0)])
     assert (model.optimizer.global_step, len(said)) == (1, 1)
+
+
+@only_on(2)
+@BOTH_WAYS
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+@pytest.mark.parametrize(("passes", "taped"), [(1, 1), (2, 1), (2, 2), (1, 2)])
+def test_what_a_tape_has_combined_counts_once_beside_a_joined_rank(compiled, op, passes, taped):
+    variables = [tf.Variable([0.0]), tf.Variable([0.0])]
+    optimizer = hvd.DistributedOptimizer(
+        keras.optimizers.SGD(1.0), op=op, backward_passes_per_step=passes
+    )
+
+    @compiled
+    def step():
+        with hvd.DistributedGradientTape(tf.GradientTape(), op=op) as tape:
+            loss = tf.gather(variables[0], [0]) + variables[1]  # the first is sparse
+        grads = tape.gradient(loss, variables[:taped]) + [tf.ones(1)] * (2 - taped)
+        optimizer.apply(grads, variables)
+
+    for _ in range([3, 6][RANK]):
+        step()
+    optimizer.join()
+    assert [each.numpy().item() for each in variables] == [-9 if op is hvd.Sum else -4.5] * 2
+
+
+def test_a_later_tape_can_average_what_an_earlier_one_left_local():
+    w = tf.Variable(0.0)
+    for is_local in (True, False):
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            loss = 1 * w
+        if is_local:
+            tape.register_local_source(w)
+        tape.gradient(loss, w)
+    hvd.DistributedOptimizer(keras.optimizers.SGD(1.0)).apply([tf.constant(RANK + 1.0)], [w])
+    assert w.numpy() == -MEAN
+
+
+def test_a_module_is_broadcast_whole_whatever_it_calls_its_variables():
+    module = tf.Module()
+    module.weights, module.bias = tf.Variable([RANK, RANK]), tf.Variable(RANK)
+    hvd.broadcast_variables(module, root_rank=0)
+    assert not module.weights.numpy().any()
+    assert module.bias.numpy() == 0
+
+
+def test_one_optimizer_in_two_graphs():
+    optimizer = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(1.0))
+    for _ in range(2):
+        with tf.Graph().as_default():
+            train = optimizer.minimize((RANK + 1) * (w := tf.Variable(0.0)))
+            with v1.train.MonitoredSession() as session:
+                session.run(train)
+                optimizer.join(session=session)
+                assert session.run(w) == -MEAN

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _REASON_LENGTH = 500
 # Python handles signals between slices.
 SLICE_SECONDS = 0.05
+_SHORTEST_SLICE_SECONDS = 0.001
 
 
 class Group:
@@ -68,9 +69,11 @@ class Group:
 
     def wait(self, ticket: Ticket, meanwhile: Callable[[], bool] | None = None) -> None:
         """`meanwhile` is called often. If it returns True, the deadline starts anew."""
-        while not self.engine.wait(ticket, SLICE_SECONDS):
+        seconds = SLICE_SECONDS
+        while not self.engine.wait(ticket, seconds):
+            seconds = min(2 * seconds, SLICE_SECONDS)
             if meanwhile and meanwhile():
-                ticket.watch = None
+                ticket.watch, seconds = None, _SHORTEST_SLICE_SECONDS
             self.keep_deadline(ticket)
 
     def keep_deadline(self, ticket: Ticket) -> None:

@@ -283,7 +283,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._refuse_if_relaxed(
-            "add_param_group()", "Call join(), add it to .optimizer, and wrap that anew."
+            "add_param_group()",
+            "After join(), load its state into .optimizer, add the group there, and wrap that.",
         )
         self.optimizer.add_param_group(param_group)
         self._find_parameters()

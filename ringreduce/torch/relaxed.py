@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim.lr_scheduler import OneCycleLR
 
 from ringreduce.core.arrays import Array
 from ringreduce.core.process_sets import group_of
@@ -61,13 +62,22 @@ class TorchMember(Member):
             for slot in self._ledger.slots
         ]
 
-    def _learning_rate(self) -> object:
-        return self._stepping.learning_rate()
+    def _options(self) -> dict[str, object]:
+        return {
+            f"{name} of parameter group {index}": float(value)
+            if isinstance(value, Tensor)
+            else value
+            for index, group in enumerate(self._stepping.optimizer.param_groups)
+            for name, value in group.items()
+            if name == "lr" or _is_plain(value)
+        }
 
     def _fingerprint(self) -> Fingerprint:
         params = self._ledger.slots.params
         with bridge.stream_of(params):
-            return Fingerprint.of(list(map(bridge.array_of, params)), self._learning_rate())
+            return Fingerprint.of(
+                list(map(bridge.array_of, params)), self._stepping.learning_rate()
+            )
 
     def _apply(self, grads: list[Gradient | None]) -> None:
         params = self._ledger.slots.params
@@ -76,10 +86,20 @@ class TorchMember(Member):
             for param, grad in zip(params, grads, strict=True):
                 param.grad = None if grad is None else _gradient_for(param, grad)
             self._stepping.optimizer.step()
-            self._stepping.step_scheduler()
+            if not _has_ended(self._stepping.scheduler):
+                self._stepping.step_scheduler()
         finally:
             for param, own_grad in zip(params, own, strict=True):
                 param.grad = own_grad
+
+
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, int | float)
+
+
+def _has_ended(scheduler: object) -> bool:
+    """Gradients that were under way can take training past the last step that it allows."""
+    return isinstance(scheduler, OneCycleLR) and scheduler.last_epoch + 1 >= scheduler.total_steps
 
 
 def _array(tensor: Tensor) -> Array:

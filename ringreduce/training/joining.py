@@ -38,8 +38,10 @@ class Follower(Protocol):
     """An optimizer that goes on applying updates while its rank is joined."""
 
     group: Group
+    is_at_rest: bool
     failure: Exception | None  # that it has raised
 
+    def is_open(self) -> bool: ...
     def leave(self) -> None: ...
     def catch_up(self) -> bool: ...
     def settle(self) -> None: ...
@@ -68,6 +70,10 @@ def register_follower(follower: Follower) -> None:
     _followers[next(_follower_numbers)] = follower
 
 
+def followers() -> list[Follower]:
+    return [each for each in _followers.values() if not each.failure and each.is_open()]
+
+
 def next_number(group: Group) -> int:
     """Tells optimizers over like models apart. Given at first use, since one rank may make more."""
     ranks = tuple(group.roster.job_ranks)
@@ -92,14 +98,14 @@ def join(*, process_set: ProcessSet = global_process_set) -> int:
 def wait_for_all(group: Group, recall_for: str = "") -> int | None:
     """Return the last rank to join; or None if the others have begun an operation whose detail is
     `recall_for`, which this rank must then take part in before it joins again."""
-    followers = [each for each in _followers.values() if each.group is group and not each.failure]
-    _on_each(followers, lambda each: each.leave())
+    own = [each for each in followers() if each.group is group]
+    _on_each(own, lambda each: each.leave())
     ticket = signal(group, Kind.JOIN, ASYNC, recall_for)
-    last: int = group.finish(ticket, lambda: _on_each(followers, lambda each: each.catch_up()))
+    last: int = group.finish(ticket, lambda: _on_each(own, lambda each: each.catch_up()))
     group.gpu.serve()
     if last < 0:
         return None
-    _on_each(followers, lambda each: each.settle())
+    _on_each(own, lambda each: each.settle())
     return group.roster.job_ranks[last]
 
 

@@ -53,7 +53,7 @@ class Optimizer(abc.ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy, in host memory, of the options, buffers and step, but not of an `lr` function."""
-        options = {name: getattr(self, name) for name in ("lr", "weight_decay", *self._OPTIONS)}
+        options = self._options()
         if callable(self.lr):
             del options["lr"]
         slots = {key: _copied(slots) for key, slots in self._slots.items() if slots}
@@ -77,10 +77,16 @@ class Optimizer(abc.ABC):
         loaded.global_step = global_step
         vars(self).update(vars(loaded))
 
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("lr", "weight_decay", *self._OPTIONS)}
+
     def _current_lr(self) -> float:
-        if callable(self.lr):
+        if not callable(self.lr):
+            return non_negative(self.lr, "lr")
+        try:
             return non_negative(self.lr(self.global_step), f"lr({self.global_step})")
-        return non_negative(self.lr, "lr")
+        except ValueError as error:
+            raise ValueError(f"{error}. Make the schedule hold at its last value.") from error
 
     def _check_options(self) -> None:
         if not callable(self.lr):

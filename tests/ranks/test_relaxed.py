@@ -184,6 +184,38 @@ def test_replicas_are_compared_step_for_step(spoilt_at):
     assert f"not equal at global step {2 * spoilt_at}. Parameter 0 differs" in notice
 
 
+def test_a_join_does_not_cover_up_a_difference():
+    w, opt = one_weight(**ASYNC)
+    with notices() as logged:
+        in_turn((0, lambda: train_until(3, opt)), (LAST, lambda: opt.step([1.0])))
+        w *= 0.5 if RANK == LAST else 1
+        opt.join()
+    (notice,) = logged
+    assert "not equal at global step 4. Parameter 0 differs" in notice
+
+
+def test_a_schedule_need_not_go_beyond_the_last_update():
+    w = np.zeros(())
+    opt = rr.DistributedOptimizer(rr.optim.SGD([w], lr=[1, 10].__getitem__), **BACKUP)
+    train_until(2, opt)
+    with notices():
+        opt.join()
+    assert w == pytest.approx(-11)
+
+
+def test_two_optimizers_take_turns_only_with_a_flush_between():
+    (w, first), (v, second) = one_weight(**ASYNC), one_weight(**ASYNC)
+    first.step([1.0])
+    for call in (lambda: second.step([1.0]), second.flush):
+        with pytest.raises(ValueError, match="could wait for each other"):
+            call()
+    first.flush()
+    second.step([1.0])
+    first.join(second)
+    assert (w, v) == pytest.approx((-first.global_step, -second.global_step))
+    assert min(first.global_step, second.global_step) > 0
+
+
 def test_training_resumes_from_one_ranks_checkpoint():
     _, before = one_weight()
     train_until(7, before)

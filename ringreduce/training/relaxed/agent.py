@@ -34,9 +34,9 @@ _UPDATE = "an update, for which a rank that is RINGREDUCE_BACKLOG_MB behind must
 
 
 class Report(NamedTuple):
-    """Posted by a rank that is about to apply an update with `check_replicas`."""
+    """A rank's part in a replica check."""
 
-    updates: int  # that it has applied
+    check: int
     global_step: int
     fingerprint: Fingerprint
 
@@ -47,6 +47,7 @@ class News(NamedTuple):
     dropped: int  # so far, as is the next
     skipped: int
     update: Update | None = None
+    check: int = 0  # the number of a replica check that is due, before any update
     answers: bool = False  # the program's request is settled
     refusal: Exception | None = None  # of that request
 
@@ -66,7 +67,8 @@ class Agent:
         size = _BYTES_PER_UPDATE + sum(_BYTES_PER_ARRAY + a.nbytes for a in self._params.arrays)
         # The program releases it for each update that it has applied.
         self.room = threading.Semaphore(max(1, (self._group.settings.backlog_mb << 20) // size))
-        self._reports: dict[int, dict[int, Fingerprint]] = {}  # by update, then by rank
+        self._reports: dict[int, dict[int, Fingerprint]] = {}  # by check, then by rank
+        self._checks = self._updates_at_rest = 0
         self._has_told_of_drops = False
         board.read_with(self._run)
 
@@ -125,20 +127,29 @@ class Agent:
             update = self._combine(self._rank in due)
             answers = self._rank in due and self._rank not in quorum.away
             if update or answers:
-                self._tell(update, answers)
+                self._tell(update, answers, checks=bool(update and update.check_replicas))
         if rested := quorum.take_rested():
             self._policy.checked_at = None  # the programs are free to change their replicas
+            # Now too, since a join is about to cover up any difference.
+            checks = not quorum.away and quorum.updates > self._updates_at_rest
+            checks &= self._policy.check_due(self._group, quorum.global_step)
+            if checks:
+                self._updates_at_rest = quorum.updates
             if self._rank in rested:
-                self._tell(answers=True)
+                self._tell(answers=True, checks=checks)
 
     def _tell(
-        self, update: Update | None = None, answers: bool = False, refusal: Exception | None = None
+        self,
+        update: Update | None = None,
+        answers: bool = False,
+        checks: bool = False,
+        refusal: Exception | None = None,
     ) -> None:
         if answers:
             self.window, self.is_awaited = Window(), False
-        self.news.put(
-            News(self._quorum.dropped, self._policy.skipped_steps, update, answers, refusal)
-        )
+        self._checks += checks
+        counts = self._quorum.dropped, self._policy.skipped_steps
+        self.news.put(News(*counts, update, self._checks if checks else 0, answers, refusal))
 
     def _after_own_request(self, request: Request) -> None:
         quorum, rank = self._quorum, self._rank
@@ -174,8 +185,8 @@ class Agent:
         return update
 
     def _compare(self, rank: int, report: Report) -> None:
-        by_rank = self._reports.setdefault(report.updates, {})
+        by_rank = self._reports.setdefault(report.check, {})
         by_rank[rank] = report.fingerprint
         if len(by_rank) == self._group.roster.size:
-            in_order = dict(sorted(self._reports.pop(report.updates).items()))
+            in_order = dict(sorted(self._reports.pop(report.check).items()))
             self._policy.compare(self._group, self._params.keys, in_order, report.global_step)

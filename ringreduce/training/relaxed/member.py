@@ -33,8 +33,8 @@ class Member(abc.ABC):
         self._updates = self._skips = 0  # that have been taken from the agent
         self._asked: Then | None = None  # while a request is open
         self._has_left = False
-        self._at_rest = True  # all ranks were at this step when this one last heard of them
-        self._expected_rate: object = None
+        self.is_at_rest = True  # all ranks were at this step when this one last heard of them
+        self._expected_options: dict[str, object] = {}
         self.failure: Exception | None = None
 
         terms = (
@@ -51,7 +51,8 @@ class Member(abc.ABC):
     def _layout(self) -> Layout: ...
 
     @abc.abstractmethod
-    def _learning_rate(self) -> object: ...
+    def _options(self) -> dict[str, object]:
+        """The wrapped optimizer's, such as its learning rate."""
 
     @abc.abstractmethod
     def _fingerprint(self) -> Fingerprint: ...
@@ -60,8 +61,13 @@ class Member(abc.ABC):
     def _apply(self, grads: list[Gradient | None]) -> None:
         """They are in host memory."""
 
+    def is_open(self) -> bool:
+        """Not after its job's shutdown."""
+        return not self._board.is_closed
+
     def step(self, window: Window) -> bool:
         """Offer it, wait until it is used or dropped, and catch up. Was any update applied?"""
+        self._check_is_alone()
         before = self._updates
         try:
             self._ask(window, Then.NOTHING)
@@ -74,6 +80,7 @@ class Member(abc.ABC):
         return self._updates > before
 
     def flush(self, window: Window) -> bool:
+        self._check_is_alone()
         before = self._updates
         self._ask(window, Then.FLUSH)
         self._await_answer()
@@ -89,7 +96,7 @@ class Member(abc.ABC):
         """Apply the updates that are waiting now, since more may come as fast as they go."""
         before = self._updates
         for _ in range(self._agent.news.qsize()):
-            if self._at_rest:  # what follows was decided after the others went on
+            if self.is_at_rest:  # what follows was decided after the others went on
                 break
             self._take_news()
         return self._updates > before
@@ -100,7 +107,7 @@ class Member(abc.ABC):
         self._has_left = False
 
     def check_at_rest(self) -> None:
-        if not self._at_rest:
+        if not self.is_at_rest:
             raise ValueError(
                 "with replicas_to_aggregate, ranks can be at different global steps, so no state "
                 "can be loaded between steps. Call optimizer.flush() on every rank first."
@@ -115,7 +122,7 @@ class Member(abc.ABC):
             raise self.failure
         # A copy, since an interrupted step would leave the agent with the program's arrays.
         self._agent.window = replace(window, grads=tuple(map(_host_copy, window.grads)))
-        self._at_rest, self._expected_rate = False, self._learning_rate()
+        self.is_at_rest, self._expected_options = False, self._options()
         self._asked = then
         self._board.post(Request(offer, then))
 
@@ -125,11 +132,20 @@ class Member(abc.ABC):
                 "the optimizer's parameters have changed in number, shape or dtype, which they "
                 "cannot with replicas_to_aggregate. Call join() first, and wrap it anew."
             )
-        if not self._at_rest and (rate := self._learning_rate()) != self._expected_rate:
+        for name, value in () if self.is_at_rest else self._options().items():
+            if value != (expected := self._expected_options.get(name, value)):
+                raise ValueError(
+                    f"{name} was changed between steps, from {expected} to {value}. With "
+                    "replicas_to_aggregate a step can apply several updates, so the replicas would "
+                    f"drift apart. {self._HOW_TO_SCHEDULE}, or change it after flush()."
+                )
+
+    def _check_is_alone(self) -> None:
+        """Ranks that waited in two optimizers could each keep the other from its quorum."""
+        if any(each is not self and not each.is_at_rest for each in joining.followers()):
             raise ValueError(
-                f"the learning rate was changed between steps, from {self._expected_rate} to "
-                f"{rate}. With replicas_to_aggregate a step can apply several updates, so the "
-                f"replicas would drift apart. {self._HOW_TO_SCHEDULE}, or change it after flush()."
+                "another optimizer with replicas_to_aggregate is between steps, and the two could "
+                "wait for each other. Give all parameters to one, or flush() the other first."
             )
 
     def _await_answer(self) -> None:
@@ -148,6 +164,8 @@ class Member(abc.ABC):
         self.dropped_gradients = news.dropped
         self._policy.skipped_steps += news.skipped - self._skips
         self._skips = news.skipped
+        if news.check:
+            self._board.post(Report(news.check, self._counter.global_step, self._fingerprint()))
         if news.update:
             self._follow(news.update)
         if news.answers:
@@ -155,13 +173,11 @@ class Member(abc.ABC):
             if news.refusal:
                 self._has_left = False
                 raise news.refusal
-            self._at_rest = asked is not Then.NOTHING
+            self.is_at_rest = asked is not Then.NOTHING
 
     def _follow(self, update: Update) -> None:
         step = self._counter.global_step
         try:
-            if update.check_replicas:
-                self._board.post(Report(self._updates, step, self._fingerprint()))
             self._apply(update.grads)
         except BaseException as error:
             self.failure = RingReduceError(
@@ -171,7 +187,7 @@ class Member(abc.ABC):
             self._board.close()
             raise
         self._counter.global_step, self._updates = step + 1, self._updates + 1
-        self._expected_rate = self._learning_rate()
+        self._expected_options = self._options()
         self._agent.room.release()
 
 

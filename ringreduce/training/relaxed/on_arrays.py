@@ -5,6 +5,7 @@ from typing import Any
 
 from ringreduce.core.devices import beside
 from ringreduce.training.averager import Averager
+from ringreduce.training.optimizer import Optimizer
 from ringreduce.training.parameters import Parameters
 from ringreduce.training.relaxed.agent import Layout
 from ringreduce.training.relaxed.member import Member
@@ -26,11 +27,17 @@ class ArrayMember(Member):
         params = Parameters(self._optimizer.params)
         return [(k, a.shape, a.dtype) for k, a in zip(params.keys, params.arrays, strict=True)]
 
-    def _learning_rate(self) -> object:
-        return self._rate_of(self._optimizer)
+    def _options(self) -> dict[str, object]:
+        if isinstance(self._optimizer, Optimizer):
+            return self._optimizer._options()
+        return {"lr": self._rate_of(self._optimizer)}
 
     def _fingerprint(self) -> Fingerprint:
-        return Fingerprint.of(Parameters(self._optimizer.params).arrays, self._learning_rate())
+        try:
+            rate = self._rate_of(self._optimizer)
+        except Exception:  # a schedule need not reach the step at which training has ended
+            rate = None
+        return Fingerprint.of(Parameters(self._optimizer.params).arrays, rate)
 
     def _apply(self, grads: list[Gradient | None]) -> None:
         params = Parameters(self._optimizer.params)

@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau, StepLR
+from torch.optim.lr_scheduler import LambdaLR, OneCycleLR, ReduceLROnPlateau, StepLR
 
 import ringreduce.torch as hvd
 
@@ -96,6 +96,15 @@ def test_backup_workers_equal_one_process_on_their_joined_batch():
     assert_close(model.weight, alone.weight, 1e-4)
 
 
+@several_ranks
+def test_a_finite_schedule_holds_while_late_gradients_come_in():
+    plain = torch.optim.SGD([w := weight()], lr=1)
+    opt = hvd.DistributedOptimizer(plain, scheduler=OneCycleLR(plain, 1, total_steps=10), **ASYNC)
+    in_turn((0, lambda: step(opt, w, times=10)), (LAST, lambda: step(opt, w)))
+    opt.join()
+    assert (opt.global_step, plain.param_groups[0]["lr"]) == (11, pytest.approx(1 / 25e4))
+
+
 class Halving:
     def compress(self, tensor):
         return tensor / 2, None
@@ -149,7 +158,7 @@ def test_what_cannot_be_right_is_refused():
         (lambda: opt.step(lambda: 0), "closure"),
         (opt.synchronize, "synchronize"),
         (lambda: copy.deepcopy(opt), "state_dict"),
-        (lambda: opt.add_param_group({"params": [weight()]}), "wrap that anew"),
+        (lambda: opt.add_param_group({"params": [weight()]}), "add the group there"),
         (lambda: sgd(nn.LazyLinear(1).parameters(), **ASYNC), "Run the model once"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -159,5 +168,8 @@ def test_what_cannot_be_right_is_refused():
     own_scheduler.step()
     with pytest.raises(ValueError, match="Pass the scheduler to DistributedOptimizer"):
         step(opt, w)
-    opt.param_groups[0]["lr"] = 1
+    opt.param_groups[0] |= {"lr": 1, "momentum": 0.5}
+    with pytest.raises(ValueError, match="momentum of parameter group 0 was changed"):
+        step(opt, w)
+    opt.param_groups[0]["momentum"] = 0
     opt.join()

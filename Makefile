@@ -5,9 +5,12 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 CORE := $(wildcard csrc/*.cpp csrc/*/*.cpp csrc/*/*.h)
 NATIVE := $(CORE) $(wildcard tests/*/*.cpp tests/*/*.h tests/gpu/*/*.cpp ringreduce/gpu/*.cu)
+BENCH := $(BIN)/ringreduce bench
+TRAIN := OMP_NUM_THREADS=1 $(BENCH) train --json
+REPORTS := build/bench
 CUPYS := build/cupy13/.installed build/cupy14/.installed
 
-.PHONY: demo test test-all test-gpu lint format bench bench-hosts clean
+.PHONY: demo test test-all test-gpu lint format public-api bench bench-hosts clean
 
 demo: .venv/.installed
 	$(BIN)/ringrun -np 2 python examples/digits.py
@@ -27,6 +30,7 @@ lint: .venv/.installed .venv/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: .venv/.tools
@@ -34,21 +38,26 @@ format: .venv/.tools
 	$(BIN)/ruff format --quiet .
 	$(BIN)/clang-format -i $(NATIVE)
 
-# The figures in docs/performance.md. Intel MPI is for x86-64 only.
-bench: .venv/.installed .venv/.tools build/mpi/mpich/.installed build/mpi/impi-rt/.installed
-	$(BIN)/ringreduce bench allreduce --jobs 5
-	MPI4PY_LIBMPI=$(CURDIR)/build/mpi/mpich/lib $(BIN)/ringreduce bench allreduce --jobs 5
-	MPI4PY_LIBMPI=$(CURDIR)/build/mpi/impi-rt/lib $(BIN)/ringreduce bench allreduce --jobs 5
-	$(BIN)/ringreduce bench allreduce --jobs 5 -np 4
-	for collective in broadcast allgather reducescatter alltoall; do \
-		$(BIN)/ringreduce bench $$collective --jobs 5 --min-bytes 1M || exit; done
-	$(BIN)/ringreduce bench async --jobs 5
-	$(BIN)/ringreduce bench grouped --jobs 5
-	$(BIN)/ringreduce bench memory --jobs 5
-	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 3 --model wide transformer resnet50
-	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 9 --model deep
-	OMP_NUM_THREADS=1 $(BIN)/ringreduce bench train --jobs 3 --framework keras
-	$(BIN)/ringreduce bench straggler --jobs 3
+public-api: .venv/.installed .venv/.tools
+	$(BIN)/python tests/public_api.py > tests/public_api.txt
+
+# The figures and plots in docs/performance.md. Intel MPI is for x86-64 only.
+bench: .venv/.installed .venv/.tools .venv/.plots build/mpi/mpich/.installed build/mpi/impi-rt/.installed
+	rm -rf $(REPORTS) && mkdir -p $(REPORTS)
+	$(BENCH) allreduce --jobs 5 --json > $(REPORTS)/allreduce-openmpi.json
+	for mpi in mpich impi-rt; do MPI4PY_LIBMPI=$(CURDIR)/build/mpi/$$mpi/lib \
+		$(BENCH) allreduce --jobs 5 --json > $(REPORTS)/allreduce-$$mpi.json || exit; done
+	$(BENCH) allreduce --jobs 5 --gloo --json > $(REPORTS)/allreduce-gloo.json
+	$(BENCH) allreduce --jobs 5 -np 4 --json > $(REPORTS)/allreduce-4-ranks.json
+	for name in broadcast allgather reducescatter alltoall; do \
+		$(BENCH) $$name --jobs 5 --min-bytes 1M --json > $(REPORTS)/$$name.json || exit; done
+	for name in async grouped memory; do \
+		$(BENCH) $$name --jobs 5 --json > $(REPORTS)/$$name.json || exit; done
+	$(TRAIN) --jobs 3 --model wide transformer resnet50 > $(REPORTS)/train-torch.json
+	$(TRAIN) --jobs 9 --model deep > $(REPORTS)/train-torch-deep.json
+	$(TRAIN) --jobs 3 --framework keras > $(REPORTS)/train-keras.json
+	$(BENCH) straggler --jobs 3 --json > $(REPORTS)/straggler.json
+	$(BIN)/python tools/plots.py $(REPORTS)
 
 # The same for two hosts, made of namespaces. It needs root and OpenSSH's server. The hosts share
 # their cores, so Open MPI is told not to spin.
@@ -75,6 +84,10 @@ clean:
 .venv/.tools: .venv/.created pyproject.toml
 	$(PIP) --group dev
 	$(PIP) --no-deps tf-keras==2.22.0
+	@touch $@
+
+.venv/.plots: .venv/.created
+	$(PIP) --group plots
 	@touch $@
 
 # The tests run against both, each with its CUDA's compiler, and neither with NCCL or a driver.

@@ -1,0 +1,92 @@
+"""Lists what is public. `make public-api` records it in public_api.txt."""
+
+import argparse
+import dataclasses
+import enum
+import importlib
+import inspect
+import pkgutil
+import re
+
+from ringreduce import global_process_set
+from ringreduce.bench import command as bench
+from ringreduce.core.settings import Settings
+from ringreduce.doctor import command as doctor
+from ringreduce.launch import flags
+
+MODULES = ["", ".optim", ".torch", ".tensorflow", ".keras", ".keras.callbacks", ".jax"]
+# Classes with no public name, of which functions return instances.
+RETURNED = {
+    "a Keras optimizer": "ringreduce.keras.optimizer:_Distributed",
+    "a tf.compat.v1 optimizer": "ringreduce.tensorflow.optimizer:V1Optimizer",
+}
+
+
+def signature_of(function):
+    plain = inspect.signature(function)
+    parameters = [each.replace(annotation=each.empty) for each in plain.parameters.values()]
+    text = str(plain.replace(parameters=parameters, return_annotation=plain.empty))
+    text = text.replace(repr(global_process_set), "global")
+    return re.sub(r"_Cast\(dtype=None.*?\)", "Compression.none", text)
+
+
+def is_ours(thing):
+    return getattr(thing, "__module__", "").startswith("ringreduce")
+
+
+def members_of(kind):
+    ours = (vars(base) for base in kind.__mro__ if is_ours(base))
+    names = {name for members in ours for name in members}
+    return sorted(
+        name for name in names if not name.startswith("_") or name in ("__init__", "__new__")
+    )
+
+
+def lines_for(name, thing):
+    if isinstance(thing, enum.Enum | int):
+        yield f"{name} = {int(thing)}"
+    elif inspect.isclass(thing):
+        public_bases = [b.__name__ for b in thing.__mro__[1:-1] if issubclass(b, Exception)]
+        yield f"{name}: class {' '.join(public_bases)}".strip()
+        for member in members_of(thing):
+            value = getattr(thing, member)
+            is_method = inspect.isfunction(value)
+            yield f"{name}.{member}{signature_of(value) if is_method else ''}"
+    elif inspect.isfunction(thing):
+        yield f"{name}{signature_of(thing)}"
+    else:
+        yield name
+
+
+def flags_of(command, parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for name, subcommand in action.choices.items():
+                yield from flags_of(f"{command} {name}", subcommand)
+        elif action.help != argparse.SUPPRESS or command == "ringrun":
+            yield from (f"{command} {flag}" for flag in sorted(action.option_strings))
+
+
+def public_lines():
+    seen = {}
+    for suffix in MODULES:
+        module = importlib.import_module(f"ringreduce{suffix}")
+        for name in sorted(module.__all__):
+            thing, full_name = getattr(module, name), f"{module.__name__}.{name}"
+            if id(thing) in seen and not isinstance(thing, int):
+                yield f"{full_name} is {seen[id(thing)]}"
+            else:
+                seen[id(thing)] = full_name
+                yield from lines_for(full_name, thing)
+    for name, path in RETURNED.items():
+        yield from lines_for(name, pkgutil.resolve_name(path))
+    yield from flags_of("ringrun", flags._parser())
+    for name, command in (("bench", bench), ("doctor", doctor)):
+        command.add_parser(parser := argparse.ArgumentParser())
+        yield from flags_of(f"ringreduce {name}", parser)
+    for setting in dataclasses.fields(Settings):
+        yield f"RINGREDUCE_{setting.name.upper()} {setting.metadata['horovod']}".strip()
+
+
+if __name__ == "__main__":
+    print("\n".join(public_lines()))

@@ -74,6 +74,7 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
     sweep = add_sweep("allreduce", "in place, beside MPI's and one plain pass over the array")
     sweep.add_argument("--dtype", choices=_DTYPES, default="float32", help="default: float32")
     sweep.add_argument("--op", choices=_OPS, default="sum", help="default: sum")
+    sweep.add_argument("--gloo", action="store_true", help="beside Gloo's, in place of MPI's")
     for collective in _TRANSFERS:
         add_sweep(collective, "of float32, beside MPI's")
     many = add("async", "many asynchronous allreduces, beside as many of MPI's", bytes="4K")
@@ -172,7 +173,10 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
     dtype, op = _dtype(arguments.dtype), _OPS[arguments.op]
     if not _native.can_reduce(dtype, op):
         raise UsageError(f"{dtype} cannot be averaged in place. Choose a float type or --op sum.")
-    return {"dtype": arguments.dtype, "op": arguments.op}, on_device.allreduce(sizes, dtype, op)
+    if arguments.gloo and (arguments.device != "cpu" or not importlib.util.find_spec("torch")):
+        raise UsageError('--gloo is for the CPU, and needs `pip install ".[torch]"`.')
+    measure = measurements.allreduce_beside_gloo if arguments.gloo else on_device.allreduce
+    return {"dtype": arguments.dtype, "op": arguments.op}, measure(sizes, dtype, op)
 
 
 def _training(

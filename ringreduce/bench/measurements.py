@@ -21,7 +21,16 @@ def allreduce(sizes: list[int], dtype: np.dtype[Any], op: ReduceOp) -> Iterator[
         yield _allreduce_row(Sample(size_bytes, dtype, op), op)
 
 
-def _allreduce_row(sample: Sample, op: ReduceOp) -> Row:
+def allreduce_beside_gloo(sizes: list[int], dtype: np.dtype[Any], op: ReduceOp) -> Iterator[Row]:
+    from ringreduce.bench import gloo
+
+    with gloo.running():
+        for size_bytes in sizes:
+            sample = Sample(size_bytes, dtype, op)
+            yield _allreduce_row(sample, op, gloo.allreduce(sample.array))
+
+
+def _allreduce_row(sample: Sample, op: ReduceOp, gloo: Callable[[], object] | None = None) -> Row:
     array = sample.array
     rr.allreduce_(array, op=op)
     wrong = wrong_on_all_ranks(sample)
@@ -31,11 +40,14 @@ def _allreduce_row(sample: Sample, op: ReduceOp) -> Row:
         "ours": lambda: rr.allreduce_(array, op=op),
         "pass": lambda: np.invert(bits, out=bits),
     }
-    if array.itemsize != 2 or array.dtype.kind in "iu":  # MPI has no 16-bit floats to rely on
+    if gloo:
+        rivals["gloo"] = gloo
+    elif array.itemsize != 2 or array.dtype.kind in "iu":  # MPI has no 16-bit floats to rely on
         rivals["mpi"] = _mpi_allreduce(array)
     seconds = interleave(rivals, sample.fill)
 
-    return bandwidth_row(array.nbytes, 2 * (rr.size() - 1) / rr.size(), wrong, seconds) | {
+    bus_factor, peer = 2 * (rr.size() - 1) / rr.size(), "gloo" if gloo else "mpi"
+    return bandwidth_row(array.nbytes, bus_factor, wrong, seconds, peer) | {
         "pass_us": median_microseconds(seconds["pass"]),
         "passes": median_ratio(seconds["ours"], seconds["pass"]),
     }

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 Report: TypeAlias = dict[str, Any]
 
 _SUMMARY_FROM_BYTES = 16 << 10
+_PEERS = ("MPI", "NCCL", "Gloo")
 _UNITS = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "B": 1}
 _HEADINGS = {
     "tensors": "tensors",
@@ -20,6 +21,7 @@ _HEADINGS = {
     "wrong": "wrong",
     "mpi_us": "MPI (us)",
     "nccl_us": "NCCL (us)",
+    "gloo_us": "Gloo (us)",
     "speedup": "speedup",
     "pass_us": "pass (us)",
     "passes": "passes",
@@ -82,7 +84,7 @@ def as_table(report: Report) -> str:
     for row in report["rows"]:
         lines.append("".join(f"{_cell(column, value):>11}" for column, value in row.items()))
     if summary := report.get("speedup_from_16_kib"):
-        peer = "NCCL" if "nccl_us" in report["rows"][0] else "MPI"
+        peer = next(name for name in _PEERS if f"{name.lower()}_us" in report["rows"][0])
         lines.append(
             f"# speedup over {peer} from 16 KiB: geometric mean {summary['geometric_mean']:.2f}, "
             f"lowest {summary['lowest']:.2f}"
@@ -90,11 +92,15 @@ def as_table(report: Report) -> str:
     return "\n".join(lines)
 
 
+def size_text(size: int) -> str:
+    return next(f"{size // n} {unit}" for unit, n in _UNITS.items() if size % n == 0)
+
+
 def _cell(column: str, value: Any) -> str:
     if value is None:
         return "-"
     if column == "bytes":
-        return next(f"{value // n} {unit}" for unit, n in _UNITS.items() if value % n == 0)
+        return size_text(value)
     if column == "link_gbit_s":
         return f"{value:.3f}"
     if isinstance(value, int | str):

@@ -2,43 +2,26 @@
 
 import copy
 import ctypes
-import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-import torch.distributed
 from torch import Tensor, nn
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 import ringreduce.torch as hvd
+from ringreduce.bench import gloo
 from ringreduce.bench.measurements import Row
 from ringreduce.bench.torch_models import MODELS
 from ringreduce.bench.training import LEARNING_RATE, MOMENTUM, compare
-from ringreduce.core.world import world
 
 PEER = "DDP"
 
 
 def train(names: list[str], batch_size: int | None) -> Iterator[Row]:
-    _start_gloo()
-    for name in names:
-        yield _row(name, batch_size or MODELS[name].batch_size)
-    torch.distributed.destroy_process_group()
-
-
-def _start_gloo() -> None:
-    host = world().roster.hostnames[0]
-    if hvd.local_size() == hvd.size():
-        host = "127.0.0.1"
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    store = TCPStore(host, 0, is_master=True) if hvd.rank() == 0 else None
-    port = hvd.broadcast_object(store and store.port)
-    store = store or TCPStore(host, port)
-    torch.distributed.init_process_group(
-        "gloo", store=store, rank=hvd.rank(), world_size=hvd.size()
-    )
+    with gloo.running():
+        for name in names:
+            yield _row(name, batch_size or MODELS[name].batch_size)
 
 
 def _sgd(model: nn.Module) -> torch.optim.Optimizer:

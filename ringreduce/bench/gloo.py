@@ -1,0 +1,36 @@
+"""Gloo as a peer, through torch.distributed."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+import ringreduce as rr
+from ringreduce.core.arrays import Array
+from ringreduce.core.world import world
+from ringreduce.torch.bridge import tensor_of
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    """Collective."""
+    host = world().roster.hostnames[0]
+    if rr.local_size() == rr.size():
+        host = "127.0.0.1"
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    store = TCPStore(host, 0, is_master=True) if rr.rank() == 0 else None
+    port = rr.broadcast_object(store and store.port)
+    store = store or TCPStore(host, port)
+    torch.distributed.init_process_group("gloo", store=store, rank=rr.rank(), world_size=rr.size())
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def allreduce(array: Array) -> Callable[[], object]:
+    """A sum in place, straight on the process group, which spares it torch's checks."""
+    group, tensors = torch.distributed.group.WORLD, [tensor_of(array)]
+    assert group is not None
+    return lambda: group.allreduce(tensors).wait()

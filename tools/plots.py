@@ -1,0 +1,66 @@
+"""Draws the plots in docs from the reports that `make bench` has saved, and prints their tables."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+from ringreduce.bench.report import Report, as_table, size_text
+
+DOCS = Path(__file__).parent.parent / "docs"
+PEERS = {"gloo": "Gloo", "mpich": "MPICH", "openmpi": "Open MPI", "impi-rt": "Intel MPI"}
+
+
+def allreduce(reports: dict[str, Report]) -> Any:
+    figure, axes = plt.subplots(figsize=(7.2, 3.4), layout="constrained")
+    for (name, peer), marker in zip(PEERS.items(), "^sod", strict=True):
+        rows = reports[f"allreduce-{name}"]["rows"]
+        sizes = [row["bytes"] for row in rows]
+        axes.loglog(
+            sizes, [row["speedup"] for row in rows], marker=marker, markersize=4, label=peer
+        )
+    axes.axhline(1, color="black", linewidth=1)
+    axes.set_xticks(sizes[1::2], map(size_text, sizes[1::2]))
+    ratios = [ratio for ratio in (0.5, 1, 2, 5, 10, 20, 50, 100, 200) if ratio < axes.get_ylim()[1]]
+    axes.set_yticks(ratios, [f"{ratio}x" for ratio in ratios])
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    axes.set(title="Allreduce on 2 ranks: above the line, ringreduce is faster")
+    axes.set(ylabel="Its time over ours")
+    axes.legend()
+    return figure
+
+
+def training(reports: dict[str, Report]) -> Any:
+    rows: dict[str, Any] = {
+        f"{report['framework']}\n{row['model']}": row
+        for report in reversed(reports.values())
+        if report["benchmark"] == "train"
+        for row in report["rows"]
+    }
+    figure, axes = plt.subplots(figsize=(7.2, 3), layout="constrained")
+    for label, column, shift in (
+        ("ringreduce", "efficiency", -0.2),
+        ("DDP, or MultiWorkerMirroredStrategy", "peer_efficiency", 0.2),
+    ):
+        places = [place + shift for place in range(len(rows))]
+        bars = axes.bar(places, [row[column] for row in rows.values()], 0.4, label=label)
+        axes.bar_label(bars, fmt="%.2f")
+    axes.set_xticks(range(len(rows)), list(rows))
+    axes.set(ylim=(0, 1.1), ylabel="Efficiency", title="Training on 2 ranks: 1 is no cost at all")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def main(folder: Path) -> None:
+    reports = {file.stem: json.loads(file.read_text()) for file in sorted(folder.glob("*.json"))}
+    print("\n\n".join(map(as_table, reports.values())))
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": ""}
+    for draw in (allreduce, training):
+        draw(reports).savefig(DOCS / f"{draw.__name__}.svg", metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -8,6 +8,7 @@ COMPUTING = (
     "jobs",
     "native",
     "install",
+    "manual",
     "gpu_jobs",
     "gpu_double",
     "torch",

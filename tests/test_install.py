@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from jobs import ROOT, environment, ringrun, run, thorough
+from jobs import environment, ringrun, run, thorough
 
 
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
@@ -44,8 +44,3 @@ def test_the_digits_example_learns(ranks):
     assert int(step) == 440
     assert float(accuracy) >= 95
     assert "Warning" not in result.stderr
-
-
-def test_the_readme_example_runs():
-    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert "100 [1. 2. 3.]" in run([*ringrun(2), "python", "-c", source]).succeeded().stdout

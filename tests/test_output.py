@@ -10,6 +10,7 @@ import termios
 
 import hypothesis
 import hypothesis.strategies as st
+import psutil
 import pyte
 import pytest
 
@@ -145,6 +146,29 @@ def test_tqdm_a_prompt_and_ctrl_c_in_a_terminal(mpi):
     ]
     (bar,) = (line for line in screen if "%" in line)
     assert re.fullmatch(r"\[0\] 100%\|.+\| 3/3 \[.*\]", bar)
+
+
+@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("sender", ["keyboard", "kill"])
+def test_ranks_get_to_clear_up_after_sigint_in_a_terminal(mpi, sender, tmp_path):
+    source = f"""
+        import signal
+        for number in (signal.SIGINT, signal.SIGTERM):  # Open MPI turns the one into the other
+            signal.signal(number, lambda *_: [open("{tmp_path}/cleared", "w"), os._exit(1)])
+        print("ready")
+        time.sleep(600)
+    """
+    command = [BIN / "ringrun", "-np", 1, *python(source)]
+    with in_a_terminal(command, mpi) as (process, keyboard, read_until):
+        read_until(b"ready")
+        if sender == "keyboard":
+            os.write(keyboard, b"\x03")
+        else:
+            (ringrun,) = psutil.Process(process.pid).children()
+            ringrun.send_signal(signal.SIGINT)
+        read_until()
+    assert process.returncode == 130
+    assert (tmp_path / "cleared").exists()
 
 
 @pytest.mark.parametrize("mpi", MPIS)

@@ -16,6 +16,7 @@ from ringreduce.launch.options import Options
 from ringreduce.launch.output import Output
 from ringreduce.launch.plan import SECONDS_BETWEEN_SIGNS_OF_LIFE, Plan, bare_command
 from ringreduce.launch.ranks import VANISHED, Rank, as_exit_status, how_it_ended
+from ringreduce.launch.witness import Witness
 
 _TICK_SECONDS = 0.1
 _SECONDS_FOR_THE_CAUSE = 3  # less than a failed rank and its keeper wait for us
@@ -63,7 +64,7 @@ class Supervisor:
             stderr=subprocess.PIPE,
             bufsize=0,
         )
-        with self._process as process:
+        with self._process as process, contextlib.closing(Witness()) as self._witness:
             self._unread = {pipe.fileno(): b"" for pipe in (process.stdout, process.stderr) if pipe}
             try:
                 self._follow()
@@ -206,8 +207,8 @@ class Supervisor:
             self._outcome = self._blame() if self._failures else stopped
             patience = _SECONDS_TO_SAVE if number == signal.SIGTERM else _SECONDS_TO_STOP
             self._kill_at = self._clock + patience
-            # mpiexec has had the terminal's Ctrl-C too, and would not clear up after a second.
-            if number != signal.SIGINT or not _is_in_foreground():
+            # mpiexec is in our group, and would not clear up after a second SIGINT.
+            if number != signal.SIGINT or not self._witness.was_interrupted():
                 self._process.send_signal(number)
 
     def _stop(self, outcome: Outcome) -> None:
@@ -258,10 +259,3 @@ class Supervisor:
             text += f" before the end of rank {some(unfinished)}"
         text += f"; see its messages above.{self._first_stopped}"
         return Outcome(as_exit_status(status) or 1, text)
-
-
-def _is_in_foreground() -> bool:
-    for descriptor in (0, 1, 2):
-        with contextlib.suppress(OSError):
-            return os.tcgetpgrp(descriptor) == os.getpgrp()
-    return False

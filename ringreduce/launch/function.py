@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ringreduce.core import notices
+from ringreduce.launch import protocol
 
 _T = TypeVar("_T")
 _Path = str | os.PathLike[str]
@@ -104,13 +105,13 @@ class _Exchange:
 
     def on_report(self, rank: int, line: bytes) -> bytes:
         word, _, text = line.partition(b" ")
-        if word == b"more":
+        if word == protocol.WANTS_MORE:
             chunk = self._unsent[: self._chunk_bytes]
             self._unsent = self._unsent[len(chunk) :]
             return b"%d\n%b" % (len(chunk), bytes(chunk))
-        if word == b"result":
+        if word == protocol.RETURNED:
             self.results[rank] = base64.b64decode(text)
-        elif word == b"error":
+        elif word == protocol.RAISED:
             self.errors[rank] = pickle.loads(base64.b64decode(text))
         return b""
 

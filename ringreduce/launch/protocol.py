@@ -1,7 +1,8 @@
 """What ringrun and the keepers of its ranks tell each other, by way of mpiexec.
 
 A briefing goes out in environment variables, where mpiexec cannot take any of it for an option.
-Records come back on the keepers' stderr.
+Records come back on the keepers' stderr. A rank itself speaks through its report pipe, which the
+keeper relays unread.
 """
 
 import binascii
@@ -21,6 +22,13 @@ REPORT = b"r"  # what the rank wrote to its report pipe
 ALIVE = b"a"
 ENDED = b"x"  # the status, or minus the signal
 STOPPED = b"z"  # the same, after the launcher's signal
+
+# The words that begin a line on the report pipe. core/mpi.py and csrc/process/exit.cpp write these:
+JOINED, LEFT = b"joined", b"left"
+FAILED = b"failed"  # then the status
+# And worker.py these, for `ringreduce.run`:
+WANTS_MORE = b"more"  # of the call, on stdin
+RETURNED, RAISED = b"result", b"error"  # then a pickle, in base 64
 
 # Launchers read pipes in multiples of this, so they never split a record and mix it with another.
 _RECORD_BYTES = 512

@@ -133,10 +133,10 @@ class Supervisor:
 
     def _take_report(self, rank: Rank, line: bytes) -> None:
         word, _, status = line.partition(b" ")
-        if word == b"failed":  # these come from core/mpi.py and csrc/process/exit.cpp
+        if word == protocol.FAILED:
             self._note_status(rank, int(status))
-        elif word in (b"joined", b"left"):
-            rank.in_mpi = word == b"joined"
+        elif word in (protocol.JOINED, protocol.LEFT):
+            rank.in_mpi = word == protocol.JOINED
         elif self._on_report and self._process.stdin:
             with contextlib.suppress(BrokenPipeError):
                 self._process.stdin.write(self._on_report(rank.number, line))

@@ -16,6 +16,7 @@ from ringreduce.core.connect import deadline
 from ringreduce.core.launchers import report_pipe
 from ringreduce.core.lifecycle import shutdown
 from ringreduce.core.settings import read_settings
+from ringreduce.launch import protocol
 
 
 def _report(pipe: BinaryIO, word: bytes, data: bytes = b"") -> None:
@@ -27,7 +28,7 @@ def _read_call(pipe: BinaryIO) -> bytes:
     """Asks for one chunk at a time, each with its length before it, until one is empty."""
     chunks: list[bytes] = []
     while not chunks or chunks[-1]:
-        _report(pipe, b"more")
+        _report(pipe, protocol.WANTS_MORE)
         chunks.append(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))
     return b"".join(chunks)
 
@@ -52,7 +53,7 @@ def main() -> None:
             sys.path[:] = path + [entry for entry in sys.path if entry not in path]
             func, args, kwargs = pickle.loads(call)
             del call
-            _report(pipe, b"result", cloudpickle.dumps(func(*args, **kwargs)))
+            _report(pipe, protocol.RETURNED, cloudpickle.dumps(func(*args, **kwargs)))
         except Exception as error:
             where = (
                 f"from rank {rank} on {socket.gethostname()}:\n{traceback.format_exc().rstrip()}"
@@ -60,7 +61,7 @@ def main() -> None:
             pickled = b""
             with contextlib.suppress(Exception):
                 pickled = cloudpickle.dumps(error)
-            _report(pipe, b"error", pickle.dumps((where, pickled)))
+            _report(pipe, protocol.RAISED, pickle.dumps((where, pickled)))
             raise
 
 

@@ -1,27 +1,26 @@
 """ringrun's command line, which is horovodrun's and a little more."""
 
 import argparse
-import re
-import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from ringreduce._version import __version__
 from ringreduce.core.settings import seconds
 from ringreduce.launch import tunables
 from ringreduce.launch.hosts import given_hosts
-from ringreduce.launch.options import NO_ELASTIC, Options
+from ringreduce.launch.options import (
+    ELASTIC,
+    NO_ELASTIC,
+    Options,
+    exported_variables,
+    split_interfaces,
+    split_mpi_args,
+)
 from ringreduce.launch.tunables import CONTROLLER, LOG_TIMESTAMP, TUNABLES, Tunable
 
-_ELASTIC = (
-    *("--min-np", "--min-num-proc", "--max-np", "--max-num-proc", "--host-discovery-script"),
-    *("--slots-per-host", "--elastic-timeout", "--reset-limit", "--blacklist-cooldown-range"),
-)
-_MISSING = dict.fromkeys(_ELASTIC, NO_ELASTIC) | {
+_MISSING = dict.fromkeys(ELASTIC, NO_ELASTIC) | {
     "--jsrun": "ringrun cannot use jsrun. Start the script with jsrun itself."
 }
-# We tag the output ourselves, and mpiexec's tags would come without their lines.
-_TAGGING = ("tag-output", "timestamp-output", "prepend-rank", "l")
 _DISABLE_CACHE = Tunable("disable-cache", "", tunables.switch)
 
 
@@ -156,34 +155,3 @@ def parse_flags(argv: Sequence[str] | None, environ: Mapping[str, str]) -> Reque
     unused = [each for each, value in values.items() if not each.variable and value is not False]
     names = [f"--{each.flag}" if each in flagged else each.key for each in unused]
     return Request(options, command, names, given.check_build, given.dry_run)
-
-
-def split_interfaces(lists: Iterable[str]) -> list[str]:
-    return [name for each in lists for name in each.replace(",", " ").split()]
-
-
-def split_mpi_args(text: str) -> tuple[list[str], list[str]]:
-    """The words for mpiexec, and the variables given by -x, which not every mpiexec takes."""
-    try:
-        words = iter(shlex.split(text))
-    except ValueError as error:
-        raise ValueError(f"cannot read the MPI arguments {text!r}: {error}") from None
-    kept, exported = [], []
-    for word in words:
-        if word == "-x":
-            exported.append(next(words, ""))
-        elif word.lstrip("-") not in _TAGGING or not word.startswith("-"):
-            kept.append(word)
-    return kept, exported
-
-
-def exported_variables(exported: Iterable[str], environ: Mapping[str, str]) -> dict[str, str]:
-    variables = {}
-    for text in exported:
-        name, has_value, value = text.partition("=")
-        if not re.fullmatch(r"[A-Za-z_]\w*", name):
-            raise ValueError(f"-x takes VAR or VAR=value, not {text!r}")
-        # Horovod's command lines name LD_LIBRARY_PATH whether it is set or not.
-        if has_value or name in environ:
-            variables[name] = value if has_value else environ[name]
-    return variables

@@ -9,6 +9,16 @@ from typing import Any, TypeVar
 
 from ringreduce.core import notices
 from ringreduce.launch import protocol
+from ringreduce.launch.errors import LaunchError
+from ringreduce.launch.hosts import given_hosts
+from ringreduce.launch.options import (
+    ELASTIC,
+    NO_ELASTIC,
+    Options,
+    exported_variables,
+    split_interfaces,
+    split_mpi_args,
+)
 
 _T = TypeVar("_T")
 _Path = str | os.PathLike[str]
@@ -41,7 +51,7 @@ def run(
     network_interface: str | None = None,
     network_interfaces: Sequence[str] | None = None,
     executable: str | None = None,
-    **horovods: Any,
+    **horovod_only: Any,
 ) -> list[_T]:
     """Call `func(*args, **kwargs)` on each rank of a new job, and return the results by rank.
 
@@ -49,28 +59,22 @@ def run(
     raised here. The options are `ringrun`'s, under the names that `horovod.run` gives them.
     """
     # Loaded late, since every rank imports this module and few call it.
-    from ringreduce.launch import flags
-    from ringreduce.launch.errors import LaunchError
-    from ringreduce.launch.hosts import given_hosts
-    from ringreduce.launch.options import Options
     from ringreduce.launch.plan import plan_job
     from ringreduce.launch.supervisor import Supervisor
 
-    _check_horovods(horovods)
+    _check_horovod_only(horovod_only)
     listed = given_hosts(hosts, hostfile)
-    words, exported = flags.split_mpi_args(mpi_args or "")
+    words, exported = split_mpi_args(mpi_args or "")
     interfaces = network_interfaces or network_interface or []
     options = Options(
         ranks=_ranks(num_proc, np) or (None if listed else 1),
         hosts=listed,
         ssh_port=ssh_port,
         ssh_identity_file=os.fspath(ssh_identity_file) if ssh_identity_file else None,
-        interfaces=flags.split_interfaces(
-            [interfaces] if isinstance(interfaces, str) else interfaces
-        ),
+        interfaces=split_interfaces([interfaces] if isinstance(interfaces, str) else interfaces),
         start_timeout=start_timeout,
         mpi_args=words,
-        variables=flags.exported_variables(exported, os.environ),
+        variables=exported_variables(exported, os.environ),
         output_folder=os.fspath(output_filename) if output_filename else None,
         verbose=bool(verbose),
     )
@@ -141,15 +145,11 @@ def _ranks(num_proc: int | None, np: int | None) -> int | None:
     return None if ranks is None else int(ranks)
 
 
-def _check_horovods(given: Mapping[str, Any]) -> None:
-    from ringreduce.launch.options import NO_ELASTIC
-
-    elastic = {"min_num_proc", "max_num_proc", "min_np", "max_np", "slots", "reset_limit"}
-    elastic |= {"cooldown_range", "host_discovery_script"}
+def _check_horovod_only(given: Mapping[str, Any]) -> None:
     for name, value in given.items():
-        if name not in {*elastic, "use_gloo", "use_mpi", "disable_cache"}:
+        if name not in {*ELASTIC.values(), "use_gloo", "use_mpi", "disable_cache"}:
             raise TypeError(f"run() got an unexpected keyword argument {name!r}")
-        if name in elastic and value is not None:
+        if name in ELASTIC.values() and value is not None:
             raise NotImplementedError(f"{name} cannot be used: {NO_ELASTIC}")
     if unused := [name for name in ("use_gloo", "disable_cache") if given.get(name)]:
         notices.configure(None)

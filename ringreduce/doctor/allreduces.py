@@ -12,7 +12,7 @@ import ringreduce as rr
 from ringreduce.bench.samples import Sample, wrong_on_all_ranks
 from ringreduce.core.devices import to_host
 from ringreduce.core.world import world
-from ringreduce.doctor.messages import Fault
+from ringreduce.doctor.findings import Fault
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

@@ -1,38 +1,20 @@
-"""The steps of `ringreduce doctor`. It examines the job that it is in, or starts one here."""
+"""`ringreduce doctor` examines the job that it is in, or starts one here."""
 
 import argparse
-import contextlib
 import os
-import socket
 import sys
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from collections.abc import Sequence
 
-from ringreduce import _native
-from ringreduce.core import mpi
-from ringreduce.core.errors import RingReduceError
 from ringreduce.core.launchers import HOW_TO_GET_MPI, was_launched
-from ringreduce.core.lifecycle import shutdown
-from ringreduce.doctor.allreduces import check_allreduce, job_of
+from ringreduce.doctor.examination import Examination
 from ringreduce.doctor.facts import Facts, own_facts, table
-from ringreduce.doctor.findings import Finding, examine
-from ringreduce.doctor.links import check_links, hosts_out_of_reach
-from ringreduce.doctor.messages import CHECK_THE_NETWORK, Fault, consult
+from ringreduce.doctor.findings import Fault, Finding, examine
 from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.flags import positive_integer
-from ringreduce.launch.hosts import some
 from ringreduce.launch.mpiexec import find_launcher
 from ringreduce.launch.own_command import run_on_this_host
-from ringreduce.launch.probe import this_machine
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
 
 _FAULT_FOUND = 3
-_LINES_SHOWN = 12
-_SECONDS_TO_CONNECT = 2
 
 
 def add_parser(parser: argparse.ArgumentParser) -> None:
@@ -55,10 +37,11 @@ def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     if not was_launched():
         return _start_job(facts, argv)
     try:
-        return _Examination(facts, arguments.timeout).run()
+        findings = Examination(facts, arguments.timeout).run()
     except Fault as fault:
         print(fault, file=sys.stderr)
         return _FAULT_FOUND
+    return 0 if findings is None else _conclude(findings)
 
 
 def _start_job(facts: Facts, argv: Sequence[str]) -> int:
@@ -80,84 +63,3 @@ def _conclude(findings: Sequence[Finding]) -> int:
         return _FAULT_FOUND
     print("no fault found")
     return 0
-
-
-class _Examination:
-    """Runs on every rank. Only rank 0 has the findings, and prints."""
-
-    def __init__(self, facts: Facts, seconds: float) -> None:
-        self._seconds = seconds
-        self._findings: list[Finding] = []
-        barred, silent = hosts_out_of_reach(min(seconds, _SECONDS_TO_CONNECT))
-        if barred and not this_machine().has_rdma:  # MPI would abort, in words of its own
-            print(table([facts]))
-            raise Fault(
-                f"there is no route between {facts.host} and {some(barred)}", CHECK_THE_NETWORK
-            )
-        # Some MPIs connect all hosts as they start. Then one that knows why it hangs speaks first.
-        doubtful = some(barred + silent)
-        cause = f", and TCP does not pass between {facts.host} and {doubtful}" if doubtful else ""
-        with self._step(f"starting MPI{cause}", 1 if doubtful else 3):
-            try:
-                self._comm = cast("Intracomm", mpi.start(before_finalize=shutdown))
-            except RingReduceError as error:
-                raise Fault(f"MPI does not start on {facts.host}", str(error)) from None
-        if self._comm is None:
-            raise Fault(f"there is no MPI on {facts.host}", HOW_TO_GET_MPI)
-        self._facts = replace(facts, mpi=mpi.library_name())
-
-    def run(self) -> int:
-        comm, seconds = self._comm, self._seconds
-        with self._step("reaching rank 0"):
-            leaders, with_gpus = consult(comm, self._facts, self._compare_hosts, seconds)
-        with self._step("checking the links", 3 + 3 * len(leaders)):
-            self._findings += check_links(comm, leaders, seconds)
-            is_broken = any(finding.is_fault for finding in self._findings)
-            is_broken = consult(comm, None, lambda _: is_broken, seconds)
-        if not is_broken:
-            self._check_allreduces(len(leaders) > 1, with_gpus)
-        return _conclude(self._findings) if comm.rank == 0 else 0
-
-    def _compare_hosts(self, by_rank: list[Facts]) -> tuple[dict[int, str], bool]:
-        """Returns each host's lowest rank and its name, and whether all have GPUs."""
-        places = [(facts.host, facts.addresses) for facts in by_rank]
-        counts = {places.index(place): count for place, count in Counter(places).items()}
-        hosts = {rank: replace(by_rank[rank], ranks=count) for rank, count in counts.items()}
-        print(table(list(hosts.values())), end="\n\n", flush=True)
-        self._findings += examine(list(hosts.values()))
-        return {r: facts.host for r, facts in hosts.items()}, all(facts.gpus for facts in by_rank)
-
-    def _check_allreduces(self, several_hosts: bool, with_gpus: bool) -> None:
-        from mpi4py import MPI
-
-        comm, seconds = self._comm, 3 * self._seconds
-        with self._step("the allreduce within a host", 7):
-            host, line = cast("Intracomm", comm.Split_type(MPI.COMM_TYPE_SHARED)), None
-            if host.size > 1:
-                with job_of(host, seconds):
-                    line = check_allreduce(f"allreduce within {self._facts.host}")
-            lines = comm.gather(line if host.rank == 0 else None)
-            self._show([line for line in lines or () if line][:_LINES_SHOWN])
-        with self._step("the allreduces over all ranks", 10), job_of(None, seconds):
-            if several_hosts:
-                self._show([check_allreduce("allreduce over all hosts")])
-            if with_gpus:
-                self._show([check_allreduce("GPU allreduce", on_gpu=True)])
-
-    def _show(self, lines: list[str]) -> None:
-        if self._comm.rank == 0 and lines:
-            print(*lines, sep="\n", flush=True)
-
-    @contextlib.contextmanager
-    def _step(self, what: str, timeouts: int = 3) -> Iterator[None]:
-        """For when MPI itself blocks or fails, which the step's own deadlines cannot catch."""
-        host, seconds = socket.gethostname(), timeouts * self._seconds + 5
-        stuck = Finding(f"{host} has been stuck for {seconds} s in {what}", CHECK_THE_NETWORK)
-        watchdog = _native.Watchdog(0, "", seconds, f"ringreduce: {stuck}")
-        try:
-            yield
-        except RuntimeError as error:  # as MPI's are
-            cause = " ".join(str(error).split())[:300]
-            raise Fault(f"{host} failed in {what} ({cause})", CHECK_THE_NETWORK) from None
-        finally:
-            watchdog.cancel()

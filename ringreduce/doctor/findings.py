@@ -20,6 +20,13 @@ class Finding(NamedTuple):
         return f"{'fault' if self.is_fault else 'note'}: {self.problem}. Fix: {self.fix}"
 
 
+class Fault(Exception):
+    """The examination cannot go on."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(str(Finding(problem, fix)))
+
+
 def examine(hosts: Sequence[Facts]) -> list[Finding]:
     return [*_differences(hosts), *_shortages(hosts)]
 

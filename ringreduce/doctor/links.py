@@ -13,8 +13,8 @@ import numpy as np
 
 from ringreduce.core.arrays import Array
 from ringreduce.core.launchers import ADDRESSES_VARIABLE
-from ringreduce.doctor.findings import Finding
-from ringreduce.doctor.messages import CHECK_THE_NETWORK, Fault, consult, within
+from ringreduce.doctor.findings import Fault, Finding
+from ringreduce.doctor.messages import CHECK_THE_NETWORK, consult, within
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

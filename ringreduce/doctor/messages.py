@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ringreduce.doctor.findings import Finding
+from ringreduce.doctor.findings import Fault
 from ringreduce.launch.hosts import some
 
 if TYPE_CHECKING:
@@ -25,20 +25,16 @@ _SECONDS_TO_ANSWER = 2
 _TAG = 0
 
 
-class Fault(Exception):
-    """The examination cannot go on."""
-
-    def __init__(self, problem: str, fix: str) -> None:
-        super().__init__(str(Finding(problem, fix)))
-
-
 def within(seconds: float, is_done: Callable[[], object]) -> bool:
     start = time.monotonic()
     while not is_done():
         waited = time.monotonic() - start
         if waited > seconds:
             return False
-        time.sleep(0.001) if waited > 1 else os.sched_yield()
+        if waited > 1:
+            time.sleep(0.001)
+        else:
+            os.sched_yield()
     return True
 
 

@@ -87,7 +87,7 @@ def _build_report() -> Iterator[str]:
     yield f"ringreduce v{__version__}:\n\nAvailable Frameworks:"
     yield line("NumPy", True)
     for name, module in _FRAMEWORKS.items():
-        yield line(name, all(map(importlib.util.find_spec, (module, f"ringreduce.{module}"))))
+        yield line(name, importlib.util.find_spec(module))
     yield "\nAvailable Controllers:"
     yield line(f"MPI ({launcher.flavor.value}, {launcher.path})" if launcher else "MPI", launcher)
     yield "\nAvailable Tensor Operations:"

@@ -96,18 +96,21 @@ class Supervisor:
             if not data and (rest := self._unread.pop(descriptor)):
                 lines.append(rest)
             for line in lines:
-                said, record = protocol.split_record(line + b"\n")
-                # Once the cause is known, mpiexec's account of the end would only bury it.
-                # Open MPI 4 also announces the signal with which we let a job close.
-                is_noise = self._failures or self._outcome or b"Forwarding signal" in said
-                if said and (self._verbose or not is_noise):
-                    self._output.from_launcher(said)
-                if record and record.rank < len(self._ranks):
-                    self._take(self._ranks[record.rank], record.kind, record.data)
+                self._take_line(line + b"\n")
         self._output.flush()
         return bool(ready)
 
-    def _take(self, rank: Rank, kind: bytes, data: bytes) -> None:
+    def _take_line(self, line: bytes) -> None:
+        said, record = protocol.split_record(line)
+        # Once the cause is known, mpiexec's account of the end would only bury it.
+        # Open MPI 4 also announces the signal with which we let a job close.
+        is_noise = self._failures or self._outcome or b"Forwarding signal" in said
+        if said and (self._verbose or not is_noise):
+            self._output.from_launcher(said)
+        if record and record.rank < len(self._ranks):
+            self._take_record(self._ranks[record.rank], record.kind, record.data)
+
+    def _take_record(self, rank: Rank, kind: bytes, data: bytes) -> None:
         rank.silent_seconds = 0
         if kind == protocol.STARTED:
             rank.host = os.fsdecode(data)
@@ -185,11 +188,11 @@ class Supervisor:
             overdue = seconds - 2 * SECONDS_BETWEEN_SIGNS_OF_LIFE
             text = f"nothing has come from host {host} for {seconds:.0f} s. Check that it is up."
             if 0 < settings.timeout <= overdue:
-                return self._stop(Outcome(1, f"{text} RINGREDUCE_TIMEOUT sets this deadline."))
+                self._stop(Outcome(1, f"{text} RINGREDUCE_TIMEOUT sets this deadline."))
+                return
             if 0 < settings.stall_warning <= overdue and host not in self._warned_of:
                 self._warned_of.add(host)
                 self._output.say(text)
-        return None
 
     def _unstarted(self) -> str:
         names = (host.name for host in self._plan.cluster.hosts for _ in range(host.slots))

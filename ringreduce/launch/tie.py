@@ -8,8 +8,8 @@ import sys
 _PR_SET_PDEATHSIG = 1
 
 
-def tie_to_parent(parent: int, blow: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(blow))
+def tie_to_parent(parent: int, death_signal: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(death_signal))
     if os.getppid() != parent:  # too late
         os._exit(1)
 

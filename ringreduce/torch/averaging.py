@@ -4,58 +4,78 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from operator import or_
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
 from ringreduce.core.ops import Average, Sum
 from ringreduce.core.staging import Arithmetic
 from ringreduce.torch.bucket import Bucket, make_buckets
 from ringreduce.torch.compression import Compression
 from ringreduce.torch.ledger import Ledger, Offer, blend, mark_reduced
+from ringreduce.torch.notes import Note
 from ringreduce.torch.operations import Handle, start_sparse_sum
 from ringreduce.torch.slots import Slot, are_dense, grads_of, values_of
 
 
-class Note(NamedTuple):
-    """What a rank says of an optimizer before any gradient is sent."""
+class _Transfers:
+    """An optimizer's gradients on their way, in each of which this rank has one weight."""
 
-    global_step: int
-    summary: str
-    layout: int
-    samples: float | None
-    reduced_share: float
-    unreduced: bool
+    def __init__(self, ledger: Ledger, group: Group, how: Arithmetic, weight: float) -> None:
+        self._ledger, self._group, self.how, self.weight = ledger, group, how, weight
+        self._dense: list[tuple[list[Slot], list[Tensor], Callable[[], None]]] = []
+        self._sparse: list[tuple[Slot, Handle]] = []
 
-    def once_unreduced(self) -> "Note":
-        if not self.reduced_share:
-            return self
-        return self._replace(samples=(self.samples or 0) + self.reduced_share)
+    def dense_part(self, slot: Slot, grad: Tensor | None) -> Tensor:
+        grad = blend(None, 0, grad, self.weight)
+        if grad is None:
+            return torch.zeros_like(slot.param)
+        return grad.to_dense() if grad.is_sparse else grad
 
+    def send_dense(self, bucket: Bucket, parts: list[Tensor], wait: bool, is_only: bool) -> None:
+        self._note_faults(bucket.slots, parts)
+        finish = bucket.send(self._group, parts, self.how, wait, is_only)
+        self._dense.append((bucket.slots, parts, finish))
 
-def note_of(ledger: Ledger) -> Note:
-    samples = ledger.own_samples(), ledger.reduced_share(), ledger.unreduced
-    return Note(ledger.global_step, ledger.slots.summary(), ledger.layout, *samples)
+    def send_sparse(self, slot: Slot, grad: Tensor | None, dims: int) -> None:
+        param = slot.param
+        if grad is None:
+            indices = torch.empty(dims, 0, dtype=torch.int64, device=param.device)
+            values = param.new_empty(0, *param.shape[dims:])
+            grad = torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=False)
+        self._note_faults([slot], [grad])
+        weight = self.weight / (self._group.roster.size if self.how.op is Average else 1)
+        name = f"{self._ledger.name}, sparse {slot.name[:200]}"
+        self._sparse.append((slot, start_sparse_sum(self._group, grad, name, weight)))
 
+    def _note_faults(self, slots: list[Slot], grads: list[Tensor]) -> None:
+        """Once they are reduced, there is no telling which rank was at fault."""
+        if self._ledger.options.skip_nonfinite:
+            for slot, grad in zip(slots, grads, strict=True):
+                self._ledger.finite.setdefault(slot.bit, []).append(is_finite(grad))
 
-def disagreement(group: Group, notes: dict[int, Note | None]) -> MismatchError | None:
-    """`notes` are by rank, for those that have not joined."""
-    found = {rank: note and note[:2] for rank, note in notes.items()}
-    if len(set(found.values())) == 1:
-        return None
-    lines = [
-        f"  {group.roster.name(rank for rank in found if found[rank] == each)}: "
-        + (f"at global step {each[0]} with {each[1]}" if each else "no such optimizer")
-        for each in list(dict.fromkeys(found.values()))[:8]
-    ]
-    advice = (
-        "Every rank must make the same optimizers, over parameters of the same names, order, "
-        "shapes and layout. After loading a checkpoint on one rank, call broadcast_optimizer_state."
-    )
-    return MismatchError("\n".join(["Mismatched optimizers:", *lines, advice]))
+    def finish_dense(self) -> None:
+        """Afterwards, the parts that were sent hold their results."""
+        for *_, finish in self._dense:
+            finish()
+
+    def mark_dense(self) -> None:
+        for _, parts, _ in self._dense:
+            mark_reduced(parts)
+
+    def results(self, sparse: dict[int, int]) -> dict[Slot, Tensor]:
+        """After `finish_dense`. Those in `sparse` are that again, however they travelled."""
+        results: dict[Slot, Tensor] = {}
+        for slots, parts, _ in self._dense:
+            for slot, part in zip(slots, parts, strict=True):
+                results[slot] = results[slot] + part if slot in results else part
+        for slot in self._ledger.slots.select(sum(sparse)):
+            if slot in results:
+                results[slot] = results[slot].to_sparse(sparse[slot.bit])
+        for slot, handle in self._sparse:
+            results[slot] = handle.result()[0]
+        return results
 
 
 class Reduction:
@@ -65,50 +85,46 @@ class Reduction:
             ledger.unreduce()
             notes = {rank: note.once_unreduced() for rank, note in notes.items()}
         self._ledger, self._group, self._notes = ledger, group, notes
-        self._how, self._compression = ledger.options.how, ledger.options.compression
-        self._sent: list[tuple[list[Slot], list[Tensor], Callable[[], None]]] = []
-        self._sparse: list[tuple[Slot, Handle]] = []
-        self._is_only = False
-        self._carried: dict[Slot, Tensor] = {}
+        self._offered: Offer  # by any rank; known from `send_rest` on
+        self._carried: dict[Slot, Tensor] = {}  # the parts that were reduced already
         # A rank that had joined has missed changes to the buckets.
         self._uses_buckets = len({note.layout for note in notes.values()}) == 1
 
-        self._weight, samples = 1.0, [note.samples for note in notes.values()]
+        how, weight, samples = ledger.options.how, 1.0, [note.samples for note in notes.values()]
         self._samples = sum(filter(None, samples))
         self._weighted = any(each is not None for each in samples)
         equal = len(samples) == group.roster.size and len(set(samples)) == 1 and self._samples
         if self._weighted and not equal:
             # Weights up to 1 cannot overflow. Equal batches need none, and cost nothing.
-            self._how = replace(self._how, op=Sum)
-            self._weight = (notes[group.roster.rank].samples or 0) / (self._samples or 1)
+            how = replace(how, op=Sum)
+            weight = (notes[group.roster.rank].samples or 0) / (self._samples or 1)
+        self._transfers = _Transfers(ledger, group, how, weight)
         ledger.weigh_pass()
 
     def send_early(self, bucket: Bucket) -> None:
         """A full one. The other ranks will then send it whole too, sooner or later."""
         if self._uses_buckets and are_dense(grads_of(bucket.params)):
-            self._send(bucket)
+            self._send(bucket, wait=False, is_only=False)
 
     def send_rest(self, offers: list[Offer], is_only: bool) -> None:
         """`is_only` says that the round serves no other optimizer."""
-        ledger = self._ledger
-        self._dense = reduce(or_, (offer.dense for offer in offers))
-        self._again = reduce(or_, (offer.again for offer in offers))
-        # A gradient that is dense on any rank is so on all.
-        self._dims = {b: d for o in offers for b, d in o.sparse.items() if not b & self._dense}
-        late = ledger.slots.select(self._again)
+        ledger, transfers = self._ledger, self._transfers
+        offered = self._offered = _union(offers)
+        late = ledger.slots.select(offered.again)
         seconds = {slot: slot.param.grad for slot in late if slot.bit & ledger.again}
 
-        rest = self._dense | (sum(self._dims) if ledger.options.sparse_as_dense else 0)
-        self._is_only = is_only
+        dense = _sent_dense(ledger, offered)
         # Waiting for the last saves waking another thread.
-        buckets, may_wait = self._buckets_for(rest), is_only and not late and not self._dims
+        buckets, may_wait = self._buckets_for(dense), is_only and not late and not offered.sparse
         for bucket in buckets:
-            self._send(bucket, may_wait and bucket is buckets[-1])
-        for bucket in make_buckets(late, f"second {ledger.name}", self._compression):
+            self._send(bucket, may_wait and bucket is buckets[-1], is_only)
+        for bucket in make_buckets(late, f"second {ledger.name}", ledger.options.compression):
             grads = [blend(None, 0, seconds.get(slot), ledger.weights[1]) for slot in bucket.slots]
-            self._start(bucket, list(map(self._dense_part, bucket.slots, grads)))
-        for slot in ledger.slots.select(sum(self._dims) & ~rest):
-            self._send_sparse(slot)
+            parts = list(map(transfers.dense_part, bucket.slots, grads))
+            transfers.send_dense(bucket, parts, wait=False, is_only=is_only)
+        for slot in ledger.slots.select(sum(offered.sparse) & ~dense):
+            own = self._own(slot) if transfers.weight else None
+            transfers.send_sparse(slot, own, offered.sparse[slot.bit])
 
     def _buckets_for(self, mask: int) -> list[Bucket]:
         """The usual ones where all of a bucket is wanted, and new ones for what that leaves."""
@@ -119,7 +135,7 @@ class Reduction:
             b for b in usual if b.mask & mask == b.mask and (not b.small or mask == ledger.layout)
         ]
         left = ledger.slots.select(mask & ~sum(bucket.mask for bucket in whole))
-        buckets = whole + make_buckets(left, ledger.name, self._compression)
+        buckets = whole + make_buckets(left, ledger.name, ledger.options.compression)
         return [bucket for bucket in buckets if not bucket.mask & ledger.sent]
 
     def _own(self, slot: Slot) -> Tensor | None:
@@ -128,72 +144,31 @@ class Reduction:
             self._carried[slot] = reduced
         return own
 
-    def _dense_part(self, slot: Slot, grad: Tensor | None) -> Tensor:
-        grad = blend(None, 0, grad, self._weight)
-        if grad is None:
-            return torch.zeros_like(slot.param)
-        return grad.to_dense() if grad.is_sparse else grad
-
-    def _send(self, bucket: Bucket, wait: bool = False) -> None:
-        ledger, grads = self._ledger, grads_of(bucket.params)
-        as_they_are = ledger.is_plain and self._weight == 1 and not bucket.mask & ~ledger.fired
+    def _send(self, bucket: Bucket, wait: bool, is_only: bool) -> None:
+        ledger, transfers, grads = self._ledger, self._transfers, grads_of(bucket.params)
+        as_they_are = ledger.is_plain and transfers.weight == 1 and not bucket.mask & ~ledger.fired
         if not (as_they_are and (ledger.all_dense or are_dense(grads))):
             for slot in bucket.slots:
-                slot.param.grad, slot.aside = self._dense_part(slot, self._own(slot)), None
+                slot.param.grad, slot.aside = transfers.dense_part(slot, self._own(slot)), None
             grads = grads_of(bucket.params)
         ledger.sent |= bucket.mask
-        self._start(bucket, grads, wait)
-
-    def _start(self, bucket: Bucket, grads: list[Tensor], wait: bool = False) -> None:
-        self._note_faults(bucket.slots, grads)
-        self._sent.append(
-            (bucket.slots, grads, bucket.send(self._group, grads, self._how, wait, self._is_only))
-        )
-
-    def _note_faults(self, slots: list[Slot], grads: list[Tensor]) -> None:
-        """Once they are reduced, there is no telling which rank was at fault."""
-        if self._ledger.options.skip_nonfinite:
-            for slot, grad in zip(slots, grads, strict=True):
-                self._ledger.finite.setdefault(slot.bit, []).append(is_finite(grad))
-
-    def _send_sparse(self, slot: Slot) -> None:
-        param, own = slot.param, self._own(slot) if self._weight else None
-        if own is None:
-            dims = self._dims[slot.bit]
-            indices = torch.empty(dims, 0, dtype=torch.int64, device=param.device)
-            values = param.new_empty(0, *param.shape[dims:])
-            own = torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=False)
-        self._note_faults([slot], [own])
-        weight = self._weight / (self._group.roster.size if self._how.op is Average else 1)
-        name = f"{self._ledger.name}, sparse {slot.name[:200]}"
-        self._sparse.append((slot, start_sparse_sum(self._group, own, name, weight)))
+        transfers.send_dense(bucket, grads, wait, is_only)
 
     def receive(self) -> None:
-        ledger = self._ledger
-        for *_, finish in self._sent:
-            finish()
-        is_average = self._how.op is Average and len(self._notes) == self._group.roster.size
-        if self._again or self._dims or self._carried or ledger.samples.reduced or ledger.displaced:
-            self._assemble()
+        ledger, transfers, offered = self._ledger, self._transfers, self._offered
+        transfers.finish_dense()
+        is_average = transfers.how.op is Average and len(self._notes) == self._group.roster.size
+        adds_to_earlier = self._carried or ledger.samples.reduced
+        if offered.again or offered.sparse or adds_to_earlier or ledger.displaced:
+            self._assemble(transfers.results(offered.sparse))
         elif ledger.all_dense and ledger.is_plain and is_average:
             ledger.mark_later()
         else:
-            for _, grads, _ in self._sent:
-                mark_reduced(grads)
+            transfers.mark_dense()
         self._record()
 
-    def _assemble(self) -> None:
+    def _assemble(self, results: dict[Slot, Tensor]) -> None:
         ledger = self._ledger
-        results: dict[Slot, Tensor] = {}
-        for slots, grads, _ in self._sent:
-            for slot, grad in zip(slots, grads, strict=True):
-                results[slot] = results[slot] + grad if slot in results else grad
-        for slot in ledger.slots.select(sum(self._dims)):
-            if slot in results:
-                results[slot] = results[slot].to_sparse(self._dims[slot.bit])
-        for slot, handle in self._sparse:
-            results[slot] = handle.result()[0]
-
         old_weight = new_weight = 1.0
         if self._weighted and ledger.samples.reduced:
             new_weight = self._samples / (ledger.samples.reduced + self._samples)
@@ -206,13 +181,14 @@ class Reduction:
             ledger.set_reduced(slot, grad if total is None else total)
 
     def _record(self) -> None:
-        ledger = self._ledger
-        ledger.reduced |= self._dense | sum(self._dims)
+        ledger, transfers, offered = self._ledger, self._transfers, self._offered
+        ledger.reduced |= offered.dense | sum(offered.sparse)
         ledger.samples.after_reduction(self._samples)
         ledger.has_local_passes = ledger.unreduced = False
-        ledger.active_ranks, ledger.share = len(self._notes), (self._how.op, self._weight)
-        if not self._uses_buckets or ledger.layout != self._dense & ~self._again:
-            ledger.set_layout(self._dense & ~self._again)
+        ledger.active_ranks, ledger.share = len(self._notes), (transfers.how.op, transfers.weight)
+        layout = offered.dense & ~offered.again
+        if not self._uses_buckets or ledger.layout != layout:
+            ledger.set_layout(layout)
 
     def unweighted_ranks(self, offers: dict[int, Offer]) -> list[int]:
         """Those that ran a backward pass without samples, while others gave them."""
@@ -220,23 +196,34 @@ class Reduction:
         return [rank for rank in passes if self._notes[rank].samples is None]
 
 
-class Agreement(Reduction):
-    """Makes gradients that were reduced equal again, as their mean over the ranks that count."""
+def equalize(ledger: Ledger, group: Group, offers: list[Offer], weight: float) -> None:
+    """Make gradients that were reduced equal again, as their weighted sum over the ranks."""
+    offered, transfers = _union(offers), _Transfers(ledger, group, Arithmetic(Sum), weight)
+    dense = _sent_dense(ledger, offered)
+    buckets = make_buckets(ledger.slots.select(dense), ledger.name, Compression.none)
+    for bucket in buckets:
+        for slot in bucket.slots:
+            slot.param.grad = transfers.dense_part(slot, slot.param.grad)
+        wait = bucket is buckets[-1] and not offered.sparse
+        transfers.send_dense(bucket, grads_of(bucket.params), wait, is_only=True)
+    for slot in ledger.slots.select(sum(offered.sparse) & ~dense):
+        transfers.send_sparse(slot, slot.param.grad, offered.sparse[slot.bit])
+    transfers.finish_dense()
+    transfers.mark_dense()
+    if offered.sparse:
+        for slot, grad in transfers.results(offered.sparse).items():
+            ledger.set_reduced(slot, grad)
 
-    def __init__(self, ledger: Ledger, group: Group, notes: dict[int, Note], weight: float) -> None:
-        super().__init__(
-            ledger,
-            group,
-            {rank: n._replace(samples=None, unreduced=False) for rank, n in notes.items()},
-        )
-        self._how, self._compression, self._weight = Arithmetic(Sum), Compression.none, weight
-        self._uses_buckets = False
 
-    def _own(self, slot: Slot) -> Tensor | None:
-        return slot.param.grad
+def _union(offers: list[Offer]) -> Offer:
+    """A gradient that is dense on any rank is so on all."""
+    dense = reduce(or_, (offer.dense for offer in offers))
+    sparse = {bit: dims for each in offers for bit, dims in each.sparse.items() if not bit & dense}
+    return Offer(dense, sparse, reduce(or_, (offer.again for offer in offers)))
 
-    def _record(self) -> None:
-        pass
+
+def _sent_dense(ledger: Ledger, offered: Offer) -> int:
+    return offered.dense | (sum(offered.sparse) if ledger.options.sparse_as_dense else 0)
 
 
 def is_finite(grad: Tensor) -> Tensor:

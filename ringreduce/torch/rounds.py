@@ -17,8 +17,9 @@ from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
 from ringreduce.core.objects import gather_from_active, gather_objects
 from ringreduce.core.submit import ASYNC, JOINABLE
-from ringreduce.torch.averaging import Agreement, Note, Reduction, disagreement, note_of
+from ringreduce.torch.averaging import Reduction, equalize
 from ringreduce.torch.ledger import Ledger, Offer
+from ringreduce.torch.notes import Note, disagreement, note_of
 
 # It is the opening's detail, which stall messages show.
 RULE = "ranks must run the same number of backward passes outside optimizer.no_sync()"
@@ -43,10 +44,8 @@ class Round:
         self._group, self._offers = group, offers
         self._ledgers = {key: each for key, each in ledgers.items() if each.group is group}
         notes = {key: note_of(each) for key, each in self._ledgers.items()}
-        own, mode = (
-            (group.roster.rank, settling, notes, offers),
-            JOINABLE | ASYNC * (offers is None),
-        )
+        own = group.roster.rank, settling, notes, offers
+        mode = JOINABLE | ASYNC * (offers is None)
         self._opening: Any = gather_objects(group, own, RULE, "gradients", mode)
         self._reductions: dict[str, Reduction | None] = {}
 
@@ -129,7 +128,7 @@ def settle(ledger: Ledger, group: Group, report: Any = None) -> dict[int, Any]:
             too_few_passes = not ledger.is_cleared()
         round.close()
 
-    _agree(ledger, group, round, settlings)
+    _equalize_changed(ledger, group, settlings)
     if short := [rank for rank, each in settlings.items() if each.too_few_passes]:
         # Some pass was paired with another rank's next, perhaps of a different loss.
         raise MismatchError(
@@ -150,7 +149,7 @@ def _check_same_optimizer(group: Group, round: Round, settlings: dict[int, Settl
         )
 
 
-def _agree(ledger: Ledger, group: Group, round: Round, settlings: dict[int, Settling]) -> None:
+def _equalize_changed(ledger: Ledger, group: Group, settlings: dict[int, Settling]) -> None:
     """The program may have changed reduced gradients unequally: a rank that got them only now has
     not clipped them, and a new tensor in their place may hold anything."""
     in_time = [rank for rank, each in settlings.items() if not each.behind] or list(settlings)
@@ -167,8 +166,4 @@ def _agree(ledger: Ledger, group: Group, round: Round, settlings: dict[int, Sett
     offers = gather_objects(group, Offer(dense, sparse), RULE, "gradients changed", JOINABLE)
     for slot in ledger.slots.select(0 if counts else mask):
         slot.param.grad = None
-    notes = cast(dict[int, Note], round.notes(ledger.key))
-    agreement = Agreement(ledger, group, notes, counts / len(in_time))
-    agreement.send_rest(offers, is_only=True)
-    agreement.receive()
-    ledger.put_back()
+    equalize(ledger, group, offers, counts / len(in_time))

@@ -14,8 +14,8 @@ from ringreduce.core.calls import Kind
 from ringreduce.core.group import Group
 from ringreduce.core.objects import spread_object
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.core.submit import GROUPED, IN_PLACE
-from ringreduce.torch import bridge, operations
+from ringreduce.core.submit import IN_PLACE, submit_by_device
+from ringreduce.torch import bridge
 from ringreduce.torch.operations import eager
 from ringreduce.training.broadcasts import check_has_state
 
@@ -38,9 +38,9 @@ def spread_tensors(group: Group, params: Any, root_rank: int) -> None:
         named = _named(params)
         tensors = [bridge.checked(each, f"parameter {name!r}", True) for name, each in named]
         detail = f"checksum of their names: {zlib.crc32(ascii([n for n, _ in named]).encode()):08x}"
-    for on_gpu in sorted(set(map(bridge.is_cuda, tensors)) or {False}):
-        part = [tensor for tensor in tensors if bridge.is_cuda(tensor) == on_gpu]
-        operations.run(group, Kind.BROADCAST, part, GROUPED | IN_PLACE, None, root_rank, detail)
+        arrays = list(map(bridge.array_of, tensors))
+    with bridge.stream_of(tensors):
+        submit_by_device(group, Kind.BROADCAST, arrays, IN_PLACE, root_rank, detail)
 
 
 def _named(params: Any) -> list[tuple[str, object]]:

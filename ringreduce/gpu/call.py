@@ -123,7 +123,7 @@ class GpuCall:
             self._let_go(token, ticket)
             raise
 
-    def _launch(self, match: Ticket) -> Launch:
+    def _wait_for_launch(self, match: Ticket) -> Launch:
         work, launcher = self._work, self._launcher
         while not work.launched.acquire(timeout=SLICE_SECONDS):
             launcher.flight.keep_deadline(launcher.lane_of(self._group), match)
@@ -132,7 +132,7 @@ class GpuCall:
         return work.launch
 
     def _deliver(self, match: Ticket) -> Any:
-        work, flight, launch = self._work, self._launcher.flight, self._launch(match)
+        work, flight, launch = self._work, self._launcher.flight, self._wait_for_launch(match)
         with cuda.on_device(self._launcher.device):
             # DLPack does not tell which stream another framework will use next.
             if self._foreign:

@@ -47,7 +47,6 @@ class Launcher:
         self._tokens = itertools.count(1)
         self._sequencer = sequencer
         self._groups = groups
-        self._lanes = self.flight.lanes
         self._stopping = False
         self._who, timeout = groups[0].roster.name_self(), groups[0].settings.timeout
         self._guard = CallGuard(
@@ -63,7 +62,8 @@ class Launcher:
         self._thread.start()
 
     def lane_of(self, group: Group) -> Lane:
-        return self._lanes.get(group.set_id) or self._lanes.setdefault(group.set_id, Lane(group))
+        lanes = self.flight.lanes
+        return lanes.get(group.set_id) or lanes.setdefault(group.set_id, Lane(group))
 
     def enter(self, work: Work) -> int:
         """Keep the work until its operation has matched, and return the token for that."""
@@ -85,7 +85,7 @@ class Launcher:
         """Wait for the end of a set that this rank has left."""
         lane = self.lane_of(group)
         self.flight.wait(lane, latest, lambda: lane.closed, closing=True)
-        del self._lanes[group.set_id]
+        del self.flight.lanes[group.set_id]
 
     def stop(self) -> None:
         self._stopping = True
@@ -100,7 +100,7 @@ class Launcher:
                     self._serve()
         except RingReduceError:
             with self._guarded("the abort of its communicators"):
-                for lane in list(self._lanes.values()):
+                for lane in list(self.flight.lanes.values()):
                     if lane.communicator:
                         lane.communicator.abort()
 
@@ -200,13 +200,13 @@ class Launcher:
                 if not ended:
                     assert lane.communicator
                     lane.communicator.check()
-                    return self.flight.keep_deadline(lane, tickets[0])
+                    self.flight.keep_deadline(lane, tickets[0])
+                    return
             for ticket in tickets:
                 engine.on_gpu_end(ticket)
             self.flight.launches.popleft()
             launch.held.clear()
             lane.finished = tickets[-1].gpu_number
-        return None
 
     @contextmanager
     def _guarded(self, purpose: str) -> Iterator[None]:

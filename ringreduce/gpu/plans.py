@@ -18,7 +18,7 @@ from ringreduce.gpu.forms import Form, Item, itemsize
 from ringreduce.gpu.kernels import SIZES, Piece, Place, Table
 
 # The list of addresses starts with these, and goes on with each call's sources, then its targets.
-ZERO, SCRATCH, _FIRST_TENSOR = 0, 1, 2
+_ZERO, SCRATCH, _FIRST_TENSOR = 0, 1, 2
 
 # From here on, two more passes over a tensor cost about as much as another NCCL call.
 _LARGE_BYTES = 4 << 20
@@ -168,7 +168,7 @@ class _Layout:
         for rank, length in enumerate(lengths if self._sends else []):
             target = Place(SCRATCH, rank * self._stretch + start)
             if member.item.source is None:
-                identity = Place(ZERO, _identity(member.form.op, self._dtype))
+                identity = Place(_ZERO, _identity(member.form.op, self._dtype))
                 yield Piece(identity, "constant", target, self._dtype, length)
             elif length:
                 dtype = member.part(member.item.source)

@@ -12,9 +12,10 @@ from ringreduce.core.arrays import Array
 from ringreduce.core.calls import Kind
 from ringreduce.core.ops import Average, Sum
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.core.staging import Arithmetic, staging_details
+from ringreduce.core.staging import Arithmetic
 from ringreduce.core.submit import JOINABLE, check_has_rows, submit_by_device
 from ringreduce.core.transfers import exchange
+from ringreduce.horovod_api.truncation import Truncation, makes_fractions
 from ringreduce.tensorflow import bridge, errors, graph
 
 Tensors = list[tf.Tensor]
@@ -149,21 +150,19 @@ class Call:
         return list(tf.custom_gradient(forward)(*given))
 
     def _submit(
-        self, kind: Kind, arrays: list[Array], argument: Any = None, *details: str
+        self, kind: Kind, arrays: list[Array], argument: Any = None, detail: str = ""
     ) -> list[Array]:
-        detail = "; ".join(filter(None, [self.detail, *details]))
+        detail = "; ".join(filter(None, [self.detail, detail]))
         group = group_of(self.process_set)
         results = submit_by_device(group, kind, arrays, self.mode, argument, detail, self.name)
         self.when_run()
         return results
 
     def _reduced(self, kind: Kind, arrays: list[Array], how: Arithmetic) -> list[Array]:
-        if not (how.scales or how.op is Average) or all(a.dtype.kind not in "iu" for a in arrays):
+        if not (makes_fractions(how) and any(array.dtype.kind in "iu" for array in arrays)):
             return self._submit(kind, arrays, how.simplest)
-        # As in Horovod, integers keep their dtype, and each stage rounds toward zero.
-        sent = [_scaled(array, how.prescale, array.dtype) for array in arrays]
-        results = self._submit(kind, sent, how.op, *staging_details([], how))
-        return [_scaled(r, how.postscale, a.dtype) for r, a in zip(results, arrays, strict=True)]
+        truncation = Truncation(arrays, how, _scaled)
+        return truncation.restored(self._submit(kind, truncation.sent, how.op, truncation.detail))
 
 
 def _dense(tensor: Any) -> tf.Tensor:

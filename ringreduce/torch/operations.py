@@ -12,10 +12,10 @@ from ringreduce._native import Ticket
 from ringreduce.core import transfers
 from ringreduce.core.calls import Kind
 from ringreduce.core.group import Group
-from ringreduce.core.ops import Average
-from ringreduce.core.staging import Arithmetic, label_of, listed, staging_details
+from ringreduce.core.staging import Arithmetic, label_of, listed
 from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE, JOINABLE, submit
 from ringreduce.horovod_api.options import chosen_op
+from ringreduce.horovod_api.truncation import Truncation, makes_fractions
 from ringreduce.torch import bridge
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -99,33 +99,29 @@ def reduce(
         if prescale != 1 or postscale != 1:
             how = Arithmetic(how.op, prescale=float(prescale), postscale=float(postscale)).checked()
         given = listed(tensors, bool(mode & GROUPED))
-        truncates = (how.scales or how.op is Average) and any(map(_is_integer, given))
-        if truncates:
-            given = [each.detach() for each in _checked(tensors, mode)[0]]
-    if not truncates:
-        return run(group, kind, tensors, mode, name, how.simplest)
+        truncates = makes_fractions(how) and any(map(_is_integer, given))
+    if truncates:
+        return _reduce_truncating(group, kind, tensors, mode, name, how)
+    return run(group, kind, tensors, mode, name, how.simplest)
 
-    # As in Horovod, integers keep their dtype, and each stage rounds toward zero.
+
+def _reduce_truncating(
+    group: Group, kind: Kind, tensors: Any, mode: int, name: str | None, how: Arithmetic
+) -> Any:
+    with group.refusing(kind, name):
+        given, _ = _checked(tensors, mode)
+        truncation = Truncation([each.detach() for each in given], how, _scaled)
+
     def finish(results: list[Tensor]) -> list[Tensor]:
-        scaled = [_scaled(r, how.postscale, g.dtype) for r, g in zip(results, given, strict=True)]
+        results = truncation.restored(results)
         if not mode & IN_PLACE:
-            return scaled
-        for target, result in zip(given, scaled, strict=True):
-            target.copy_(result)
-        return list(listed(tensors, bool(mode & GROUPED)))
+            return results
+        for target, result in zip(given, results, strict=True):
+            target.detach().copy_(result)
+        return given
 
-    sent = [_scaled(each, how.prescale, each.dtype) for each in given]
-    detail = "; ".join(staging_details([], how))
-    return run(
-        group,
-        kind,
-        sent if mode & GROUPED else sent[0],
-        mode & ~IN_PLACE,
-        name,
-        how.op,
-        detail,
-        finish,
-    )
+    sent = truncation.sent if mode & GROUPED else truncation.sent[0]
+    return run(group, kind, sent, mode & ~IN_PLACE, name, how.op, truncation.detail, finish)
 
 
 def _is_integer(tensor: object) -> bool:

@@ -15,7 +15,7 @@ from ringreduce.torch.bucket import Bucket, make_buckets
 from ringreduce.torch.compression import Compression
 from ringreduce.torch.ledger import Ledger, Offer, blend, mark_reduced
 from ringreduce.torch.notes import Note
-from ringreduce.torch.operations import Handle, start_sparse_sum
+from ringreduce.torch.operations import Handle, result_of, start_sparse_sum
 from ringreduce.torch.slots import Slot, are_dense, grads_of, values_of
 
 
@@ -74,7 +74,7 @@ class _Transfers:
             if slot in results:
                 results[slot] = results[slot].to_sparse(sparse[slot.bit])
         for slot, handle in self._sparse:
-            results[slot] = handle.result()[0]
+            results[slot] = result_of(handle)[0]
         return results
 
 

@@ -20,12 +20,12 @@ class Compressor(Protocol):
 
 @dataclass(frozen=True)
 class _Cast:
-    dtype: torch.dtype | None
+    _dtype: torch.dtype | None
 
     def compress(self, tensor: Tensor, /) -> tuple[Tensor, Any]:
-        if self.dtype is None or not tensor.is_floating_point() or tensor.element_size() <= 2:
+        if self._dtype is None or not tensor.is_floating_point() or tensor.element_size() <= 2:
             return tensor, None
-        return tensor.to(self.dtype), tensor.dtype
+        return tensor.to(self._dtype), tensor.dtype
 
     def decompress(self, tensor: Tensor, context: Any, /) -> Tensor:
         return tensor if context is None else tensor.to(context)

@@ -27,19 +27,24 @@ def eager(function: _Function) -> _Function:
 
 
 class Handle:
-    """What an asynchronous call returns."""
+    """What an asynchronous call returns. Programs only pass it on, so it has no public members."""
 
     def __init__(self, ticket: Ticket, tensors: list[Tensor], finish: Callable[[Any], Any]) -> None:
-        self.ticket = ticket
+        self._ticket = ticket
         self._tensors = tensors
         self._finish = finish
         self._result: Any = None
 
-    def result(self) -> Any:
-        if self._result is None:
-            with bridge.stream_of(self._tensors):
-                self._result = self._finish(rr.synchronize(self.ticket))
-        return self._result
+
+def has_ended(handle: Handle) -> bool:
+    return rr.poll(handle._ticket)
+
+
+def result_of(handle: Handle) -> Any:
+    if handle._result is None:
+        with bridge.stream_of(handle._tensors):
+            handle._result = handle._finish(rr.synchronize(handle._ticket))
+    return handle._result
 
 
 def _checked(tensors: Any, mode: int) -> tuple[list[Tensor], AbstractContextManager[object]]:

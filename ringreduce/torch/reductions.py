@@ -187,4 +187,9 @@ def sparse_allreduce_async(
         if chosen_op(op) not in (Average, Sum):
             raise ValueError("a sparse tensor takes only the ops Average and Sum")
     handle = operations.start_sparse_sum(group, tensor, name, 1)
-    return lambda: handle.result()[0] / group.roster.size if op == Average else handle.result()[0]
+
+    def result() -> Tensor:
+        total: Tensor = operations.result_of(handle)[0]
+        return total / group.roster.size if op == Average else total
+
+    return result

@@ -116,13 +116,13 @@ def alltoall_async(
 @eager
 def poll(handle: Handle) -> bool:
     """Has the operation ended, so that `synchronize` will not wait?"""
-    return rr.poll(handle.ticket if isinstance(handle, Handle) else handle)
+    return operations.has_ended(handle) if isinstance(handle, Handle) else rr.poll(handle)
 
 
 @eager
 def synchronize(handle: Handle) -> Any:
     """Wait for the operation and return its result. What is not a handle gives None."""
-    return handle.result() if isinstance(handle, Handle) else None
+    return operations.result_of(handle) if isinstance(handle, Handle) else None
 
 
 @eager

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ringreduce.core.arrays import Array
+from ringreduce.core.arrays import Array, working_dtype
 from ringreduce.core.calls import Kind
 from ringreduce.core.ops import Average, Sum
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
@@ -180,7 +180,10 @@ def _with_rows(tensor: tf.Tensor, rows: int | None) -> tf.TensorSpec:
 
 
 def _scaled(array: Array, factor: float, dtype: np.dtype[Any]) -> Array:
-    return (array if factor == 1 else array * factor).astype(dtype, copy=False)
+    if factor != 1:
+        wide = np.float64 if array.dtype.kind in "iu" else working_dtype(array.dtype)
+        array = array.astype(wide, copy=False) * factor
+    return array.astype(dtype, copy=False)
 
 
 def allreduce(call: Call, tensors: Sequence[Any], how: Arithmetic) -> list[Any]:

@@ -1,6 +1,7 @@
 """The `ringreduce` command."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -20,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments, argv))
-    except (LaunchError, bench.UsageError, ValueError) as error:
+    except (LaunchError, ValueError) as error:
         print(f"ringreduce: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

@@ -35,10 +35,6 @@ _NEEDS = {"torch": ["torch"], "keras": ["keras", "tensorflow"]}  # modules, and 
 _OPS = {"sum": rr.Sum, "average": rr.Average}
 
 
-class UsageError(Exception):
-    """The options do not go together."""
-
-
 def add_parser(parser: argparse.ArgumentParser) -> None:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument(
@@ -131,7 +127,7 @@ def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     if not was_launched():
         result = report.merge([_launch(arguments, argv) for _ in range(arguments.jobs or 1)])
     elif (arguments.num_proc or arguments.jobs) and not arguments.report_file:
-        raise UsageError("-np and --jobs start jobs of their own. Leave out them, or the launcher.")
+        raise ValueError("-np and --jobs start jobs of their own. Leave out them, or the launcher.")
     else:
         result = _measure(arguments.benchmark, setup, rows)
         if rr.rank() != 0:
@@ -150,7 +146,7 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
         return _training(arguments.framework, arguments.model, arguments.batch_size)
     if arguments.benchmark == "straggler":
         if not importlib.util.find_spec("sklearn"):
-            raise UsageError('this benchmark needs `pip install ".[examples]"`.')
+            raise ValueError('this benchmark needs `pip install ".[examples]"`.')
         return {}, straggler.measure(arguments.step_ms / 1e3, arguments.slowdown, arguments.rounds)
     on_device = _gpu_measurements() if vars(arguments).get("device") == "cuda" else measurements
     if arguments.benchmark == "grouped":
@@ -159,12 +155,12 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
         return {}, measurements.asynchronous(arguments.tensors, arguments.bytes)
     if arguments.benchmark == "network":
         if not was_launched():
-            raise UsageError("this one needs hosts, as in: ringrun -H a,b ringreduce bench network")
+            raise ValueError("this one needs hosts, as in: ringrun -H a,b ringreduce bench network")
         return {}, measurements.network(arguments.bytes)
     if arguments.benchmark == "memory":
         return {}, measurements.memory(arguments.bytes)
     if arguments.factor < 2 or arguments.min_bytes > arguments.max_bytes:
-        raise UsageError("--factor must be 2 or more, and --min-bytes at most --max-bytes.")
+        raise ValueError("--factor must be 2 or more, and --min-bytes at most --max-bytes.")
     sizes = [arguments.min_bytes]
     while sizes[-1] * arguments.factor <= arguments.max_bytes:
         sizes.append(sizes[-1] * arguments.factor)
@@ -172,9 +168,9 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
         return {}, measurements.transfer(arguments.benchmark, sizes)
     dtype, op = _dtype(arguments.dtype), _OPS[arguments.op]
     if not _native.can_reduce(dtype, op):
-        raise UsageError(f"{dtype} cannot be averaged in place. Choose a float type or --op sum.")
+        raise ValueError(f"{dtype} cannot be averaged in place. Choose a float type or --op sum.")
     if arguments.gloo and (arguments.device != "cpu" or not importlib.util.find_spec("torch")):
-        raise UsageError('--gloo is for the CPU, and needs `pip install ".[torch]"`.')
+        raise ValueError('--gloo is for the CPU, and needs `pip install ".[torch]"`.')
     measure = measurements.allreduce_beside_gloo if arguments.gloo else on_device.allreduce
     return {"dtype": arguments.dtype, "op": arguments.op}, measure(sizes, dtype, op)
 
@@ -184,9 +180,9 @@ def _training(
 ) -> tuple[dict[str, str], Iterator[measurements.Row]]:
     known, needs = _MODELS[framework], _NEEDS[framework]
     if not set(models or known) <= set(known):
-        raise UsageError(f"the models for {framework} are {' and '.join(known)}.")
+        raise ValueError(f"the models for {framework} are {' and '.join(known)}.")
     if not all(map(importlib.util.find_spec, needs)):
-        raise UsageError(f'this benchmark needs `pip install ".[{",".join(needs)}]"`.')
+        raise ValueError(f'this benchmark needs `pip install ".[{",".join(needs)}]"`.')
     if not was_launched():  # importing a framework takes seconds
         return {}, iter(())
     module = importlib.import_module(f"ringreduce.bench.{framework}_training")
@@ -198,9 +194,9 @@ def _gpu_measurements() -> ModuleType:
         from ringreduce.bench import on_gpu
         from ringreduce.gpu import cuda
     except ImportError as error:
-        raise UsageError(error) from None
+        raise ValueError(error) from None
     if not cuda.device_count():
-        raise UsageError(cuda.NO_GPU)
+        raise ValueError(cuda.NO_GPU)
     return on_gpu
 
 
@@ -208,7 +204,7 @@ def _dtype(name: str) -> np.dtype[Any]:
     try:
         return dtype_named(name)
     except ImportError as error:
-        raise UsageError(error) from None
+        raise ValueError(error) from None
 
 
 def _measure(name: str, setup: dict[str, str], rows: Iterator[measurements.Row]) -> report.Report:

@@ -32,6 +32,11 @@ REDUCTIONS = (Kind.ALLREDUCE, Kind.REDUCESCATTER)
 UNEVEN = (Kind.ALLGATHER, Kind.ALLTOALL)
 
 
+def rows_of(rank: int, size: int, rows: int) -> int:
+    """A rank's share in a reducescatter."""
+    return rows // size + (rank < rows % size)
+
+
 class Call(NamedTuple):
     """One rank's signature for an operation, as the engine reports it."""
 

@@ -90,7 +90,7 @@ def _with_gpus(facts: Facts) -> Facts:
 
     devices = range(cuda.device_count())
     peers = [cuda.can_reach(a, b) for a in devices for b in devices if a != b]
-    number = cuda.nccl().get_version() if cuda.nccl() else 0
+    number = cuda.nccl_version()
     return replace(
         facts,
         cupy=sys.modules["cupy"].__version__,

@@ -5,7 +5,7 @@ from typing import Any
 
 from ringreduce._native import Ticket
 from ringreduce.core.arrays import overlapping
-from ringreduce.core.calls import UNEVEN, Kind
+from ringreduce.core.calls import UNEVEN, Kind, rows_of
 from ringreduce.core.compression import is_cast
 from ringreduce.core.devices import is_on_gpu
 from ringreduce.core.errors import RingReduceError
@@ -16,7 +16,6 @@ from ringreduce.gpu import cuda
 from ringreduce.gpu.flight import Launch
 from ringreduce.gpu.forms import form_of
 from ringreduce.gpu.launcher import Launcher
-from ringreduce.gpu.plans import rows_of
 from ringreduce.gpu.work import Work, addresses
 
 

@@ -48,6 +48,10 @@ def nccl() -> Any:
     return nccl if nccl.available else None
 
 
+def nccl_version() -> int:
+    return int(nccl().get_version()) if nccl() else 0
+
+
 def device_count() -> int:
     try:
         return int(cupy.cuda.runtime.getDeviceCount())

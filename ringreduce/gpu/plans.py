@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringreduce.core.calls import Kind
+from ringreduce.core.calls import Kind, rows_of
 from ringreduce.core.ops import Average, Max, Min, Product, ReduceOp, Sum
 from ringreduce.gpu.forms import Form, Item, itemsize
 from ringreduce.gpu.kernels import SIZES, Piece, Place, Table
@@ -82,11 +82,6 @@ class _Member(NamedTuple):
             return [self.length]
         rows = self.item.shape[0]
         return [rows_of(rank, size, rows) * (self.length // rows) for rank in range(size)]
-
-
-def rows_of(rank: int, size: int, rows: int) -> int:
-    """A rank's share in a reducescatter."""
-    return rows // size + (rank < rows % size)
 
 
 @functools.lru_cache(_PLANS_KEPT)

@@ -9,7 +9,7 @@ def nccl_built() -> int:
         return 0
     from ringreduce.gpu import cuda
 
-    return int(cuda.nccl().get_version()) if cuda.nccl() else 0
+    return cuda.nccl_version()
 
 
 def cuda_built() -> bool:

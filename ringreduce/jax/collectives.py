@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import random
 
 from ringreduce.core.arrays import Array
-from ringreduce.core.calls import REDUCTIONS, Kind
+from ringreduce.core.calls import REDUCTIONS, Kind, rows_of
 from ringreduce.core.compression import Compression, Compressor
 from ringreduce.core.group import Group
 from ringreduce.core.ops import Average, ReduceOp, Sum
@@ -107,8 +107,7 @@ class _Collective:
         elif self.kind is Kind.ALLGATHER:
             shape = (roster.size * (shape[0] if shape else 1), *shape[1:])
         elif self.kind is Kind.REDUCESCATTER:
-            share, extra = divmod(shape[0], roster.size)
-            shape = (share + (roster.rank < extra), *shape[1:])
+            shape = (rows_of(roster.rank, roster.size, shape[0]), *shape[1:])
         return type_of(shape, dtype)
 
     def _adjoint(self, cotangents: dict[int, Any], inputs: _Leaves) -> dict[int, Any]:

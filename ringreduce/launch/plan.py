@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ringreduce._version import __version__
+from ringreduce.core.checks import non_negative
 from ringreduce.core.launchers import ADDRESSES_VARIABLE, HOW_TO_GET_MPI, PARENT_VARIABLE
 from ringreduce.core.settings import Settings, read_settings, seconds
 from ringreduce.launch.cluster import Cluster, choose_cluster
@@ -137,7 +138,7 @@ def _encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
 
 def _start_timeout(options: Options, env: Mapping[str, str]) -> float:
     if options.start_timeout is not None:
-        return options.start_timeout
+        return non_negative(options.start_timeout, "start_timeout")
     text = env.get("HOROVOD_START_TIMEOUT", "").strip()
     try:
         return seconds(text) if text else _START_SECONDS

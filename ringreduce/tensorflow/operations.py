@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from ringreduce.core.arrays import Array, working_dtype
-from ringreduce.core.calls import Kind
+from ringreduce.core.calls import Kind, rows_of
 from ringreduce.core.ops import Average, Sum
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.core.staging import Arithmetic
@@ -113,7 +113,7 @@ class Call:
         rank, rows = self.process_set.rank(), tensor.shape[0] if tensor.shape.rank else None
         if rank is None or rows is None:
             return None
-        return int(rows // self._size + (rank < rows % self._size))
+        return rows_of(rank, self._size, rows)
 
     def _run(
         self,

@@ -16,7 +16,7 @@ from ringreduce.torch.compression import Compression
 from ringreduce.torch.ledger import Ledger, Offer, blend, mark_reduced
 from ringreduce.torch.notes import Note
 from ringreduce.torch.operations import Handle, result_of, start_sparse_sum
-from ringreduce.torch.slots import Slot, are_dense, grads_of, values_of
+from ringreduce.torch.slots import Slot, are_dense, grads_of, is_finite
 
 
 class _Transfers:
@@ -224,7 +224,3 @@ def _union(offers: list[Offer]) -> Offer:
 
 def _sent_dense(ledger: Ledger, offered: Offer) -> int:
     return offered.dense | (sum(offered.sparse) if ledger.options.sparse_as_dense else 0)
-
-
-def is_finite(grad: Tensor) -> Tensor:
-    return values_of(grad).isfinite().all()

@@ -20,6 +20,7 @@ from ringreduce.torch.broadcasts import spread_state, spread_tensors
 from ringreduce.torch.compression import Compression, Compressor
 from ringreduce.torch.ledger import Ledger, Options
 from ringreduce.torch.operations import eager
+from ringreduce.torch.passes import end_failed_pass, is_in_backward
 from ringreduce.torch.relaxed import TorchMember
 from ringreduce.torch.slots import Slots
 from ringreduce.torch.stepping import Stepping
@@ -275,7 +276,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @eager
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
-        if not hooks.is_in_backward():
+        if not is_in_backward():
             self._prepare("zero_grad")
         self.optimizer.zero_grad(*arguments, **options)
         plain = type(self.optimizer).zero_grad is torch.optim.Optimizer.zero_grad
@@ -383,11 +384,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
             )
 
     def _prepare(self, method: str) -> None:
-        if hooks.is_in_backward():
+        if is_in_backward():
             raise RuntimeError(
                 f"{method}() cannot be called during backward(). Call it afterwards."
             )
-        hooks.end_failed_pass()
+        end_failed_pass()
         self._catch_up()
         self._find_parameters()
 

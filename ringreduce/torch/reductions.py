@@ -59,8 +59,17 @@ def _allreduce_form(mode: int, doc: str) -> Callable[..., Any]:
         how = op, average, prescale_factor, postscale_factor
         return operations.reduce(group_of(process_set), Kind.ALLREDUCE, tensor, mode, name, *how)
 
-    def grouped(tensors: Sequence[Tensor], *arguments: Any, **options: Any) -> Any:
-        return single(cast(Tensor, tensors), *arguments, **options)
+    def grouped(
+        tensors: Sequence[Tensor],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> Any:
+        scales = prescale_factor, postscale_factor
+        return single(cast(Tensor, tensors), average, name, op, *scales, process_set)
 
     form: Callable[..., Any] = grouped if mode & GROUPED else single
     suffix = "_async" * bool(mode & ASYNC) + "_" * bool(mode & IN_PLACE)

@@ -57,6 +57,10 @@ def values_of(grad: Tensor) -> Tensor:
     return grad._values() if grad.is_sparse else grad
 
 
+def is_finite(grad: Tensor) -> Tensor:
+    return values_of(grad).isfinite().all()
+
+
 def are_dense(grads: list[Tensor | None]) -> bool:
     try:
         return not any(map(_IS_SPARSE, grads))

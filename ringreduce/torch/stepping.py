@@ -14,9 +14,8 @@ from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
 from ringreduce.core.process_sets import group_of
 from ringreduce.torch import bridge, operations, rounds
-from ringreduce.torch.averaging import is_finite
 from ringreduce.torch.ledger import Ledger
-from ringreduce.torch.slots import values_of
+from ringreduce.torch.slots import is_finite, values_of
 from ringreduce.training.findings import Finding
 from ringreduce.training.nonfinite import explain_nonfinite
 from ringreduce.training.parameters import Parameters

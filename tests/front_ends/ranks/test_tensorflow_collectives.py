@@ -246,3 +246,9 @@ def test_in_a_session_each_iteration_of_a_loop_has_its_own_name(monkeypatch):
     monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False)
     with tf.Graph().as_default(), pytest.raises(ValueError, match="parallel_iterations=1"):
         summed(tf.ones([2, 2]))
+
+
+def test_a_float16_is_scaled_alike_beside_an_integer():
+    half, options = tf.constant([2.0**-10], tf.float16), {"prescale_factor": 2.0**17}
+    _, beside = hvd.grouped_allreduce([tf.constant([1]), half], **options)
+    assert beside.numpy() == hvd.allreduce(half, **options).numpy() == 128

@@ -11,7 +11,8 @@ constexpr size_t kPieceAlignment = 32;
 // A packet's *position* counts the ranks it has left behind: 0 where it is loaded, N - 1 where the
 // reduction ends, 2N - 2 at the last rank. A spread alone is loaded at position N - 1.
 
-Ring::Ring(Link& link) : link_(link), segments_(link.size()) {}
+Ring::Ring(Link& link, bool reloading)
+    : link_(link), reloading_(reloading), segments_(link.size()) {}
 
 void Ring::add_reduction(const Reduction& reduction, const std::byte* input, std::byte* output,
                          size_t count) {
@@ -84,6 +85,11 @@ bool Ring::relay() {
   if (!packet) return false;
   const int position = packet->tag;
   const int origin = link_.neighbour(-((position - first_position_) % link_.size()));
+  if (position == last_position_ && reload(origin, packet->data)) {
+    packet->tag = 1;
+    link_.send(link_.neighbour(1), *packet);
+    return true;
+  }
   serve(position, origin, packet->data);
   if (position == last_position_) {
     link_.release(*packet);
@@ -91,6 +97,30 @@ bool Ring::relay() {
     ++packet->tag;
     link_.send(link_.neighbour(1), *packet);
   }
+  return true;
+}
+
+// Empties a packet and loads it again in one pass, if both times one piece fills it. Each of its
+// cache lines then moves between the cores once instead of twice.
+bool Ring::reload(int origin, std::byte* packet) {
+  const bool is_allreduce = first_position_ == 0 && last_position_ >= link_.size();
+  if (!reloading_ || !is_allreduce || !launching()) return false;
+  Segment &ended = segments_[origin], &own = segments_[link_.rank()];
+  const Piece &out = ended.pieces[ended.spread.piece], &in = own.pieces[own.reduced.piece];
+  const Reduction &of_out = reductions_[out.reduction], &of_in = reductions_[in.reduction];
+  const size_t bytes = link_.packet_bytes();
+  const auto fills = [bytes](const Reduction& reduction, size_t count) {
+    const size_t each = reduction.element_bytes();
+    return each == reduction.partial_bytes() && count * each >= bytes;
+  };
+  if (!fills(of_out, out.count - ended.spread.element) ||
+      !fills(of_in, in.count - own.reduced.element)) {
+    return false;
+  }
+  isa_.exchange(in.input + own.reduced.element * of_in.element_bytes(), packet,
+                out.output + ended.spread.element * of_out.element_bytes(), bytes);
+  move_on(ended.spread, ended, bytes / of_out.element_bytes());
+  move_on(own.reduced, own, bytes / of_in.element_bytes());
   return true;
 }
 
@@ -120,11 +150,15 @@ uint32_t Ring::serve(int position, int origin, std::byte* packet) {
       if (piece.input != piece.output) isa_.copy(piece.input + offset, output, count);
     }
     used += (count * packed_bytes + kPieceAlignment - 1) / kPieceAlignment * kPieceAlignment;
-    cursor.element += count;
-    if (cursor.element == piece.count) cursor = {cursor.piece + 1, 0};
+    move_on(cursor, segment, count);
   }
-  if (cursor.piece == segment.pieces.size()) --cursors_left_;
   return static_cast<uint32_t>(used);
+}
+
+void Ring::move_on(Cursor& cursor, const Segment& segment, size_t count) {
+  cursor.element += count;
+  if (cursor.element == segment.pieces[cursor.piece].count) cursor = {cursor.piece + 1, 0};
+  if (cursor.piece == segment.pieces.size()) --cursors_left_;
 }
 
 void Ring::clear() {

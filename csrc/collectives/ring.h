@@ -21,7 +21,9 @@ namespace ringreduce {
 
 class Ring {
  public:
-  explicit Ring(Link& link);
+  // With `reloading`, a packet that has ended its way may set out again with the next data. That
+  // is for 2 ranks over shared memory: only there does it end with the rank that owns it.
+  explicit Ring(Link& link, bool reloading = false);
 
   // Every rank makes the same calls, with its own pointers, and then calls start(). One run holds
   // only one of the three. `input` may equal `output`.
@@ -59,10 +61,13 @@ class Ring {
   bool launching() const;
   bool launch();
   bool relay();
+  bool reload(int origin, std::byte* packet);
   uint32_t serve(int position, int origin, std::byte* packet);
+  void move_on(Cursor& cursor, const Segment& segment, size_t count);
   void clear();
 
   Link& link_;
+  const bool reloading_;
   const InstructionSet& isa_ = best_instruction_set();
   std::vector<Reduction> reductions_;
   std::vector<Segment> segments_;

@@ -85,7 +85,7 @@ Executor::Executor(const Transport& transport, bool crowded, Listener on_done)
       on_done_(std::move(on_done)),
       hosts_(transport.hosts),
       host_by_host_(transport.data, hosts_.in_order()),
-      ring_(hosts_.count() > 1 ? host_by_host_ : *transport.data),
+      ring_(hosts_.count() > 1 ? host_by_host_ : *transport.data, shared_memory_ && size_ == 2),
       pairwise_(*transport.data),
       payloads_(size_) {
   if (hosts_.count() > 1) two_level_ring_.emplace(transport);

@@ -80,6 +80,20 @@ void copy(const std::byte* from, std::byte* to, size_t bytes) {
   if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
 }
 
+void exchange(const std::byte* input, std::byte* packet, std::byte* output, size_t bytes) {
+  constexpr size_t kStep = kLaneCount<uint8_t>;
+  using Block = Lanes<uint8_t, kStep>;
+  size_t done = 0;
+#pragma GCC unroll 2
+  for (; done + kStep <= bytes; done += kStep) {
+    const auto result = read<Block>(packet + done), next = read<Block>(input + done);
+    write(packet + done, next);
+    write(output + done, result);
+  }
+  std::memcpy(output + done, packet + done, bytes - done);
+  std::memcpy(packet + done, input + done, bytes - done);
+}
+
 template <class From, class To>
 void convert_all(const std::byte* from, std::byte* to, size_t count) {
   constexpr size_t kLanes = kLaneCount<float>;

@@ -52,7 +52,7 @@ struct Layout {
 
 Layout control_layout(int size) { return {size, 16, 8 << 10}; }
 // Large enough to amortise a handover, small enough to stay in cache on its way round.
-Layout data_layout(int size) { return {size, 4, 128 << 10}; }
+Layout data_layout(int size) { return {size, 2, 256 << 10}; }
 size_t doorbell_bytes(int size) { return whole_pages(size * sizeof(Doorbell)); }
 
 class ShmLink final : public Link {

@@ -98,7 +98,7 @@ TEST(kernels_convert_like_the_scalar_ones) {
   }
 }
 
-TEST(kernels_copy_any_length) {
+TEST(kernels_copy_and_exchange_any_length) {
   std::mt19937_64 random(3);
   for (const InstructionSet* set : available_instruction_sets()) {
     for (size_t bytes = 1; bytes < 600; ++bytes) {
@@ -106,6 +106,10 @@ TEST(kernels_copy_any_length) {
       Bytes to(bytes);
       set->copy(from.data(), to.data(), bytes);
       CHECK(to == from);
+      const Bytes next = random_elements(random, DType::kUInt8, bytes);
+      Bytes output(bytes);
+      set->exchange(next.data(), to.data(), output.data(), bytes);
+      CHECK(output == from && to == next);
     }
   }
 }

@@ -134,3 +134,14 @@ def test_one_rank_flushing_subnormals_changes_nothing():
         libm.fesetenv(before)
     assert flushes == (RANK == 1)
     assert result.view(np.uint32).tolist() == [2] * 8
+
+
+@pytest.mark.parametrize("call", [rr.grouped_allreduce, rr.grouped_allreduce_])
+def test_packets_that_are_loaded_again_from_another_tensor(call):
+    packet = 256 << 10
+    shares = [(np.float32, 2 * packet), (np.float16, packet + 2), (np.int64, 3 * packet - 8)]
+    shares = [*shares, (np.float64, packet), (np.int8, 3 * packet)]
+    everyone = [inputs(np.dtype(t), SIZE * size // t().itemsize, size) for t, size in shares]
+    results = call([each[RANK].copy() for each in everyone], op=rr.Sum)
+    for result, each in zip(results, everyone, strict=True):
+        assert_reduced(result, each, rr.Sum)

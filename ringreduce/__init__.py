@@ -3,6 +3,14 @@
 Only the names listed here and in `ringreduce.optim` are public.
 """
 
+import importlib.util as _util
+
+if not _util.find_spec("ringreduce._native"):
+    raise ImportError(
+        f"{__path__[0]} is ringreduce's source, which has not been compiled for this Python, and "
+        "hides any installed copy. Run your script from another folder, or `pip install -e .`."
+    )
+
 from ringreduce import optim
 from ringreduce._version import __version__
 from ringreduce.core.compression import Compression

@@ -2,12 +2,13 @@
 
 import os
 import re
+import shutil
 import sys
 import zipfile
 
 import pytest
 
-from jobs import environment, ringrun, run, thorough
+from jobs import ROOT, environment, ringrun, run, thorough
 
 
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
@@ -44,3 +45,12 @@ def test_the_digits_example_learns(ranks):
     assert int(step) == 440
     assert float(accuracy) >= 95
     assert "Warning" not in result.stderr
+
+
+def test_the_source_says_that_it_is_not_compiled(tmp_path):
+    shutil.copytree(
+        ROOT / "ringreduce", tmp_path / "ringreduce", ignore=shutil.ignore_patterns("*.so")
+    )
+    # Without site-packages, where an editable install would supply the missing module.
+    result = run([sys.executable, "-S", "-c", "import ringreduce"], cwd=tmp_path).failed()
+    assert "from another folder, or `pip install -e .`" in result.stderr

@@ -29,6 +29,10 @@ def test_its_programs_print_what_their_comments_say(page):
         assert result.stderr == ""
 
 
+def test_the_readmes_program_is_the_example():
+    assert (ROOT / "examples/fit.py").read_text().endswith(*snippets_of(ROOT / "README.md"))
+
+
 def test_every_snippet_is_python():
     assert [ast.parse(source) for page in PAGES for source in snippets_of(page)]
 

@@ -85,6 +85,7 @@ def test_without_mpi_one_rank_runs_and_two_are_refused(tmp_path):
         (["-np", "0", "true"], {}, "whole number from 1"),
         (["-np", "2"], {}, "give a command"),
         (["-np", "2", "no-such-program"], {}, "no program 'no-such-program'"),
+        (["--np", "2", "true"], {}, "--np. Is it -np?"),
         (["-np", "2", "examples/digits.py"], {}, "Put `python` before it"),
         (["-np", "2", "true", *["x" * 1000] * 200], {}, "longer than"),
         (["-np", "2", "true"], {"RINGREDUCE_TIMEOUT": "x"}, "RINGREDUCE_TIMEOUT is 'x'"),

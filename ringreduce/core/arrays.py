@@ -11,6 +11,15 @@ from ringreduce.core.devices import DLPACK_HOST, gpu_view, is_on_gpu, read_only_
 
 # Or a CuPy array, which has the same interface.
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+_FRONT_ENDS = {"torch": "torch", "keras": "keras", "tensorflow": "tensorflow"} | dict.fromkeys(
+    ["jax", "jaxlib", "optax"], "jax"
+)
+
+
+def front_end_of(thing: object) -> str | None:
+    """The module to import for another framework's tensor or optimizer."""
+    packages = (kind.__module__.partition(".")[0] for kind in type(thing).__mro__)
+    return next((f"ringreduce.{_FRONT_ENDS[p]}" for p in packages if p in _FRONT_ENDS), None)
 
 
 def view_of(tensor: object, what: str, in_place: bool) -> Array:
@@ -50,7 +59,11 @@ def _as_array(tensor: Any, what: str, in_place: bool) -> Array:
     if hasattr(tensor, "__dlpack_device__"):
         if tensor.__dlpack_device__()[0] not in DLPACK_HOST:
             raise TypeError(f"{what} is neither in host memory nor on a CUDA GPU. Copy it to one.")
-        return np.from_dlpack(tensor)
+        try:
+            return np.from_dlpack(tensor)
+        except BufferError as error:
+            advice = f" For such tensors, use {name}." if (name := front_end_of(tensor)) else ""
+            raise TypeError(f"NumPy cannot view {what}: {error}.{advice}") from error
     if not in_place:
         return np.asarray(tensor)
     if not isinstance(tensor, np.generic):

@@ -102,7 +102,8 @@ class Group:
         if ticket.status is Status.RANK_LOST:
             raise RankLostError(
                 f"{stopped}: {self.roster.name(ticket.lost_ranks)} has exited or has been shut "
-                "down. If ranks have different numbers of batches, have each call join() or "
+                "down. Every rank must make this call, so take it out of any `if rank() == 0`. If "
+                "ranks have different numbers of batches, have each call join() or "
                 "optimizer.join() after its last."
             )
         raise RingReduceError(f"{stopped}, because communication has failed: {ticket.failure}")

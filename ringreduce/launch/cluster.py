@@ -117,7 +117,10 @@ def choose_cluster(options: Options, environ: Mapping[str, str]) -> Cluster:
     offered = options.hosts or slurm.with_room_for(options.ranks, allocated)
     if not offered:
         if options.ranks is None:
-            raise ValueError("say how many ranks to start, as in -np 2, or give hosts with -H")
+            raise ValueError(
+                "say how many ranks to start, as in -np 2, or give hosts with -H. Options go "
+                "before the command."
+            )
         return Cluster([Host(own_name, options.ranks)])
 
     hosts = place(options.ranks, offered)

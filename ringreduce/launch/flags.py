@@ -1,6 +1,8 @@
 """ringrun's command line, which is horovodrun's and a little more."""
 
 import argparse
+import difflib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -125,7 +127,13 @@ def _parser() -> argparse.ArgumentParser:
 
 def parse_flags(argv: Sequence[str] | None, environ: Mapping[str, str]) -> Request:
     parser = _parser()
-    given = parser.parse_args(argv)
+    given, unknown = parser.parse_known_args(argv)
+    if unknown:
+        known = re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", parser.format_help())
+        closest = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)
+        parser.error(
+            f"unrecognized arguments: {unknown[0]}" + "".join(f". Is it {c}?" for c in closest)
+        )
     command = given.command[1:] if given.command[:1] == ["--"] else given.command
     if not command and not given.check_build:
         parser.error("give a command to run, as in: ringrun -np 2 python train.py")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringreduce.core.arrays import front_end_of
 from ringreduce.core.compression import checked_compressor
 from ringreduce.core.process_sets import ProcessSet
 from ringreduce.horovod_api.options import gradient_arithmetic
@@ -16,8 +17,11 @@ from ringreduce.training.broadcasts import has_state
 
 def checked_names(optimizer: object, named_parameters: Any) -> list[tuple[str, Tensor]]:
     if not isinstance(optimizer, torch.optim.Optimizer):
+        kind, front_end = type(optimizer), front_end_of(optimizer) or "ringreduce"
+        other = "" if front_end == "ringreduce.torch" else f" Try the wrapper in {front_end}."
         raise TypeError(
-            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
+            f"optimizer must be a torch.optim.Optimizer, not {kind.__module__}.{kind.__name__}."
+            + other
         )
     if named_parameters is None:
         return []

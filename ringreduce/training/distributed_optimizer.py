@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from ringreduce.core.arrays import front_end_of
 from ringreduce.core.checks import whole_number
 from ringreduce.core.compression import Compression, Compressor
 from ringreduce.core.group import Group
@@ -22,7 +23,6 @@ from ringreduce.training.updates import Update
 from ringreduce.training.window import Window
 
 _KIND = "DistributedOptimizer"
-_FRONT_ENDS = {"torch": "torch", "keras": "keras", "tensorflow": "tensorflow", "optax": "jax"}
 
 
 class DistributedOptimizer:
@@ -200,13 +200,11 @@ def _copy_state(group: Group, thing: Any, source: int) -> None:
 
 
 def _check_wrappable(optimizer: Any) -> None:
-    for kind in type(optimizer).__mro__:
-        framework = kind.__module__.partition(".")[0]
-        if framework in _FRONT_ENDS:
-            raise TypeError(
-                "this DistributedOptimizer takes optimizers over NumPy or CuPy arrays. Those of "
-                f"{framework} need the one in ringreduce.{_FRONT_ENDS[framework]}."
-            )
+    if front_end := front_end_of(optimizer):
+        raise TypeError(
+            "this DistributedOptimizer takes optimizers over NumPy or CuPy arrays. For yours, use "
+            f"the one in {front_end}."
+        )
     if isinstance(optimizer, DistributedOptimizer):
         raise TypeError("the optimizer is already a DistributedOptimizer. Wrap it only once.")
     if not hasattr(optimizer, "params") or not callable(getattr(optimizer, "step", None)):

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ringreduce.core.arrays import Array, is_float, refuse_masked
+from ringreduce.core.arrays import Array, front_end_of, is_float, refuse_masked
 from ringreduce.core.devices import beside, gpu_view, is_on_gpu, wait_for_stream
 from ringreduce.training.rows import Gradient, Rows
 
@@ -33,9 +33,10 @@ class Parameters:
                 self.arrays[index] = self._view(array, f"parameter {key!r}", in_place=written)
                 continue
             if isinstance(array, np.generic) or not hasattr(array, "flags"):
+                other = front_end_of(array)
                 raise TypeError(
                     f"parameter {key!r} is of type {type(array).__name__}, which cannot be updated "
-                    "in place. Make it a NumPy or CuPy array."
+                    f"in place. {f'Use {other}' if other else 'Make it a NumPy or CuPy array'}."
                 )
             if written and not array.flags.writeable:
                 raise ValueError(f"parameter {key!r} is read-only. Pass a copy.")

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import StepLR
 
+import ringreduce as rr
 import ringreduce.torch as hvd
 
 from support import RANK, SIZE
@@ -146,3 +147,14 @@ def test_bad_arguments():
         hvd.DistributedOptimizer(sgd([w]))
     with pytest.raises(ValueError, match="samples weights an average"):
         sgd([w], op=hvd.Sum).set_samples(1)
+
+
+def test_the_wrong_front_end_names_the_right_one():
+    w = torch.ones(1, device="cpu", requires_grad=True)
+    for call in (rr.allreduce, lambda w: rr.broadcast_parameters([w])):
+        with pytest.raises(TypeError, match=r"[Uu]se ringreduce\.torch"):
+            call(w)
+    with pytest.raises(
+        TypeError, match=r"not ringreduce\.optim\.SGD\. Try the wrapper in ringreduce"
+    ):
+        hvd.DistributedOptimizer(rr.optim.SGD([], lr=1))

@@ -51,6 +51,7 @@ bench: .venv/.installed .venv/.tools .venv/.plots build/mpi/mpich/.installed bui
 	$(BENCH) allreduce --jobs 5 -np 4 --json > $(REPORTS)/allreduce-4-ranks.json
 	for name in broadcast allgather reducescatter alltoall; do \
 		$(BENCH) $$name --jobs 5 --min-bytes 1M --json > $(REPORTS)/$$name.json || exit; done
+	$(BENCH) empty --jobs 5 --min-bytes 16K --json > $(REPORTS)/empty.json
 	for name in async grouped memory; do \
 		$(BENCH) $$name --jobs 5 --json > $(REPORTS)/$$name.json || exit; done
 	$(TRAIN) --jobs 3 --model wide transformer resnet50 > $(REPORTS)/train-torch.json

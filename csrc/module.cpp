@@ -206,6 +206,7 @@ void bind_engine(nb::module_& module) {
           nb::arg(), nb::arg().none(), nb::arg())
       .def("wait", [](BoundEngine& self, Ticket& ticket,
                       double seconds) { return self.wait(*ticket.operation, seconds); })
+      .def("map_array", &BoundEngine::map_array)
       .def("let_go", &BoundEngine::let_go)
       .def("poll", &BoundEngine::poll)
       .def("post", &BoundEngine::post)
@@ -306,6 +307,7 @@ NB_MODULE(_native, module) {
   module.def("array_over", &array_over);
   module.def("convert_floats", &convert_floats);
   module.def("shared_memory_bytes", &shared_memory_bytes);
+  module.def("stride_for", &stride_for);
   module.def("instruction_set", [] { return best_instruction_set().name; });
   module.def("can_send", [](nb::handle dtype) { return native_dtype(dtype).has_value(); });
   module.def("can_reduce", [](nb::handle dtype, nb::handle op) {

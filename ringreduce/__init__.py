@@ -14,6 +14,7 @@ if not _util.find_spec("ringreduce._native"):
 from ringreduce import optim
 from ringreduce._version import __version__
 from ringreduce.core.compression import Compression
+from ringreduce.core.empty import empty
 from ringreduce.core.errors import (
     HorovodInternalError,
     MismatchError,
@@ -110,6 +111,7 @@ __all__ = [
     "broadcast_parameters",
     "cross_rank",
     "cross_size",
+    "empty",
     "global_process_set",
     "grouped_allgather",
     "grouped_allgather_async",

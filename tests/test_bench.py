@@ -27,7 +27,10 @@ def test_json_of_several_jobs():
     [
         (["allreduce", "--max-bytes", "4", "--dtype", "bfloat16", "--op", "average"], "4 B"),
         (["allreduce", "--min-bytes", "16K", "--max-bytes", "16K", "--gloo"], "16 KiB"),
-        *[([name, "--min-bytes", "1M", "--max-bytes", "1M"], "1 MiB") for name in TRANSFERS],
+        *[
+            ([name, "--min-bytes", "1M", "--max-bytes", "1M"], "1 MiB")
+            for name in [*TRANSFERS, "empty"]
+        ],
         (["async", "--tensors", "3"], "3 4 KiB"),
         (["grouped", "--tensors", "3"], "3 4 KiB"),
         (["memory", "--bytes", "1M"], "1 MiB"),

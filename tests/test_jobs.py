@@ -6,7 +6,11 @@ import pytest
 
 from jobs import LINKS, PYTEST, environment, ringrun, run, run_program, thorough
 
-RING = ["tests/ranks/test_reductions.py", "tests/ranks/test_spreading.py"]
+RING = [
+    "tests/ranks/test_reductions.py",
+    "tests/ranks/test_spreading.py",
+    "tests/ranks/test_empty.py",
+]
 OTHERS = [f"tests/ranks/test_{name}.py" for name in ("disagreement", "process_sets", "join")]
 ALL_BUT_HUGE = ["tests/ranks", "--ignore", "tests/ranks/test_huge.py"]
 

@@ -40,6 +40,13 @@ bool travels_as_payload(Kind kind) {
   return kind != Kind::kReducescatter && kind != Kind::kAlltoall;
 }
 
+// Has every rank announced an allreduce on the same part of the same shared arrays?
+bool goes_direct(const Operation& operation, const std::vector<Call>& calls) {
+  const auto is_there = [&](const Call& call) { return call.rows == calls[0].rows; };
+  return operation.kind == Kind::kAllreduce && !calls[0].rows.empty() &&
+         std::all_of(calls.begin(), calls.end(), is_there);
+}
+
 struct Block {
   std::byte* output;
   size_t bytes;
@@ -87,6 +94,7 @@ Executor::Executor(const Transport& transport, bool crowded, Listener on_done)
       host_by_host_(transport.data, hosts_.in_order()),
       ring_(hosts_.count() > 1 ? host_by_host_ : *transport.data, shared_memory_ && size_ == 2),
       pairwise_(*transport.data),
+      direct_(*transport.data),
       payloads_(size_) {
   if (hosts_.count() > 1) two_level_ring_.emplace(transport);
 }
@@ -112,7 +120,7 @@ void Executor::add(const OperationPtr& operation, const std::vector<Call>& calls
       copy_bytes(operation->tensors[index].input, block.output, block.bytes);
     }
   } else if (!try_finish_from_payloads(*operation, calls)) {
-    return enqueue(operation);
+    return enqueue(operation, goes_direct(*operation, calls));
   }
   on_done_(*operation);
 }
@@ -151,12 +159,12 @@ bool Executor::try_finish_from_payloads(Operation& operation, const std::vector<
   return true;
 }
 
-void Executor::enqueue(OperationPtr operation) {
+void Executor::enqueue(OperationPtr operation, bool direct) {
   // Only these have the same size on every rank, which an equal decision needs.
   const bool fusible = !is_uneven(operation->kind);
   if (!batch_open_ || batches_.back().operations[0]->kind != operation->kind ||
-      batches_.back().bytes + operation->bytes > kBatchBytes) {
-    batches_.emplace_back();
+      batches_.back().direct != direct || batches_.back().bytes + operation->bytes > kBatchBytes) {
+    batches_.emplace_back().direct = direct;
   }
   batch_open_ = fusible;
   batches_.back().bytes += operation->bytes;
@@ -200,12 +208,28 @@ bool Executor::goes_pairwise(const Operation& operation) const {
   return false;
 }
 
+void Executor::start_direct(const Batch& batch) {
+  const auto detached = [](const OperationPtr& operation) { return operation->location.empty(); };
+  if (std::any_of(batch.operations.begin(), batch.operations.end(), detached)) {
+    return direct_.start(false);
+  }
+  for (const OperationPtr& operation : batch.operations) {
+    for (const Tensor& tensor : operation->tensors) {
+      direct_.add_reduction(reduction(*operation, tensor), tensor.output, tensor.stride,
+                            tensor.count);
+    }
+  }
+  direct_.start(true);
+}
+
 void Executor::start(const Batch& batch) {
+  if (batch.direct) return start_direct(batch);
   const Operation& first = *batch.operations[0];
   if (first.kind == Kind::kAllreduce && two_level_ring_) {
     for (const OperationPtr& operation : batch.operations) {
-      for (const auto& [input, output, count, dtype, narrowed] : operation->tensors) {
-        two_level_ring_->add_reduction(dtype, operation->op, input, output, count, narrowed);
+      for (const Tensor& tensor : operation->tensors) {
+        two_level_ring_->add_reduction(tensor.dtype, operation->op, tensor.input, tensor.output,
+                                       tensor.count, tensor.narrowed);
       }
     }
     return two_level_ring_->start();
@@ -227,21 +251,26 @@ void Executor::start(const Batch& batch) {
 }
 
 bool Executor::transferring() const {
-  return !ring_.done() || !pairwise_.done() || (two_level_ring_ && !two_level_ring_->done());
+  return !ring_.done() || !pairwise_.done() || !direct_.done() ||
+         (two_level_ring_ && !two_level_ring_->done());
 }
 
 bool Executor::advance_transfer() {
   if (!ring_.done()) return ring_.advance();
+  if (!direct_.done()) return direct_.advance();
   return pairwise_.done() ? two_level_ring_->advance() : pairwise_.advance();
 }
 
 bool Executor::advance() {
   if (batches_.empty()) return false;
-  const Batch& batch = batches_.front();
+  Batch& batch = batches_.front();
   if (!transferring()) start(batch);
   if (!advance_transfer()) return false;
   ++steps_;
-  if (!transferring()) {
+  if (transferring()) return true;
+  if (batch.direct && !direct_.all_were_able()) {
+    batch.direct = false;  // the ring takes it next
+  } else {
     for (const OperationPtr& operation : batch.operations) on_done_(*operation);
     batches_.pop_front();
   }

@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 
+#include "collectives/direct.h"
 #include "collectives/pairwise.h"
 #include "collectives/two_level_ring.h"
 #include "engine/matcher.h"
@@ -41,15 +42,17 @@ class Executor {
   struct Batch {
     std::vector<OperationPtr> operations;
     size_t bytes = 0;
+    bool direct = false;
   };
 
   Reduction reduction(const Operation& operation, const Tensor& tensor) const;
   bool try_finish_from_payloads(Operation& operation, const std::vector<Call>& calls);
-  void enqueue(OperationPtr operation);
+  void enqueue(OperationPtr operation, bool direct);
   void add_to_ring(const Operation& operation);
   void add_scatter_to_ring(const Operation& operation, size_t index);
   bool goes_pairwise(const Operation& operation) const;
   void start(const Batch& batch);
+  void start_direct(const Batch& batch);
   bool transferring() const;
   bool advance_transfer();
 
@@ -62,6 +65,7 @@ class Executor {
   Ring ring_;
   std::optional<TwoLevelRing> two_level_ring_;
   Pairwise pairwise_;
+  Direct direct_;
   std::deque<Batch> batches_;
   bool batch_open_ = false;
   uint64_t steps_ = 0;

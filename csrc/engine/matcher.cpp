@@ -29,7 +29,7 @@ void Matcher::announce(const OperationPtr& operation, bool with_payload, std::st
   put_text(message, operation->key);
   put_text(message, operation->signature);
 
-  std::string rows;
+  std::string rows = operation->location;
   for (const size_t split : operation->splits) put_number(rows, split);
   if (operation->kind == Kind::kAllgather) {
     for (const Rows& each : operation->rows) put_number(rows, each.in_input);

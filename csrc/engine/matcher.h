@@ -16,7 +16,7 @@ namespace ringreduce {
 struct Call {
   std::string_view key;
   std::string_view signature;
-  std::string_view rows;     // its first dimensions or splits, where they may differ
+  std::string_view rows;     // what may differ: first dimensions, splits, or its location
   std::string_view payload;  // its data, if that was small enough to travel along
 };
 

@@ -80,6 +80,7 @@ OperationPtr Operation::stand_in(const Signature& signature) {
 
 void Operation::detach() {
   if (on_gpu) return;
+  location.clear();
   for (Tensor& tensor : tensors) {
     std::byte* copy = own_memory_.emplace_back(allocate_buffer(tensor.bytes_in_memory())).get();
     std::copy_n(tensor.input, tensor.bytes_in_memory(), copy);

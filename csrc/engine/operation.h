@@ -66,6 +66,7 @@ struct Tensor {
   // Its memory holds float32, which travels as the 16-bit `dtype`. Other ranks see no difference.
   // Only for an allreduce across hosts, of more than a payload.
   bool narrowed = false;
+  size_t stride = 0;  // to the next rank's, if the operation has a location
 
   size_t bytes() const { return count * info(dtype).bytes; }
   size_t bytes_in_memory() const { return narrowed ? count * sizeof(float) : bytes(); }
@@ -110,6 +111,7 @@ class Operation {
   std::vector<Tensor> tensors;
   std::vector<Rows> rows;      // for each tensor, where they change
   std::vector<size_t> splits;  // an alltoall's rows for each rank
+  std::string location;        // of its tensors, if they all lie in shared arrays
   size_t bytes = 0;            // of all inputs
   int last_to_join = -1;       // a join's result; stays -1 if the rank was recalled
   int timeline_lane = -1;

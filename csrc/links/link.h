@@ -55,6 +55,8 @@ class Link {
   virtual void read_peer(int /*peer*/, uintptr_t /*address*/, std::byte* /*to*/, size_t /*bytes*/) {
   }
   virtual void forbid_reads() {}
+  // After reading a peer's memory in some other way. Throws in the second case.
+  virtual void confirm_reads(int /*peer*/) {}
 
  private:
   int rank_, size_;

@@ -112,14 +112,18 @@ class ShmLink final : public Link {
   void forbid_reads() override { counters(rank())[kReadsForbidden].value = 1; }
 
   void read_peer(int peer, uintptr_t address, std::byte* to, size_t bytes) override {
-    const auto process = [&] { return "process " + std::to_string(pids_[peer]); };
     if (!read_process(pids_[peer], address, to, bytes)) {
-      throw std::system_error(errno, std::generic_category(), "cannot read from " + process());
+      throw std::system_error(errno, std::generic_category(),
+                              "cannot read from process " + std::to_string(pids_[peer]));
     }
-    // A read-modify-write, which cannot be moved before the copy.
-    if (counters(peer)[kReadsForbidden].value.fetch_add(0) != 0) {
-      throw std::runtime_error(process() + " gave up on the transfer");
-    }
+    confirm_reads(peer);
+  }
+
+  void confirm_reads(int peer) override {
+    // A read-modify-write, which cannot be moved before the reads.
+    if (counters(peer)[kReadsForbidden].value.fetch_add(0) == 0) return;
+    const std::string who = pids_.empty() ? "a rank" : "process " + std::to_string(pids_[peer]);
+    throw std::runtime_error(who + " gave up on the transfer");
   }
 
  private:

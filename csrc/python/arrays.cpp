@@ -221,6 +221,15 @@ nb::object array_over(uintptr_t address, nb::handle dtype, nb::tuple shape, nb::
   return array;
 }
 
+nb::object bytes_over(std::shared_ptr<std::byte> memory, size_t bytes) {
+  using Memory = std::shared_ptr<std::byte>;
+  const auto address = reinterpret_cast<uintptr_t>(memory.get());
+  const nb::capsule owner(new Memory(std::move(memory)),
+                          [](void* held) noexcept { delete static_cast<Memory*>(held); });
+  const nb::object dtype = nb::steal(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UBYTE)));
+  return array_over(address, dtype, nb::make_tuple(bytes), nb::make_tuple(1), owner);
+}
+
 nb::object convert_floats(nb::handle array, nb::handle dtype) {
   if (!PyArray_CheckExact(array.ptr()) || !PyArray_IS_C_CONTIGUOUS(as_array(array))) {
     return nb::none();

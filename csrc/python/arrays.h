@@ -19,6 +19,8 @@ nanobind::object convert_floats(nanobind::handle array, nanobind::handle dtype);
 // An array over memory that `owner` keeps alive. The strides count elements.
 nanobind::object array_over(uintptr_t address, nanobind::handle dtype, nanobind::tuple shape,
                             nanobind::tuple strides, nanobind::handle owner);
+// An array of uint8, which keeps `memory`.
+nanobind::object bytes_over(std::shared_ptr<std::byte> memory, size_t bytes);
 
 // The arrays of one operation, kept alive while the engine may touch them.
 class Arrays {

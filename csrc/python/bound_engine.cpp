@@ -79,6 +79,7 @@ nb::object BoundEngine::submit(const Request& request, std::vector<size_t> split
     refuse(request.kind, name_text, "MemoryError: no room for the result");
     throw;
   }
+  shared_arrays_.locate(*operation);
   admit(operation);
 
   Ticket ticket(operation, ledger_);
@@ -135,6 +136,10 @@ void BoundEngine::admit(const OperationPtr& operation) {
            "' has the same name as another tensor in flight. Call synchronize on that one's "
            "handle first, or use another name.");
   }
+}
+
+nb::object BoundEngine::map_array(int fd, size_t bytes, int rank) {
+  return bytes_over(shared_arrays_.map(fd, bytes, rank, engine_->size()), bytes);
 }
 
 void BoundEngine::let_go(Ticket& ticket) {

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "engine/engine.h"
+#include "engine/shared_arrays.h"
 #include "python/arrays.h"
 
 namespace ringreduce {
@@ -72,6 +73,9 @@ class BoundEngine {
   // Announces that this rank will not take part in a call, without waiting.
   void refuse(Kind kind, std::optional<std::string_view> name, std::string_view reason);
 
+  // This rank's bytes in a file with an array for each rank.
+  nanobind::object map_array(int fd, size_t bytes, int rank);
+
   bool wait(const Operation& operation, double seconds);
   // For a blocking call that is interrupted: on return, its arrays are no longer touched.
   void let_go(Ticket& ticket);
@@ -88,6 +92,7 @@ class BoundEngine {
 
   std::unique_ptr<Engine> engine_;
   std::shared_ptr<Ledger> ledger_ = std::make_shared<Ledger>();
+  SharedArrays shared_arrays_;
   size_t orphans_at_next_sweep_ = 1;
   pid_t pid_;
 };

@@ -73,6 +73,7 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
     sweep.add_argument("--gloo", action="store_true", help="beside Gloo's, in place of MPI's")
     for collective in _TRANSFERS:
         add_sweep(collective, "of float32, beside MPI's")
+    add_sweep("empty", "a pass and an allreduce on an array from empty(), beside an ordinary one")
     many = add("async", "many asynchronous allreduces, beside as many of MPI's", bytes="4K")
     many.add_argument(
         "--tensors",
@@ -164,6 +165,8 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
     sizes = [arguments.min_bytes]
     while sizes[-1] * arguments.factor <= arguments.max_bytes:
         sizes.append(sizes[-1] * arguments.factor)
+    if arguments.benchmark == "empty":
+        return {}, measurements.shared_arrays(sizes)
     if arguments.benchmark in _TRANSFERS:
         return {}, measurements.transfer(arguments.benchmark, sizes)
     dtype, op = _dtype(arguments.dtype), _OPS[arguments.op]

@@ -53,6 +53,38 @@ def _allreduce_row(sample: Sample, op: ReduceOp, gloo: Callable[[], object] | No
     }
 
 
+def shared_arrays(sizes: list[int]) -> Iterator[Row]:
+    return map(_shared_array_row, sizes)
+
+
+def _shared_array_row(size_bytes: int) -> Row:
+    """A pass over the array precedes each allreduce, as the program's own writes would. Without
+    it, a shared array's data would never leave the cache of the rank that reduces it."""
+    samples = [Sample(size_bytes, np.dtype(np.float32), empty=e) for e in (np.empty, rr.empty)]
+    for sample in samples:
+        rr.allreduce_(sample.array, op=rr.Sum)
+    wrong = wrong_on_all_ranks(*samples)
+    ordinary, shared = (sample.array for sample in samples)
+
+    def write(array: Array) -> Array:
+        return np.negative(array, out=array)
+
+    rivals = {
+        "ordinary": lambda: rr.allreduce_(write(ordinary), op=rr.Sum),
+        "shared": lambda: rr.allreduce_(write(shared), op=rr.Sum),
+        "pass": lambda: write(ordinary),
+    }
+    seconds = interleave(rivals, lambda: fill(samples))
+    return {
+        "bytes": shared.nbytes,
+        "ordinary_us": median_microseconds(seconds["ordinary"]),
+        "shared_us": median_microseconds(seconds["shared"]),
+        "gain": median_ratio(seconds["ordinary"], seconds["shared"]),
+        "passes": median_ratio(seconds["shared"], seconds["pass"]) - 1,
+        "wrong": wrong,
+    }
+
+
 def bandwidth_row(
     size_bytes: int,
     bus_factor: float,

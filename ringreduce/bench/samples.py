@@ -16,8 +16,10 @@ _PERIOD = 13
 class Sample:
     """An array whose reduction is known exactly, in any order and in any type."""
 
-    def __init__(self, size_bytes: int, dtype: np.dtype[Any], op: ReduceOp = rr.Sum) -> None:
-        self.array: Array = np.empty(max(1, size_bytes // dtype.itemsize), dtype)
+    def __init__(
+        self, size_bytes: int, dtype: np.dtype[Any], op: ReduceOp = rr.Sum, empty: Any = np.empty
+    ) -> None:
+        self.array: Array = empty(max(1, size_bytes // dtype.itemsize), dtype)
         by_rank = np.array([self._pattern(rank) for rank in range(rr.size())])
         expected = by_rank.mean(axis=0) if op is rr.Average else by_rank.sum(axis=0)
         # Long enough that filling costs little, short enough to take no memory to speak of.

@@ -15,7 +15,7 @@ from ringreduce.core.gateway import GpuGateway
 from ringreduce.core.group import Group
 from ringreduce.core.roster import Roster
 from ringreduce.core.settings import Settings
-from ringreduce.core.shared_memory import map_together, readable_pids
+from ringreduce.core.shared_memory import memory_for_links, readable_pids
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -138,7 +138,7 @@ class Connector:
             return None
         host = cast("Intracomm", comm.Split(roster.leaders[roster.rank]))
         try:
-            return map_together(host, roster.own_host()) if host.size > 1 else None
+            return memory_for_links(host, roster.own_host()) if host.size > 1 else None
         finally:
             host.Free()
 

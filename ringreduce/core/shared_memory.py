@@ -2,8 +2,9 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -15,37 +16,59 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _DIRECTORY = "/dev/shm"
+_Mapping = TypeVar("_Mapping")
 
 
-def map_together(comm: "Intracomm", roster: Roster) -> _native.SharedMemory | None:
-    """Map one file on all ranks. If any cannot, say so once and return None on all."""
+def memory_for_links(comm: "Intracomm", roster: Roster) -> _native.SharedMemory | None:
+    """Collective."""
     size = _native.shared_memory_bytes(roster.size)
-    memory = path = problem = None
+
+    def attach(fd: int) -> _native.SharedMemory:
+        os.posix_fallocate(fd, 0, size)
+        return _native.SharedMemory(fd, roster.size)
+
+    fallback = "data goes through MPI, which is slower"
+    return map_together(comm.allgather, roster, attach, size, fallback)
+
+
+def map_together(
+    gather: Callable[[Any], list[Any]],
+    roster: Roster,
+    attach: Callable[[int], _Mapping],
+    size: int,
+    fallback: str,
+) -> _Mapping | None:
+    """Map one file on all ranks. If any cannot, say so once and return None on all.
+
+    `attach` gets it empty. The ranks must reserve all its pages, since using any other is a SIGBUS
+    when the file system turns out to be full.
+    """
+    mapping = path = problem = None
     with ExitStack() as cleanup:
         if roster.rank == 0:
             try:
-                path = _reserve(size, cleanup)
+                path = _create(cleanup)
             except OSError as error:
                 problem = error.strerror
-        path = comm.bcast(path)
-        if path:
+        if path := gather(path)[0]:
             try:
                 fd = os.open(path, os.O_RDWR)
                 cleanup.callback(os.close, fd)
-                memory = _native.SharedMemory(fd, roster.size)
+                mapping = attach(fd)
             except (OSError, RuntimeError) as error:
-                problem = str(error)
-        problems = {rank: text for rank, text in enumerate(comm.allgather(problem)) if text}
+                problem = getattr(error, "strerror", None) or str(error)
+        problems = {rank: text for rank, text in enumerate(gather(problem)) if text}
     if not problems:
-        return memory
+        return mapping
     if roster.rank == 0:
         logger.warning(
-            "%s could not get %.1f MiB of shared memory in %s (%s), so data goes through MPI, "
-            "which is slower. In Docker, raise --shm-size.",
+            "%s could not get %.1f MiB of shared memory in %s (%s), so %s. In Docker, raise "
+            "--shm-size.",
             roster.name(problems),
             size / 2**20,
             _DIRECTORY,
             next(iter(problems.values())),
+            fallback,
         )
     return None
 
@@ -59,12 +82,10 @@ def readable_pids(comm: "Intracomm") -> list[int]:
     return [pid for pid, _, _ in everyone] if all(comm.allgather(readable)) else []
 
 
-def _reserve(size: int, cleanup: ExitStack) -> str:
+def _create(cleanup: ExitStack) -> str:
     fd, path = tempfile.mkstemp(prefix="ringreduce-", dir=_DIRECTORY)  # owner only
     cleanup.callback(_remove, path)
-    cleanup.callback(os.close, fd)
-    # A page that was not reserved is a SIGBUS when the file system turns out to be full.
-    os.posix_fallocate(fd, 0, size)
+    os.close(fd)
     return path
 
 

@@ -1,6 +1,7 @@
 // Whole engines, with ranks as threads, over shared memory, over the MPI link, and over both.
 #include "engine/engine.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <numeric>
@@ -8,6 +9,7 @@
 #include <utility>
 
 #include "check.h"
+#include "engine/shared_arrays.h"
 #include "fake_mpi.h"
 #include "links/mpi_link.h"
 #include "links/shm_link.h"
@@ -130,6 +132,40 @@ TEST(engine_reduces_many_waves_on_uneven_hosts) {
       auto data = self.input((self.size == 4 ? 2 : 6) * (4 << 17) + 5);
       CHECK(self.wait(self.sum(data)) == Status::kDone && self.is_sum(data));
     });
+  }
+}
+
+TEST(engine_reduces_shared_arrays_unless_a_rank_has_let_go) {
+  constexpr size_t kCount = 100'003, kBytes = kCount * sizeof(int64_t);
+  for (const int size : {2, 3, 9}) {
+    const int fd = memfd_create("arrays", 0);
+    CHECK(ftruncate(fd, size * stride_for(kBytes)) == 0);
+    on_hosts(std::vector<int>(size), kShared, [&](Rank self) {
+      SharedArrays arrays;
+      const auto memory = arrays.map(fd, kBytes, self.rank, size);
+      auto* data = reinterpret_cast<int64_t*>(memory.get());
+      for (const bool letting_go : {false, true, false}) {
+        const auto input = self.input(kCount);
+        std::copy(input.begin(), input.end(), data);
+        const auto sum = std::make_shared<Operation>(Request{Kind::kAllreduce}, "sum");
+        const intptr_t length = kCount;
+        sum->add_tensor(data, data, DType::kInt64, &length, 1);
+        arrays.locate(*sum);
+        const std::vector<int64_t> zeros(kCount);  // which only the ring would read
+        if (!letting_go) sum->tensors[0].input = reinterpret_cast<const std::byte*>(zeros.data());
+        // The first barrier announces the last rank's call, before the others have made theirs.
+        const bool is_early = letting_go && self.rank == size - 1;
+        if (is_early) self.engine.submit(sum, false);
+        self.run(Kind::kBarrier);
+        if (is_early) CHECK(self.engine.detach(*sum));
+        self.run(Kind::kBarrier);
+        if (!is_early) self.engine.submit(sum, false);
+        CHECK(self.wait(sum) == Status::kDone);
+        const std::vector result(data, data + kCount);
+        CHECK(is_early ? result == input : self.is_sum(result));
+      }
+    });
+    close(fd);
   }
 }
 

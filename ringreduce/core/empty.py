@@ -1,0 +1,44 @@
+"""Arrays that lie in shared memory, where an allreduce needs no copy of them."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from ringreduce import _native
+from ringreduce.core.arrays import Array, sendable
+from ringreduce.core.calls import Kind
+from ringreduce.core.objects import gather_objects
+from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
+from ringreduce.core.shared_memory import map_together
+
+
+def empty(shape: Any, dtype: Any = float, *, process_set: ProcessSet = global_process_set) -> Array:
+    """Like `numpy.empty`, for an array that an `allreduce_` on that process set reduces faster.
+
+    Every rank calls this with the same arguments. If they are not all on one host with shared
+    memory, the array is an ordinary one.
+    """
+    group = group_of(process_set)
+    with group.refusing(Kind.ALLGATHER):
+        sendable(np.dtype(dtype), "the array")
+        like = np.broadcast_to(np.zeros((), dtype), shape)
+    roster, stride = group.roster, _native.stride_for(like.nbytes)
+
+    def gather(own: object) -> Any:
+        return gather_objects(group, own, f"empty of {like.dtype} {like.shape}")
+
+    def attach(fd: int) -> Array:
+        # Each rank reserves its own, which puts the pages near its cores.
+        os.posix_fallocate(fd, roster.rank * stride, stride)
+        return group.engine.map_array(fd, like.nbytes, roster.rank)
+
+    memory = None
+    if group.link == "shared memory" and like.nbytes:
+        size, fallback = roster.size * stride, "empty() gives an ordinary array"
+        memory = map_together(gather, roster, attach, size, fallback)
+    else:
+        gather(None)  # so that a mistake shows on any layout
+    if memory is None:
+        return np.empty(like.shape, like.dtype)
+    return memory.view(like.dtype).reshape(like.shape)

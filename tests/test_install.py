@@ -11,6 +11,11 @@ import pytest
 from jobs import ROOT, environment, ringrun, run, thorough
 
 
+def copy_the_source(folder):
+    uncompiled = shutil.ignore_patterns("*.so")
+    shutil.copytree(ROOT / "ringreduce", folder / "ringreduce", ignore=uncompiled)
+
+
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     # Every other test runs the optimized build, and this is far quicker.
     compiler = tmp_path / "c++"
@@ -37,6 +42,13 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     source = "import ringreduce as rr; rr.init(); assert rr.allreduce(1, op=rr.Sum) == 2"
     run([venv / "bin/ringrun", "-np", 2, "python", "-c", source], cwd=tmp_path).succeeded()
 
+    # In a clone, the processes that it starts must not take the source for what is installed.
+    script = tmp_path / "script.py"
+    script.write_text("import ringreduce as rr; assert rr.run(lambda: 7, num_proc=2) == [7, 7]")
+    copy_the_source(clone := tmp_path / "clone")
+    for command in ([venv / "bin/ringreduce", "doctor"], [venv / "bin/python", script]):
+        run(command, cwd=clone).succeeded()
+
 
 @pytest.mark.parametrize("ranks", [2, thorough(4)])
 def test_the_digits_example_learns(ranks):
@@ -48,9 +60,7 @@ def test_the_digits_example_learns(ranks):
 
 
 def test_the_source_says_that_it_is_not_compiled(tmp_path):
-    shutil.copytree(
-        ROOT / "ringreduce", tmp_path / "ringreduce", ignore=shutil.ignore_patterns("*.so")
-    )
+    copy_the_source(tmp_path)
     # Without site-packages, where an editable install would supply the missing module.
     result = run([sys.executable, "-S", "-c", "import ringreduce"], cwd=tmp_path).failed()
     assert "from another folder, or `pip install -e .`" in result.stderr

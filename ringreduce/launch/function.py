@@ -19,6 +19,7 @@ from ringreduce.launch.options import (
     split_interfaces,
     split_mpi_args,
 )
+from ringreduce.launch.own_module import as_main
 
 _T = TypeVar("_T")
 _Path = str | os.PathLike[str]
@@ -79,7 +80,7 @@ def run(
         verbose=bool(verbose),
     )
     call = _pickled_call(func, tuple(args), dict(kwargs or {}))
-    command = [executable or sys.executable, "-m", "ringreduce.launch.worker"]
+    command = [executable or sys.executable, *as_main("ringreduce.launch.worker")]
     plan = plan_job(options, command, os.environ)
     is_here = plan.cluster.hosts[0].name not in plan.cluster.remote_names
     exchange = _Exchange(call, _CHUNK_BYTES if is_here else _REMOTE_CHUNK_BYTES)

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from ringreduce.launch import probe
 from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.options import Options
+from ringreduce.launch.own_module import as_main
 from ringreduce.launch.probe import Machine
 
 _AT_ONCE = 64
@@ -81,7 +82,7 @@ class Remote(abc.ABC):
         return shlex.join(["env", *kept, sys.executable, *arguments])
 
     def _probe(self, name: str, needs: dict[str, Any], seconds: float) -> Machine | LaunchError:
-        command = self._python("-m", probe.__name__)
+        command = self._python(*as_main(probe.__name__))
         by_hand = f"`{shlex.join(self._command_on(name, 'true'))}`"
         try:
             argv = self._command_on(name, f"echo {_ARRIVED}; {command}")

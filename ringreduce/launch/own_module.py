@@ -1,0 +1,10 @@
+"""Starts a module of this package in another Python."""
+
+
+def as_main(module: str) -> list[str]:
+    """Python's arguments for `-m module`, but with the working folder searched last.
+
+    That folder may be a clone, whose uncompiled source would hide what is installed.
+    """
+    run = f"runpy.run_module({module!r}, None, '__main__', True)"
+    return ["-c", f"import sys; sys.path.sort(key=lambda path: not path); import runpy; {run}"]

@@ -150,6 +150,11 @@ def test_a_frozen_rank_is_named(mpi, link, when, folder):
     assert f"rank 1 on {HOST} does not answer" in result.stderr
 
 
+def test_a_job_that_ends_while_a_rank_waits_in_empty_leaves_no_file(folder):
+    source = f"rr.init()\n{RECORD_PID}\n(time.sleep(0.5), 1 / 0) if rr.rank() else rr.empty(9)"
+    assert "ZeroDivisionError" in run_program(source, FOLDER=str(folder)).failed().stderr
+
+
 @pytest.mark.parametrize("mpi", MPIS)
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_its_launcher(mpi, blow, folder):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ringreduce import _native
-from ringreduce.core.arrays import Array, sendable
+from ringreduce.core.arrays import Array, native_order, sendable
 from ringreduce.core.calls import Kind
 from ringreduce.core.objects import gather_objects
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
@@ -21,8 +21,9 @@ def empty(shape: Any, dtype: Any = float, *, process_set: ProcessSet = global_pr
     """
     group = group_of(process_set)
     with group.refusing(Kind.ALLGATHER):
-        sendable(np.dtype(dtype), "the array")
-        like = np.broadcast_to(np.zeros((), dtype), shape)
+        sendable(native_order(np.dtype(dtype)), "the array")
+        # NumPy reads the shape as it would for its own, and neither array takes any memory.
+        like = np.broadcast_to(np.zeros((), dtype), np.empty(shape, []).shape)
     roster, stride = group.roster, _native.stride_for(like.nbytes)
 
     def gather(own: object) -> Any:
@@ -33,12 +34,11 @@ def empty(shape: Any, dtype: Any = float, *, process_set: ProcessSet = global_pr
         os.posix_fallocate(fd, roster.rank * stride, stride)
         return group.engine.map_array(fd, like.nbytes, roster.rank)
 
+    gather(None)  # compares the arguments, on any layout
     memory = None
     if group.link == "shared memory" and like.nbytes:
         size, fallback = roster.size * stride, "empty() gives an ordinary array"
         memory = map_together(gather, roster, attach, size, fallback)
-    else:
-        gather(None)  # so that a mistake shows on any layout
     if memory is None:
         return np.empty(like.shape, like.dtype)
     return memory.view(like.dtype).reshape(like.shape)

@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _DIRECTORY = "/dev/shm"
-_Mapping = TypeVar("_Mapping")
+_T = TypeVar("_T")
 
 
 def memory_for_links(comm: "Intracomm", roster: Roster) -> _native.SharedMemory | None:
@@ -34,30 +34,22 @@ def memory_for_links(comm: "Intracomm", roster: Roster) -> _native.SharedMemory 
 def map_together(
     gather: Callable[[Any], list[Any]],
     roster: Roster,
-    attach: Callable[[int], _Mapping],
+    attach: Callable[[int], _T],
     size: int,
     fallback: str,
-) -> _Mapping | None:
+) -> _T | None:
     """Map one file on all ranks. If any cannot, say so once and return None on all.
 
+    Call it once all ranks have arrived: a job that ends while the file has a name leaves it behind.
     `attach` gets it empty. The ranks must reserve all its pages, since using any other is a SIGBUS
     when the file system turns out to be full.
     """
-    mapping = path = problem = None
-    with ExitStack() as cleanup:
-        if roster.rank == 0:
-            try:
-                path = _create(cleanup)
-            except OSError as error:
-                problem = error.strerror
-        if path := gather(path)[0]:
-            try:
-                fd = os.open(path, os.O_RDWR)
-                cleanup.callback(os.close, fd)
-                mapping = attach(fd)
-            except (OSError, RuntimeError) as error:
-                problem = getattr(error, "strerror", None) or str(error)
-        problems = {rank: text for rank, text in enumerate(gather(problem)) if text}
+    mapping = None
+    with ExitStack() as opened:
+        fd, problems = _open_together(gather, roster.rank, opened)
+        if not problems:
+            mapping, problem = _attempt(lambda: attach(cast(int, fd)))
+            problems = _by_rank(gather(problem))
     if not problems:
         return mapping
     if roster.rank == 0:
@@ -82,6 +74,33 @@ def readable_pids(comm: "Intracomm") -> list[int]:
     return [pid for pid, _, _ in everyone] if all(comm.allgather(readable)) else []
 
 
+def _open_together(
+    gather: Callable[[Any], list[Any]], rank: int, opened: ExitStack
+) -> tuple[int | None, dict[int, str]]:
+    """A file that is still empty when it loses its name, and what went wrong on each rank."""
+    path = fd = problem = None
+    with ExitStack() as named:
+        if rank == 0:
+            path, problem = _attempt(lambda: _create(named))
+        if first := gather(path)[0]:
+            named.callback(_remove, first)  # on every rank, so that none reserves pages before it
+            fd, problem = _attempt(lambda: os.open(first, os.O_RDWR))
+        if fd is not None:
+            opened.callback(os.close, fd)
+        return fd, _by_rank(gather(problem))
+
+
+def _attempt(step: Callable[[], _T]) -> tuple[_T | None, str | None]:
+    try:
+        return step(), None
+    except (OSError, RuntimeError) as error:
+        return None, getattr(error, "strerror", None) or str(error)
+
+
+def _by_rank(problems: list[str | None]) -> dict[int, str]:
+    return {rank: text for rank, text in enumerate(problems) if text}
+
+
 def _create(cleanup: ExitStack) -> str:
     fd, path = tempfile.mkstemp(prefix="ringreduce-", dir=_DIRECTORY)  # owner only
     cleanup.callback(_remove, path)
@@ -90,5 +109,5 @@ def _create(cleanup: ExitStack) -> str:
 
 
 def _remove(path: str) -> None:
-    with suppress(FileNotFoundError):  # systemd clears /dev/shm when its user logs out
+    with suppress(FileNotFoundError, PermissionError):  # another rank is first, or is its owner
         os.unlink(path)

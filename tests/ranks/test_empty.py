@@ -94,11 +94,32 @@ def test_without_room_it_is_an_ordinary_array(monkeypatch):
     assert "(No space left on device), so empty() gives an ordinary array" in notice
 
 
+@shared
+def test_its_file_has_no_name_left_when_it_takes_memory(monkeypatch):
+    names, reserve = [], os.posix_fallocate
+
+    def spy(fd, *place):
+        names.append(os.fstat(fd).st_nlink)
+        reserve(fd, *place)
+
+    monkeypatch.setattr(os, "posix_fallocate", spy)
+    rr.empty(LENGTH)
+    assert names == [0]
+
+
+def test_the_other_byte_order():
+    array = rr.empty(LENGTH, np.dtype(np.float32).newbyteorder())
+    array[...] = 1
+    assert (rr.allreduce_(array, op=rr.Sum) == SIZE).all()
+
+
 def test_odd_shapes_and_mistakes():
     assert [rr.empty(shape).shape for shape in (0, (), [2, 0])] == [(0,), (), (2, 0)]
     for arguments, error in [((3, object), TypeError), ((-1,), ValueError), (("3",), TypeError)]:
         with pytest.raises(error):
             rr.empty(*arguments)
+    with pytest.raises(TypeError, match="shape"):
+        rr.empty(None)
     if SIZE > 1:
         with pytest.raises(rr.MismatchError, match=r"empty of float64 \(2,\)"):
             rr.empty(1 + RANK)

@@ -29,10 +29,11 @@ bool Direct::advance() {
   if (phase_ == Phase::kReducing) {
     if (!pieces_.empty()) reduce_chunk(pieces_.back());
     if (!pieces_.empty() && pieces_.back().count == 0) pieces_.pop_back();
-    if (!pieces_.empty()) return true;
+    // After every chunk, since a rank that has given up wants its array back.
     for (int distance = 1; distance < link_.size(); ++distance) {
       link_.confirm_reads(link_.neighbour(distance));
     }
+    if (!pieces_.empty()) return true;
     enter(Phase::kParting);
   }
   const bool moved = meet();

@@ -169,6 +169,28 @@ TEST(engine_reduces_shared_arrays_unless_a_rank_has_let_go) {
   }
 }
 
+TEST(engine_stops_writing_to_a_shared_array_whose_rank_has_given_up) {
+  constexpr size_t kCount = 1 << 20, kInChunk = (256 << 10) / sizeof(int64_t);
+  const auto memory = map_shared_memory(-1, 2);
+  const Transport ours = shared_memory_transport(memory, 0, 2, {});
+  const Transport theirs = shared_memory_transport(memory, 1, 2, {});
+  std::vector<int64_t> arrays(2 * kCount, 1);
+  Direct late(*ours.data), impatient(*theirs.data);
+  late.add_reduction({DType::kInt64, Op::kSum, 2, true},
+                     reinterpret_cast<std::byte*>(arrays.data()), kCount * sizeof(int64_t), kCount);
+  impatient.start(true);
+  impatient.advance();
+  theirs.data->forbid_reads();
+
+  late.start(true);
+  try {
+    while (late.advance()) continue;
+    CHECK(false);
+  } catch (const std::runtime_error&) {
+    CHECK(std::count(arrays.begin() + kCount, arrays.end(), 2) == kInChunk);
+  }
+}
+
 TEST(engine_broadcasts) {
   on_ranks({1, 2, 3, 5}, [](Rank self) {
     int root = 0;

@@ -39,7 +39,8 @@ format: .venv/.tools
 	$(BIN)/clang-format -i $(NATIVE)
 
 public-api: .venv/.installed .venv/.tools
-	$(BIN)/python tests/public_api.py > tests/public_api.txt
+	$(BIN)/python tests/public_api.py > .venv/public_api.txt
+	mv .venv/public_api.txt tests/public_api.txt
 
 # The figures and plots in docs/performance.md. Intel MPI is for x86-64 only.
 bench: .venv/.installed .venv/.tools .venv/.plots build/mpi/mpich/.installed build/mpi/impi-rt/.installed

@@ -1,6 +1,6 @@
 """Fast, checked allreduce and data-parallel training, started by MPI.
 
-Only the names listed here and in `ringreduce.optim` are public.
+Public are the names in `__all__` here, in `ringreduce.optim` and in each framework's front end.
 """
 
 import importlib.util as _util

@@ -7,14 +7,16 @@ import importlib
 import inspect
 import pkgutil
 import re
+from pathlib import Path
 
-from ringreduce import global_process_set
+import ringreduce
 from ringreduce.bench import command as bench
 from ringreduce.core.settings import Settings
 from ringreduce.doctor import command as doctor
 from ringreduce.launch import flags
 
 MODULES = ["", ".optim", ".torch", ".tensorflow", ".keras", ".keras.callbacks", ".jax"]
+ALIASES = {".tensorflow.keras": ".keras", ".tensorflow.keras.callbacks": ".keras.callbacks"}
 # Classes with no public name, of which functions return instances.
 RETURNED = {
     "a Keras optimizer": "ringreduce.keras.optimizer:_Distributed",
@@ -26,30 +28,34 @@ def signature_of(function):
     plain = inspect.signature(function)
     parameters = [each.replace(annotation=each.empty) for each in plain.parameters.values()]
     text = str(plain.replace(parameters=parameters, return_annotation=plain.empty))
-    text = text.replace(repr(global_process_set), "global")
-    return re.sub(r"_Cast\(dtype=None.*?\)", "Compression.none", text)
+    text = text.replace(repr(ringreduce.global_process_set), "global")
+    return re.sub(r"_Cast\(_dtype=None.*?\)", "Compression.none", text)
 
 
 def is_ours(thing):
     return getattr(thing, "__module__", "").startswith("ringreduce")
 
 
-def members_of(kind):
-    ours = (vars(base) for base in kind.__mro__ if is_ours(base))
-    names = {name for members in ours for name in members}
-    return sorted(
-        name for name in names if not name.startswith("_") or name in ("__init__", "__new__")
-    )
+def attributes_set_by(kind):
+    source = inspect.getsource(kind) if "__init__" in vars(kind) else ""
+    targets = re.findall(r"^ *(self\.[\w., ]+)(?::.*)? = ", source, re.MULTILINE)
+    return [*inspect.get_annotations(kind), *re.findall(r"self\.(\w+)(?![\w.])", " ".join(targets))]
 
 
-def lines_for(name, thing):
+def members_of(kind, makers):
+    ours = [base for base in kind.__mro__ if is_ours(base)]
+    names = {name for base in ours for name in (*vars(base), *attributes_set_by(base))}
+    return sorted(name for name in names if not name.startswith("_") or name in makers)
+
+
+def lines_for(name, thing, makers=("__init__", "__new__")):
     if isinstance(thing, enum.Enum | int):
         yield f"{name} = {int(thing)}"
     elif inspect.isclass(thing):
         public_bases = [b.__name__ for b in thing.__mro__[1:-1] if issubclass(b, Exception)]
         yield f"{name}: class {' '.join(public_bases)}".strip()
-        for member in members_of(thing):
-            value = getattr(thing, member)
+        for member in members_of(thing, makers):
+            value = getattr(thing, member, None)
             is_method = inspect.isfunction(value)
             yield f"{name}.{member}{signature_of(value) if is_method else ''}"
     elif inspect.isfunction(thing):
@@ -73,19 +79,27 @@ def public_lines():
         module = importlib.import_module(f"ringreduce{suffix}")
         for name in sorted(module.__all__):
             thing, full_name = getattr(module, name), f"{module.__name__}.{name}"
-            if id(thing) in seen and not isinstance(thing, int):
-                yield f"{full_name} is {seen[id(thing)]}"
+            # Two functions that share a body today need not for ever.
+            key = (id(thing), name if inspect.isfunction(thing) else None)
+            if key in seen and not isinstance(thing, int):
+                yield f"{full_name} is {seen[key]}"
             else:
-                seen[id(thing)] = full_name
+                seen[key] = full_name
                 yield from lines_for(full_name, thing)
+    for suffixes in ALIASES.items():
+        alias, module = (importlib.import_module(f"ringreduce{suffix}") for suffix in suffixes)
+        if all(getattr(alias, name) is getattr(module, name) for name in module.__all__):
+            yield f"{alias.__name__} has all of {module.__name__}"
     for name, path in RETURNED.items():
-        yield from lines_for(name, pkgutil.resolve_name(path))
+        yield from lines_for(name, pkgutil.resolve_name(path), makers=())
     yield from flags_of("ringrun", flags._parser())
     for name, command in (("bench", bench), ("doctor", doctor)):
         command.add_parser(parser := argparse.ArgumentParser())
         yield from flags_of(f"ringreduce {name}", parser)
     for setting in dataclasses.fields(Settings):
-        yield f"RINGREDUCE_{setting.name.upper()} {setting.metadata['horovod']}".strip()
+        yield f"RINGREDUCE_{setting.name.upper()}"
+    sources = "".join(file.read_text() for file in Path(ringreduce.__path__[0]).rglob("*.py"))
+    yield from sorted(set(re.findall(r'"(HOROVOD_\w+)"', sources)))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ namespace {
 // Below this, the system call and the receipt cost more than a second copy.
 constexpr size_t kSmallestOffer = 256 << 10;
 constexpr size_t kBytesPerStep = 4 << 20;
+// A block of this size would not stay in cache anyway.
+constexpr size_t kSmallestStreamed = 32 << 20;
 
 }  // namespace
 
@@ -20,6 +22,7 @@ void Pairwise::set_blocks(int peer, const std::byte* to_send, size_t bytes_sent,
                           size_t bytes_received) {
   const bool own = peer == link_.rank();
   if (own && to_send == to_fill) bytes_sent = 0;  // the root of a broadcast in place
+  if (own) streams_own_ = bytes_sent >= kSmallestStreamed;
   outgoing_[peer] = {to_send, bytes_sent, !own && offers(bytes_sent)};
   incoming_[peer] = {to_fill, bytes_received, !own && offers(bytes_received)};
   receipts_left_ += outgoing_[peer].receipt_due + incoming_[peer].receipt_due;
@@ -107,8 +110,14 @@ bool Pairwise::exchange_receipts() {
 bool Pairwise::copy_own() {
   auto& from = outgoing_[link_.rank()];
   const size_t bytes = std::min(from.left, link_.packet_bytes());
-  isa_.copy(from.take(bytes), incoming_[link_.rank()].take(bytes), bytes);
-  return bytes > 0;
+  if (bytes == 0) return false;
+  std::byte* to = incoming_[link_.rank()].take(bytes);
+  if (streams_own_) {
+    isa_.stream(from.take(bytes), to, bytes);
+  } else {
+    std::memcpy(to, from.take(bytes), bytes);
+  }
+  return true;
 }
 
 }  // namespace ringreduce

@@ -56,7 +56,7 @@ class Pairwise {
   int send_distance_ = 0, receive_distance_ = 0;
   uintptr_t offered_ = 0;  // the next address to read in the current peer, once it has offered
   int receipts_left_ = 0;
-  bool running_ = false;
+  bool streams_own_ = false, running_ = false;
 };
 
 }  // namespace ringreduce

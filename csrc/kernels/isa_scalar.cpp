@@ -3,5 +3,5 @@
 #include "kernels/loops.h"
 
 namespace ringreduce {
-extern const InstructionSet kScalar{"scalar", kernels, copy, exchange, convert_floats};
+extern const InstructionSet kScalar{"scalar", kernels, copy, stream, exchange, convert_floats};
 }

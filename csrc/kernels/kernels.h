@@ -34,6 +34,8 @@ struct InstructionSet {
   Kernels (*kernels)(DType dtype, Op op, bool wide);
   // Beats memcpy on cache lines that another core wrote last.
   void (*copy)(const std::byte* from, std::byte* to, size_t bytes);
+  // A copy that writes past the cache, and so need not read what it overwrites.
+  void (*stream)(const std::byte* from, std::byte* to, size_t bytes);
   // Copies `packet` to `output`, and `input` to `packet`, in one pass.
   void (*exchange)(const std::byte* input, std::byte* packet, std::byte* output, size_t bytes);
   // From float32 to a 16-bit float, or back.

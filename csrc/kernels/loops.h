@@ -80,6 +80,27 @@ void copy(const std::byte* from, std::byte* to, size_t bytes) {
   if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
 }
 
+void stream(const std::byte* from, std::byte* to, size_t bytes) {
+  size_t done = 0;
+#if defined(__x86_64__) && RINGREDUCE_VECTOR_BYTES > 0
+  constexpr size_t kStep = RINGREDUCE_VECTOR_BYTES;
+  const size_t unaligned = -reinterpret_cast<uintptr_t>(to) % kStep;
+  done = unaligned < bytes ? unaligned : bytes;
+  copy(from, to, done);
+  for (; done + kStep <= bytes; done += kStep) {
+#if RINGREDUCE_VECTOR_BYTES == 64
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(to + done), read<__m512i>(from + done));
+#elif RINGREDUCE_VECTOR_BYTES == 32
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + done), read<__m256i>(from + done));
+#else
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done), read<__m128i>(from + done));
+#endif
+  }
+  _mm_sfence();  // nothing else orders these stores before the news that they are done
+#endif
+  copy(from + done, to + done, bytes - done);
+}
+
 void exchange(const std::byte* input, std::byte* packet, std::byte* output, size_t bytes) {
   constexpr size_t kStep = kLaneCount<uint8_t>;
   using Block = Lanes<uint8_t, kStep>;

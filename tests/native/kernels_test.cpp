@@ -98,6 +98,21 @@ TEST(kernels_convert_like_the_scalar_ones) {
   }
 }
 
+TEST(kernels_stream_any_length_to_any_address) {
+  std::mt19937_64 random(4);
+  const Bytes from = random_elements(random, DType::kUInt8, 200);
+  for (const InstructionSet* set : available_instruction_sets()) {
+    for (size_t shift = 0; shift < 64; ++shift) {
+      for (size_t bytes = 0; bytes < from.size(); ++bytes) {
+        Bytes to(2 * from.size()), expected = to;
+        std::copy_n(from.begin(), bytes, expected.begin() + shift);
+        set->stream(from.data(), to.data() + shift, bytes);
+        CHECK(to == expected);
+      }
+    }
+  }
+}
+
 TEST(kernels_copy_and_exchange_any_length) {
   std::mt19937_64 random(3);
   for (const InstructionSet* set : available_instruction_sets()) {

@@ -25,3 +25,9 @@ def test_all_of_it_arrives():
     array += RANK
     rr.allreduce_(array, op=rr.Sum)
     assert repeats(array, pattern * 2 + 1)
+
+
+@only_on(2)
+def test_a_block_that_is_copied_past_the_cache():
+    pattern = np.arange(PERIOD, dtype=np.uint8)
+    assert repeats(rr.allgather(np.tile(pattern, 2**18 + 1)), pattern)

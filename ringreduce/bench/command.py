@@ -38,7 +38,11 @@ _OPS = {"sum": rr.Sum, "average": rr.Average}
 def add_parser(parser: argparse.ArgumentParser) -> None:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument(
-        "-np", "--num-proc", type=positive_integer, metavar="N", help="ranks to start (default: 2)"
+        "-np",
+        "--num-proc",
+        type=positive_integer,
+        metavar="N",
+        help="ranks to start (default: 2, or 4 for straggler)",
     )
     common.add_argument(
         "--jobs", type=positive_integer, metavar="N", help="report the median of this many jobs"
@@ -96,7 +100,7 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
     train.add_argument(
         "--batch-size", type=positive_integer, metavar="N", help="for each rank (default: by model)"
     )
-    slow = add("straggler", "the training modes on digits, with one slow rank; 4 ranks by default")
+    slow = add("straggler", "the training modes on digits, with one slow rank")
     for flag, default, meaning in [
         ("--step-ms", 10, "what a gradient takes, by sleeping"),
         ("--slowdown", 5, "how many times longer it takes on the last rank"),

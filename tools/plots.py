@@ -23,13 +23,14 @@ def allreduce(reports: dict[str, Report]) -> Any:
         )
     axes.axhline(1, color="black", linewidth=1)
     axes.set_xticks(sizes[1::2], map(size_text, sizes[1::2]))
-    ratios = [ratio for ratio in (0.5, 1, 2, 5, 10, 20, 50, 100, 200) if ratio < axes.get_ylim()[1]]
+    ratios = (0.5, 1, 2, 3, 5, 10)
     axes.set_yticks(ratios, [f"{ratio}x" for ratio in ratios])
     axes.minorticks_off()
     axes.grid(alpha=0.3)
     axes.set(title="Allreduce on 2 ranks: above the line, ringreduce is faster")
-    axes.set(ylabel="Its time over ours")
-    axes.legend()
+    # Gloo leaves this scale at small sizes. With room for it, the MPIs could not be told apart.
+    axes.set(ylabel="Its time over ours", ylim=(ratios[0], ratios[-1]))
+    axes.legend(loc="upper left", ncols=2)
     return figure
 
 

@@ -29,7 +29,7 @@ def signature_of(function):
     parameters = [each.replace(annotation=each.empty) for each in plain.parameters.values()]
     text = str(plain.replace(parameters=parameters, return_annotation=plain.empty))
     text = text.replace(repr(ringreduce.global_process_set), "global")
-    return re.sub(r"_Cast\(_dtype=None.*?\)", "Compression.none", text)
+    return re.sub(r"_Cast\(_?dtype=None.*?\)", "Compression.none", text)
 
 
 def is_ours(thing):
@@ -97,7 +97,7 @@ def public_lines():
         command.add_parser(parser := argparse.ArgumentParser())
         yield from flags_of(f"ringreduce {name}", parser)
     for setting in dataclasses.fields(Settings):
-        yield f"RINGREDUCE_{setting.name.upper()}"
+        yield f"RINGREDUCE_{setting.name.upper()} {setting.metadata['horovod']}".strip()
     sources = "".join(file.read_text() for file in Path(ringreduce.__path__[0]).rglob("*.py"))
     yield from sorted(set(re.findall(r'"(HOROVOD_\w+)"', sources)))
 

@@ -246,3 +246,15 @@ def test_ranks_that_never_start_are_named(tmp_path):
     env = environment(MPI4PY_LIBMPI=str(tmp_path / "lib"), HOROVOD_START_TIMEOUT="1")
     result = run([*TAGGED, "true"], env, timeout=120).failed()
     assert f"no rank started on {HOST} within 1 s" in result.stderr
+
+
+def test_only_the_harmless_messages_of_mpiexec_are_dropped():
+    said = (
+        "mpiexec: Forwarding signal 10 to job\n"
+        "plm:ssh: Warning: setpgid(38,38) failed in parent with errno=Permission denied(13)\n"
+        "b: Permission denied (publickey).\n"
+    )
+    # What a rank's keeper writes arrives as mpiexec's own.
+    program = ["sh", "-c", 'printf %s "$0" > /proc/$PPID/fd/1', said]
+    result = run([BIN / "ringrun", "-np", 1, *program]).succeeded()
+    assert result.stderr == "b: Permission denied (publickey).\n"

@@ -18,6 +18,10 @@ STARTUP = Path(__file__).with_name("startup")
 _SSH = str(STARTUP / "ringrun-ssh")
 # Horovod's manual has these, and Open MPI 5 takes them only with two dashes.
 _RESPELT = {f"-{name}": f"--{name}" for name in ("bind-to", "map-by", "rank-by", "mca")}
+_HARMLESS = (
+    b"Forwarding signal",  # Open MPI 4, of the signal with which we let a job close
+    b"failed in parent with errno=Permission denied",  # its ssh was quicker to call setpgid
+)
 
 
 class Flavor(enum.Enum):
@@ -109,6 +113,10 @@ def _for_hydra(
     if cluster.network and cluster.network.launchers_address:
         options += ["-localhost", cluster.network.launchers_address]
     return [*options, *extra], variables
+
+
+def is_harmless(message: bytes) -> bool:
+    return any(words in message for words in _HARMLESS)
 
 
 def find_launcher(environ: Mapping[str, str]) -> Launcher | None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ringreduce.launch import protocol
 from ringreduce.launch.hosts import some
+from ringreduce.launch.mpiexec import is_harmless
 from ringreduce.launch.options import Options
 from ringreduce.launch.output import Output
 from ringreduce.launch.plan import SECONDS_BETWEEN_SIGNS_OF_LIFE, Plan, bare_command
@@ -103,8 +104,7 @@ class Supervisor:
     def _take_line(self, line: bytes) -> None:
         said, record = protocol.split_record(line)
         # Once the cause is known, mpiexec's account of the end would only bury it.
-        # Open MPI 4 also announces the signal with which we let a job close.
-        is_noise = self._failures or self._outcome or b"Forwarding signal" in said
+        is_noise = self._failures or self._outcome or is_harmless(said)
         if said and (self._verbose or not is_noise):
             self._output.from_launcher(said)
         if record and record.rank < len(self._ranks):

@@ -305,6 +305,7 @@ NB_MODULE(_native, module) {
   module.attr("BAD_NAME") = kBadName;
   module.attr("LONGEST_NAME") = kLongestName;
   module.def("array_over", &array_over);
+  module.def("checksum", &checksum_of);
   module.def("convert_floats", &convert_floats);
   module.def("shared_memory_bytes", &shared_memory_bytes);
   module.def("stride_for", &stride_for);

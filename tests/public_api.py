@@ -28,8 +28,7 @@ def signature_of(function):
     plain = inspect.signature(function)
     parameters = [each.replace(annotation=each.empty) for each in plain.parameters.values()]
     text = str(plain.replace(parameters=parameters, return_annotation=plain.empty))
-    text = text.replace(repr(ringreduce.global_process_set), "global")
-    return re.sub(r"_Cast\(_?dtype=None.*?\)", "Compression.none", text)
+    return text.replace(repr(ringreduce.global_process_set), "global")
 
 
 def is_ours(thing):

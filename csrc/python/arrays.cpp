@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "engine/buffer.h"
+#include "kernels/checksum.h"
 #include "kernels/kernels.h"
 
 namespace nb = nanobind;
@@ -228,6 +229,13 @@ nb::object bytes_over(std::shared_ptr<std::byte> memory, size_t bytes) {
                           [](void* held) noexcept { delete static_cast<Memory*>(held); });
   const nb::object dtype = nb::steal(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UBYTE)));
   return array_over(address, dtype, nb::make_tuple(bytes), nb::make_tuple(1), owner);
+}
+
+uint64_t checksum_of(nb::handle array) {
+  const nb::object plain = nb::steal(PyArray_FROM_OF(array.ptr(), NPY_ARRAY_C_CONTIGUOUS));
+  if (!plain) throw nb::python_error();
+  return checksum(static_cast<std::byte*>(PyArray_DATA(as_array(plain))),
+                  PyArray_NBYTES(as_array(plain)));
 }
 
 nb::object convert_floats(nb::handle array, nb::handle dtype) {

@@ -16,6 +16,9 @@ std::optional<DType> native_dtype(nanobind::handle dtype);
 // None for anything else.
 nanobind::object convert_floats(nanobind::handle array, nanobind::handle dtype);
 
+// Of the bytes of an array, in C order.
+uint64_t checksum_of(nanobind::handle array);
+
 // An array over memory that `owner` keeps alive. The strides count elements.
 nanobind::object array_over(uintptr_t address, nanobind::handle dtype, nanobind::tuple shape,
                             nanobind::tuple strides, nanobind::handle owner);

@@ -9,7 +9,6 @@ import optax
 
 from ringreduce.core.arrays import working_dtype
 from ringreduce.core.compression import Compression, Compressor
-from ringreduce.core.objects import spread_object
 from ringreduce.core.ops import Average, ReduceOp
 from ringreduce.core.process_sets import ProcessSet, global_process_set
 from ringreduce.core.staging import Arithmetic
@@ -29,6 +28,7 @@ from ringreduce.jax.collectives import broadcast
 from ringreduce.training.averager import Options
 from ringreduce.training.functional import NO_SAMPLES, Functional, Progress
 from ringreduce.training.relaxed.rule import refuse_rule
+from ringreduce.training.stateful import Part
 
 _LEARNING_RATE = ".hyperparams['learning_rate']"
 
@@ -185,12 +185,13 @@ class _Wrapper:
             everything = params, state[:2], state.inner_state, others
             return jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), everything)
 
+        def take_over(received: Tree) -> None:
+            nonlocal params, state, others
+            params, counts, inner_state, others = jax.tree.map(jnp.asarray, received)
+            state = DistributedState._make([*counts, *state[2:-1], inner_state])
+
         trained, progress = jax.tree.map(array_of, (_trained(params), Progress(*state[:-1])))
-        last = self._shared.wait_for_all(trained, progress, flush)
-        received = spread_object(self._shared.averager.group, shared, last, "state")
-        params, counts, inner_state, others = jax.tree.map(jnp.asarray, received)
-        state = DistributedState._make([*counts, *state[2:-1], inner_state])
-        flush()  # passes after which no rank made an update
+        self._shared.join(trained, progress, flush, Part(shared, take_over))
         return params, state, *others
 
 

@@ -38,7 +38,7 @@ def allreduce(
         op=chosen_op(op, average),
         prescale_factor=prescale_factor,
         postscale_factor=postscale_factor,
-        compression=backend.compressor_for_tensors(compression),
+        compression=compression,
     )
     return keras.ops.cast(result, tensor.dtype)
 

@@ -1,55 +1,35 @@
 """Horovod's compressors, which work on TensorFlow's tensors."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from ringreduce.core import compression as for_arrays
-from ringreduce.core.arrays import Array
+from ringreduce.core.compression import Cast, Compressor, for_arrays
 from ringreduce.tensorflow import bridge
 
 
-@dataclass(frozen=True)
-class _Cast:
-    dtype: tf.DType | None
-    for_arrays: for_arrays.Compressor
+class _Cast(Cast):
+    def _choices(self) -> type:
+        return Compression
 
-    def compress(self, tensor: tf.Tensor, /) -> tuple[tf.Tensor, Any]:
-        if self.dtype is None or not tensor.dtype.is_floating or tensor.dtype.size <= 2:
-            return tensor, None
-        return tf.cast(tensor, self.dtype), tensor.dtype
+    def _is_wide(self, dtype: tf.DType) -> bool:
+        return bool(dtype.is_floating and dtype.size > 2)
 
-    def decompress(self, tensor: tf.Tensor, context: Any, /) -> tf.Tensor:
-        return tensor if context is None else tf.cast(tensor, context)
+    def _dtype_named(self, name: str) -> tf.DType:
+        return tf.as_dtype(name)
+
+    def _converted(self, tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+        return tf.cast(tensor, dtype)
 
 
 class Compression:
     """The choices for a `compression` argument."""
 
-    none = _Cast(None, for_arrays.Compression.none)
-    fp16 = _Cast(tf.float16, for_arrays.Compression.fp16)
-    bf16 = _Cast(tf.bfloat16, for_arrays.Compression.bf16)
+    none = _Cast("none")
+    fp16 = _Cast("fp16")
+    bf16 = _Cast("bf16")
 
 
-@dataclass(frozen=True)
-class _OnArrays:
-    """A user's compressor. It runs eagerly, even for a graph."""
-
-    compressor: Any
-
-    def compress(self, array: Array, /) -> tuple[Array, Any]:
-        with bridge.eagerly():
-            tensor, context = self.compressor.compress(bridge.tensor_of(array))
-            return bridge.array_of(tensor), context
-
-    def decompress(self, array: Array, context: Any, /) -> Array:
-        with bridge.eagerly():
-            return bridge.array_of(self.compressor.decompress(bridge.tensor_of(array), context))
-
-
-def array_compressor(compression: Any) -> for_arrays.Compressor:
-    if isinstance(compression, _Cast):
-        return compression.for_arrays
-    checked = for_arrays.checked_compressor(compression)
-    return checked if for_arrays.is_cast(checked) else _OnArrays(checked)
+def array_compressor(compression: Any) -> Compressor:
+    """A user's compressor runs eagerly, even for a graph."""
+    return for_arrays(compression, bridge.tensor_of, bridge.array_of, bridge.eagerly)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ringreduce.core.arrays import front_end_of
-from ringreduce.core.compression import checked_compressor
+from ringreduce.core.compression import Compressor, checked_compressor
 from ringreduce.core.process_sets import ProcessSet
 from ringreduce.horovod_api.options import gradient_arithmetic
-from ringreduce.torch.compression import Compression, Compressor
+from ringreduce.torch.compression import Compression
 from ringreduce.torch.ledger import Options
 from ringreduce.training.broadcasts import has_state
 

@@ -41,7 +41,7 @@ def _apply(run: Callable[[Any], Any], backward: _Transform, tensors: Any, mode: 
 
 
 def allreduce(group: Group, tensors: Any, mode: int, name: str | None, *how: Any) -> Any:
-    """`how` is the op, `average` and the two scales."""
+    """`how` is the op, `average`, the two scales and the compression."""
     return _apply(
         lambda given: operations.reduce(group, Kind.ALLREDUCE, given, mode, name, *how),
         lambda grads: allreduce(group, grads, GROUPED, None, *how),
@@ -98,13 +98,15 @@ def alltoall(group: Group, tensor: Any, splits: Any, name: str | None) -> tuple[
 
 
 def reducescatter(
-    group: Group, tensors: Any, mode: int, name: str | None, op: Any, pre: float, post: float
+    group: Group, tensors: Any, mode: int, name: str | None, op: Any, *how: Any
 ) -> Any:
+    """`how` is the two scales and the compression."""
+
     def backward(grads: list[Tensor]) -> Any:
-        factor = pre * post * (group.roster.size if chosen_op(op) is Sum else 1)
+        factor = how[0] * how[1] * (group.roster.size if chosen_op(op) is Sum else 1)
         return allgather(group, [grad * factor for grad in grads], GROUPED, None)
 
     def run(given: Any) -> Any:
-        return operations.reduce(group, Kind.REDUCESCATTER, given, mode, name, op, None, pre, post)
+        return operations.reduce(group, Kind.REDUCESCATTER, given, mode, name, op, None, *how)
 
     return _apply(run, backward, tensors, mode)

@@ -12,7 +12,7 @@ from ringreduce.core.group import Group
 from ringreduce.core.staging import Arithmetic
 from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE, submit
 from ringreduce.torch import bridge
-from ringreduce.torch.compression import Compression, Compressor
+from ringreduce.torch.compression import Compression
 from ringreduce.torch.slots import Slot
 
 # Larger buckets save calls, and smaller ones start earlier.
@@ -26,7 +26,7 @@ _storage_users = getattr(torch._C, "_storage_Use_Count", lambda _: _ALONE + 1)
 class Bucket:
     """The parameters must be all on the CPU or all on the GPU."""
 
-    def __init__(self, slots: list[Slot], name: str, compression: Compressor, small: bool) -> None:
+    def __init__(self, slots: list[Slot], name: str, compression: Any, small: bool) -> None:
         self.slots, self.params = slots, [slot.param for slot in slots]
         self.mask = sum(slot.bit for slot in slots)
         self.small = small
@@ -64,7 +64,7 @@ class Bucket:
 class _Copies:
     """Stand-ins for the tensors that cannot be reduced as they are."""
 
-    def __init__(self, compression: Compressor) -> None:
+    def __init__(self, compression: Any) -> None:
         self._compression = compression
         self._copies: list[tuple[Tensor, Tensor, Any]] = []
 
@@ -86,7 +86,7 @@ class _Copies:
             view.copy_(self._compression.decompress(buffer.detach(), context))
 
 
-def make_buckets(slots: list[Slot], name: str, compression: Compressor) -> list[Bucket]:
+def make_buckets(slots: list[Slot], name: str, compression: Any) -> list[Bucket]:
     """In the order to send them: the last parameters first, as a backward pass goes, and the small
     ones after all others have been copied where they need to be."""
     large: list[list[Slot]] = []

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ringreduce.core.compression import Compressor
 from ringreduce.core.group import Group
 from ringreduce.core.ops import Average, ReduceOp
 from ringreduce.core.process_sets import ProcessSet
 from ringreduce.core.staging import Arithmetic
 from ringreduce.torch.bucket import Bucket, make_buckets
-from ringreduce.torch.compression import Compressor
 from ringreduce.torch.samples import Samples
 from ringreduce.torch.slots import Slot, Slots, are_dense, grads_of, values_of
 

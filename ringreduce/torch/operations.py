@@ -11,6 +11,7 @@ import ringreduce as rr
 from ringreduce._native import Ticket
 from ringreduce.core import transfers
 from ringreduce.core.calls import Kind
+from ringreduce.core.compression import Compression, Compressor
 from ringreduce.core.group import Group
 from ringreduce.core.staging import Arithmetic, label_of, listed
 from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE, JOINABLE, submit
@@ -98,11 +99,12 @@ def reduce(
     average: bool | None = None,
     prescale: float = 1.0,
     postscale: float = 1.0,
+    compression: Compressor = Compression.none,
 ) -> Any:
     with group.refusing(kind, name):
-        how = Arithmetic(chosen_op(op, average))
+        how = Arithmetic(chosen_op(op, average), compression)
         if prescale != 1 or postscale != 1:
-            how = Arithmetic(how.op, prescale=float(prescale), postscale=float(postscale)).checked()
+            how = Arithmetic(how.op, compression, float(prescale), float(postscale)).checked()
         given = listed(tensors, bool(mode & GROUPED))
         truncates = makes_fractions(how) and any(map(_is_integer, given))
     if truncates:
@@ -125,8 +127,9 @@ def _reduce_truncating(
             target.detach().copy_(result)
         return given
 
+    unscaled = Arithmetic(how.op, how.compression).simplest
     sent = truncation.sent if mode & GROUPED else truncation.sent[0]
-    return run(group, kind, sent, mode & ~IN_PLACE, name, how.op, truncation.detail, finish)
+    return run(group, kind, sent, mode & ~IN_PLACE, name, unscaled, truncation.detail, finish)
 
 
 def _is_integer(tensor: object) -> bool:

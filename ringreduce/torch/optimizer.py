@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from ringreduce.core.checks import whole_number
+from ringreduce.core.compression import Compressor
 from ringreduce.core.ops import Average
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.torch import hooks, rounds
 from ringreduce.torch.arguments import checked_names, checked_options, checked_scheduler
 from ringreduce.torch.broadcasts import spread_state, spread_tensors
-from ringreduce.torch.compression import Compression, Compressor
+from ringreduce.torch.compression import Compression
 from ringreduce.torch.ledger import Ledger, Options
 from ringreduce.torch.operations import eager
 from ringreduce.torch.passes import end_failed_pass, is_in_backward
@@ -298,18 +299,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
         Then the parameters, the optimizer's state, the global step and each of `stateful` (a model,
         scaler, scheduler or optimizer) are copied from that last rank, and gradients are cleared.
         """
-        check_joinable(stateful)
+        [*map(check_joinable, stateful)]
         self._prepare("join")
         group, ledger = group_of(self._process_set), self._ledger
         if self._relaxed and ledger.has_local_passes:
             self._relaxed.leave(self._relaxed.take_window())
         unreduced = ledger.has_local_passes and ledger.offer()
-        last = joining.wait_for_all(group, recall_for=rounds.RULE if unreduced else "")
+        last = joining._wait_for_all(group, rounds.RULE if unreduced else "")
         while last is None:
             rounds.Round(group, {ledger.key: ledger.offer()}).close()
-            last = joining.wait_for_all(group)
+            last = joining._wait_for_all(group, "")
 
-        joining.equalize_steps(self._process_set, last)
+        joining._equalize_steps(self._process_set, last)
         for thing in (self, *stateful):
             if isinstance(thing, torch.optim.Optimizer):
                 params = [param for each in thing.param_groups for param in each["params"]]

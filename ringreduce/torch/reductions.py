@@ -10,7 +10,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from ringreduce.core.calls import Kind
-from ringreduce.core.compression import checked_compressor
+from ringreduce.core.compression import Cast, Compressor, checked_compressor
 from ringreduce.core.group import Group
 from ringreduce.core.ops import Average, Sum
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
@@ -18,7 +18,7 @@ from ringreduce.core.staging import listed
 from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE
 from ringreduce.horovod_api.options import chosen_op
 from ringreduce.torch import autograd, operations
-from ringreduce.torch.compression import Compression, Compressor
+from ringreduce.torch.compression import Compression, array_compressor
 from ringreduce.torch.operations import eager
 
 
@@ -32,8 +32,8 @@ def _compressing(
     *how: Any,
 ) -> Any:
     run = autograd.allreduce if kind is Kind.ALLREDUCE else autograd.reducescatter
-    if compression is Compression.none:
-        return run(group, tensors, mode, name, *how)
+    if isinstance(compression, Cast):  # The core scales before it narrows, so less overflows.
+        return run(group, tensors, mode, name, *how, array_compressor(compression))
     with group.refusing(kind, name):
         checked_compressor(compression)
         pairs = list(map(compression.compress, listed(tensors, bool(mode & GROUPED))))

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 from ringreduce.core.arrays import Array
 from ringreduce.core.process_sets import group_of
 from ringreduce.torch import bridge
-from ringreduce.torch.compression import for_arrays
+from ringreduce.torch.compression import array_compressor
 from ringreduce.torch.ledger import Ledger
 from ringreduce.torch.slots import grads_of
 from ringreduce.torch.stepping import Stepping
@@ -34,7 +34,7 @@ class TorchMember(Member):
         self._ledger, self._stepping = ledger, stepping
         ledger.is_relaxed, ledger.syncs = True, False
         policy = stepping.policy
-        policy.how = replace(policy.how, compression=for_arrays(ledger.options.compression))
+        policy.how = replace(policy.how, compression=array_compressor(ledger.options.compression))
         super().__init__(group_of(ledger.options.process_set), rule, ledger, policy)
 
     def take_window(self) -> Window:

@@ -136,7 +136,7 @@ class Stepping:
                 raise _SkippedError(loss)
             return
 
-        due = policy.check_due(group, ledger.global_step)
+        due = policy.may_check(group) and policy.schedule.is_due
         own = _Report(due, None if scale is None else float(scale), overflow)
         reports = {rank: each for rank, each in rounds.settle(ledger, group, own).items() if each}
         if len({report.scale for report in reports.values()}) > 1:
@@ -146,6 +146,7 @@ class Stepping:
             )
         if any(report.check_replicas for report in reports.values()):
             self._check_replicas(group)
+            policy.schedule.checked()
         overflow = any(report.overflow for report in reports.values())
         if (overflow or ledger.options.skip_nonfinite) and (fault := self._fault(group, reports)):
             # A scaler overflows now and then on purpose.

@@ -9,11 +9,11 @@ from ringreduce.core.calls import Kind
 from ringreduce.core.checks import whole_number
 from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
-from ringreduce.core.objects import spread_object
 from ringreduce.core.process_sets import ProcessSet, group_of
 from ringreduce.core.staging import Arithmetic
 from ringreduce.training import joining
 from ringreduce.training.parameters import Arrays, Parameters
+from ringreduce.training.stateful import Part, State
 from ringreduce.training.updates import Update, UpdatePolicy
 from ringreduce.training.window import Window
 
@@ -123,23 +123,28 @@ class Averager:
         self.counter.global_step = update.global_step + 1
         update.params.give_back()
 
-    def wait_for_all(self, look: Look, flush: Callable[[], object]) -> int:
-        """Serve the others' updates until every rank is here, and return the last to come.
+    def compare_replicas(self, params: Parameters, global_step: int, rate: object) -> None:
+        """Collective. It follows an update that asks for it."""
+        self.policy.check_replicas(self.group, params, global_step, rate)
+        self.policy.schedule.checked()
 
-        The caller then copies that rank's state, and flushes the passes that are still left.
+    def join(self, look: Look, flush: Callable[[], object], state: State) -> int:
+        """Serve the others' updates until every rank is here, then take over the last one's state.
+
+        `flush` is the caller's own, which applies an update. Returns that last rank.
         """
-        next_update = self._detail(look().params) if self.window.passes else ""
-        # Other ranks may be between updates, so accumulated passes wait for their next one.
-        last = joining.wait_for_all(self.group, recall_for=next_update)
-        while last is None:
-            flush()
-            last = joining.wait_for_all(self.group)
-        joining.equalize_steps(self._process_set, last)
+
+        def next_update() -> str:
+            # Other ranks may be between updates, so accumulated passes wait for their next one.
+            return self._detail(look().params) if self.window.passes else ""
+
+        last = joining.join_and_sync(self._process_set, state, next_update, flush)
+        flush()  # Passes may be left, after which no rank made an update.
         return last
 
-    def copy_counts(self, source: int) -> None:
-        """Collective. The passes that are accumulating stay."""
-        self._set_counts(spread_object(self.group, self._counts, source, "global step"))
+    def counts_part(self) -> Part:
+        """The global step and the other counts. The passes that are accumulating stay."""
+        return Part(self._counts, self._set_counts)
 
     def restart(self, global_step: int, skipped_steps: int, window: Window) -> None:
         """Go on from a state that was saved, or that the caller keeps."""
@@ -190,11 +195,14 @@ class Averager:
         if self.options.mean_of_passes:
             window = window.mean()
         try:
-            update = self.policy.update(group, params, window, step, self._detail(params))
+            rate = None if self.grace else replica.learning_rate
+            update = self.policy.update(group, params, window, step, self._detail(params), rate)
             if update and self.grace:
                 update = update._replace(check_replicas=False)
             if update and update.check_replicas and replica.has_values:
-                self.policy.check_replicas(group, params, step, replica.learning_rate)
+                self.compare_replicas(params, step, rate)
+            elif update and update.rates_differ:
+                self.policy.check_replicas(group, Parameters([]), step, rate)
         except MismatchError:
             self.window, self._calls = before  # as on a rank that refused its arguments
             raise

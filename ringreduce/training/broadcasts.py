@@ -1,14 +1,17 @@
 """Brings every rank's model and optimizer in line with one rank's."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from ringreduce.core.calls import Kind
+from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
 from ringreduce.core.objects import spread_object
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.core.submit import IN_PLACE, submit_by_device
 from ringreduce.training.parameters import Arrays, Parameters
+from ringreduce.training.replicas import restart_schedules
+from ringreduce.training.stateful import Part
 
 
 def broadcast_parameters(
@@ -19,10 +22,63 @@ def broadcast_parameters(
 
 
 def spread_parameters(group: Group, params: Arrays, root_rank: int) -> None:
-    with group.refusing(Kind.BROADCAST):
+    with group.refusing(Kind.ALLGATHER):
         flat = Parameters(params)
-    submit_by_device(group, Kind.BROADCAST, flat.arrays, IN_PLACE, root_rank, flat.summary())
+    named = zip(flat.keys, flat.arrays, strict=True)
+    own = [Entry(str(key), array.dtype.name, array.shape) for key, array in named]
+    theirs = entries_of_root(group, own, root_rank)
+    with group.refusing(Kind.BROADCAST):
+        check_entries(own, theirs, root_rank)
+    submit_by_device(group, Kind.BROADCAST, flat.arrays, IN_PLACE, root_rank, "parameters")
     flat.give_back()
+    restart_schedules()
+
+
+class ArraysInPlace(Part):
+    """A dict or a list of arrays, which keep their memory."""
+
+    def __init__(self, read: Callable[[], Arrays]) -> None:
+        super().__init__(read, self._write)
+
+    def _write(self, values: Any) -> None:
+        params = Parameters(self.read())
+        for array, value in zip(params.arrays, Parameters(values).arrays, strict=True):
+            array[...] = value
+        params.give_back()
+
+    def sync(self, group: Group, root_rank: int) -> None:
+        spread_parameters(group, self.read(), root_rank)
+
+
+class Entry(NamedTuple):
+    """Describes one tensor of a model's state."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...] | None  # None if it has not been made yet
+
+
+def entries_of_root(group: Group, own: list[Entry], root_rank: int) -> list[Entry]:
+    """Collective."""
+    return list(spread_object(group, lambda: own, root_rank, "names and shapes"))
+
+
+def check_entries(own: list[Entry], theirs: list[Entry], root_rank: int) -> None:
+    """Call this within `group.refusing`, so that all ranks learn which entry is at fault."""
+    if own == theirs:
+        return
+    here, there = ({entry.name: entry for entry in each} for each in (own, theirs))
+    odd = [name for name in there | here if here.get(name) != there.get(name)]
+    name = odd[0] if odd else next(a.name for a, b in zip(own, theirs, strict=False) if a != b)
+
+    def described(entry: Entry | None) -> str:
+        return f"{entry.dtype} {entry.shape}" if entry else "missing"
+
+    fault = f"is {described(here.get(name))}, but {described(there.get(name))}"
+    raise MismatchError(
+        f"Mismatched parameters: {name!r} {fault if odd else 'has another place than'} on root "
+        f"rank {root_rank}. Build the same model on every rank, or leave that entry out."
+    )
 
 
 def has_state(thing: object) -> bool:
@@ -37,13 +93,12 @@ def check_has_state(optimizer: object) -> None:
         )
 
 
-def check_joinable(stateful: Iterable[object]) -> None:
-    for thing in stateful:
-        if not (has_state(thing) or isinstance(thing, Mapping | list | tuple)):
-            raise TypeError(
-                f"join cannot copy {type(thing).__name__} objects. Pass a dict or a list of "
-                "arrays, or an object with state_dict and load_state_dict."
-            )
+def check_joinable(thing: object) -> None:
+    if not (has_state(thing) or isinstance(thing, Mapping | list | tuple)):
+        raise TypeError(
+            f"join cannot copy {type(thing).__name__} objects. Pass a dict or a list of arrays, or "
+            "an object with state_dict and load_state_dict."
+        )
 
 
 def broadcast_optimizer_state(

@@ -7,18 +7,17 @@ from typing import Any
 from ringreduce.core.arrays import front_end_of
 from ringreduce.core.checks import whole_number
 from ringreduce.core.compression import Compression, Compressor
-from ringreduce.core.group import Group
-from ringreduce.core.objects import spread_object
 from ringreduce.core.ops import Average, ReduceOp
 from ringreduce.core.process_sets import ProcessSet, global_process_set
 from ringreduce.core.staging import Arithmetic
 from ringreduce.training.averager import Averager, Options, Replica
-from ringreduce.training.broadcasts import check_joinable, has_state, spread_parameters
+from ringreduce.training.broadcasts import ArraysInPlace, check_joinable, has_state
 from ringreduce.training.optimizer import Optimizer
 from ringreduce.training.parameters import Arrays, Parameters
 from ringreduce.training.relaxed.on_arrays import ArrayMember
 from ringreduce.training.relaxed.rule import checked_rule
 from ringreduce.training.state import seal, unseal
+from ringreduce.training.stateful import Part, State
 from ringreduce.training.updates import Update
 from ringreduce.training.window import Window
 
@@ -119,20 +118,10 @@ class DistributedOptimizer:
         copied from that last rank. Those may be other DistributedOptimizers, dicts or lists of
         arrays, or objects with `state_dict` and `load_state_dict`.
         """
-        group = self._averager.group
-        check_joinable(stateful)
+        state = State(part for thing in (self, *stateful) for part in parts_of(thing))
         if self._relaxed:
             self._relaxed.leave(self._averager.take_window())
-        last = self._averager.wait_for_all(self._look, self.flush)
-        for thing in (self, *stateful):
-            if isinstance(thing, DistributedOptimizer):
-                thing._copy_from(group, last)
-            elif has_state(thing):
-                _copy_state(group, thing, last)
-            else:
-                spread_parameters(group, thing, last)
-        self.flush()  # passes after which no rank made an update
-        return last
+        return self._averager.join(self._look, self.flush, state)
 
     def state_dict(self) -> dict[str, Any]:
         """The step counts and the wrapped optimizer's state, the same on every rank.
@@ -164,15 +153,12 @@ class DistributedOptimizer:
         self._averager.restart(global_step, skipped, Window())
         self._averager.policy.restart(skipped)
 
-    def _copy_from(self, group: Group, source: int) -> None:
-        """Unlike loading, this keeps the passes that are accumulating."""
-        spread_parameters(group, self._optimizer.params, source)
-        self._averager.copy_counts(source)
-        if has_state(self._optimizer):
-            _copy_state(group, self._optimizer, source)
-        else:
-            lr = spread_object(group, lambda: _learning_rate(self._optimizer), source, "lr")
-            self._set_learning_rate(lr)
+    def _parts(self) -> list[Part]:
+        """Unlike loading a state, writing these keeps the passes that are accumulating."""
+        inner = self._optimizer
+        rate = Part(lambda: _learning_rate(inner), self._set_learning_rate)
+        own = parts_of(inner) if has_state(inner) else [rate]
+        return [ArraysInPlace(lambda: inner.params), self._averager.counts_part(), *own]
 
     def _look(self) -> Replica:
         return Replica(Parameters(self._optimizer.params), _learning_rate(self._optimizer))
@@ -195,8 +181,13 @@ def _learning_rate(optimizer: Any) -> float | None:
     return float(lr) if isinstance(lr, numbers.Real) else None
 
 
-def _copy_state(group: Group, thing: Any, source: int) -> None:
-    thing.load_state_dict(spread_object(group, thing.state_dict, source, "state"))
+def parts_of(thing: Any) -> list[Part]:
+    if isinstance(thing, DistributedOptimizer):
+        return thing._parts()
+    check_joinable(thing)
+    if has_state(thing):
+        return [Part(thing.state_dict, thing.load_state_dict)]
+    return [ArraysInPlace(lambda: thing)]
 
 
 def _check_wrappable(optimizer: Any) -> None:

@@ -10,6 +10,7 @@ from ringreduce.core.arrays import Array
 from ringreduce.core.devices import to_host
 from ringreduce.training.averager import Averager, Options, Replica, count_in
 from ringreduce.training.parameters import Parameters
+from ringreduce.training.stateful import Part, State
 from ringreduce.training.window import Window
 
 NO_SAMPLES = -1
@@ -58,9 +59,11 @@ class Functional:
         result = {key: combined[key].astype(each.dtype, copy=False) for key, each in unused.items()}
         return np.True_, result, self._progress(progress)
 
-    def wait_for_all(self, params: Named, progress: Progress, flush: Callable[[], object]) -> int:
+    def join(
+        self, params: Named, progress: Progress, flush: Callable[[], object], own: Part
+    ) -> int:
         self._resume(progress)
-        return self.averager.wait_for_all(lambda: Replica(Parameters(params, False)), flush)
+        return self.averager.join(lambda: Replica(Parameters(params, False)), flush, State([own]))
 
     def _resume(self, progress: Progress) -> None:
         step, skipped, passes, samples = map(int, progress[:4])

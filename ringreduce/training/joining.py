@@ -13,6 +13,7 @@ from ringreduce.core.group import Group
 from ringreduce.core.objects import spread_object
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.core.submit import ASYNC, signal
+from ringreduce.training.stateful import State
 
 
 class Counts(NamedTuple):
@@ -88,14 +89,29 @@ def join(*, process_set: ProcessSet = global_process_set) -> int:
     average, whose divisor stays the same. Afterwards every optimizer has the last rank's global
     step, but not its parameters or state. For that, call the optimizer's `join`.
     """
+    return join_and_sync(process_set, State([]))
+
+
+def join_and_sync(
+    process_set: ProcessSet,
+    state: State,
+    recall_for: Callable[[], str] = lambda: "",
+    serve: Callable[[], object] = lambda: None,
+) -> int:
+    """Wait until every rank is here, take over `state` from the last to come, and return that rank.
+
+    While this rank still has gradients to hand over, `recall_for` gives the detail of the operation
+    that can take them. When the others begin one, `serve` is called to take part in it.
+    """
     group = group_of(process_set)
-    last = wait_for_all(group)
-    assert last is not None
-    equalize_steps(process_set, last)
+    while (last := _wait_for_all(group, recall_for())) is None:
+        serve()
+    _equalize_steps(process_set, last)
+    state.sync(group, last)
     return last
 
 
-def wait_for_all(group: Group, recall_for: str = "") -> int | None:
+def _wait_for_all(group: Group, recall_for: str) -> int | None:
     """Return the last rank to join; or None if the others have begun an operation whose detail is
     `recall_for`, which this rank must then take part in before it joins again."""
     own = [each for each in followers() if each.group is group]
@@ -119,7 +135,7 @@ def _on_each(followers: list[Follower], act: Callable[[Follower], bool | None]) 
     return any(answers)
 
 
-def equalize_steps(process_set: ProcessSet, source: int) -> None:
+def _equalize_steps(process_set: ProcessSet, source: int) -> None:
     own = {key: each for key, each in _live.items() if each._process_set is process_set}
     group = group_of(process_set)
     ranks = tuple(group.roster.job_ranks)

@@ -1,18 +1,44 @@
 """Compares the ranks' copies of the model, which data-parallel training assumes to be equal."""
 
-import zlib
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from ringreduce import _native
 from ringreduce.core.arrays import Array
 from ringreduce.core.devices import gpu_checksums, is_on_gpu
 from ringreduce.core.roster import Roster
 from ringreduce.training.findings import Finding
 
-# Prime, so that rows that have changed places seldom fall into the same lanes.
-_LANES = 1021
+_LAST_DOUBLING, _LONGEST_GAP = 64, 100
+
+
+class Schedule:
+    """Says when to compare: at events 1, 2, 4 ... 64 after a start, and then at every 100th."""
+
+    def __init__(self) -> None:
+        self.restart()
+        _schedules.add(self)
+
+    def restart(self) -> None:
+        self.events, self._next = 0, 1
+
+    @property
+    def is_due(self) -> bool:
+        """Is it due at the coming event? It stays so until `checked` is called."""
+        return self.events + 1 >= self._next
+
+    def checked(self) -> None:
+        self._next += self._next if self._next < _LAST_DOUBLING else _LONGEST_GAP
+
+
+_schedules: "weakref.WeakSet[Schedule]" = weakref.WeakSet()
+
+
+def restart_schedules() -> None:
+    """Call this after a broadcast, since whatever it has left out shows in the next updates."""
+    for schedule in list(_schedules):
+        schedule.restart()
 
 
 class Fingerprint(NamedTuple):
@@ -45,7 +71,8 @@ def explain_drift(
         values = "; ".join(f"{rate} for {who}" for rate, who in camps(rates).items())
         findings.append(
             f"The learning rate differs: {values}. Drive its schedule by the global step, or by a "
-            "loss that allreduce has averaged."
+            "loss that allreduce has averaged. After restoring a scheduler on one rank, send its "
+            "state to the others with broadcast_object."
         )
     by_parameter = zip(keys, zip(*sums_by_rank, strict=True), strict=True)
     drifted = [(key, sums) for key, sums in by_parameter if len(set(sums)) > 1]
@@ -61,14 +88,8 @@ def explain_drift(
 
 
 def checksums(arrays: list[Array]) -> list[int]:
-    on_gpu = [array for array in arrays if is_on_gpu(array)]
-    from_gpu = iter(gpu_checksums(on_gpu) if on_gpu else [])
-    return [next(from_gpu) if is_on_gpu(array) else _checksum(array) for array in arrays]
-
-
-def _checksum(array: Array) -> int:
-    """A CRC alone would take longer than an allreduce, so most words are added up first."""
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    bulk = len(data) - len(data) % (8 * _LANES)
-    lanes = data[:bulk].view(np.uint64).reshape(-1, _LANES).sum(0).data if bulk else b""
-    return zlib.crc32(data[bulk:].data, zlib.crc32(lanes))
+    on_gpu = list(filter(is_on_gpu, arrays))
+    if not on_gpu:
+        return list(map(_native.checksum, arrays))
+    from_gpu = iter(gpu_checksums(on_gpu))
+    return [next(from_gpu) if is_on_gpu(array) else _native.checksum(array) for array in arrays]

@@ -11,15 +11,14 @@ from ringreduce.core.notices import logger
 from ringreduce.core.objects import gather_from_active
 from ringreduce.core.ops import Average, Sum
 from ringreduce.core.staging import Arithmetic
-from ringreduce.training.averaging import combine, take_census
+from ringreduce.training.census import combine, take_census
 from ringreduce.training.findings import Finding
 from ringreduce.training.nonfinite import explain_nonfinite, is_finite
 from ringreduce.training.parameters import Parameters
-from ringreduce.training.replicas import Fingerprint, explain_drift
+from ringreduce.training.replicas import Fingerprint, Schedule, explain_drift
 from ringreduce.training.rows import Gradient
 from ringreduce.training.window import Window
 
-_UPDATES_BETWEEN_CHECKS = 100
 _MOST_SKIPS_IN_A_ROW = 100
 
 
@@ -28,6 +27,7 @@ class Update(NamedTuple):
     params: Parameters
     grads: list[Gradient | None]  # equal on all ranks
     check_replicas: bool
+    rates_differ: bool
 
 
 class UpdatePolicy:
@@ -39,12 +39,13 @@ class UpdatePolicy:
         self.skip_level = logging.WARNING  # a loss scale overflows now and then on purpose
         self._name = name
         self._drift_reported = False
+        self.schedule = Schedule()
         self.restart(skipped_steps=0)
 
     def restart(self, skipped_steps: int) -> None:
         self.skipped_steps = skipped_steps
         self._skips_in_a_row = 0
-        self.checked_at: int | None = None
+        self.schedule.restart()
 
     def checked_samples(self, samples: object) -> int:
         if self.how.op is Sum:
@@ -52,11 +53,17 @@ class UpdatePolicy:
         return whole_number(samples, "samples")
 
     def update(
-        self, group: Group, params: Parameters, window: Window, global_step: int, detail: str
+        self,
+        group: Group,
+        params: Parameters,
+        window: Window,
+        global_step: int,
+        detail: str,
+        learning_rate: object = None,
     ) -> Update | None:
         """Collective. Comparing the replicas, if that is due, is left to the caller."""
-        due = self.check_due(group, global_step)
-        census = take_census(group, params, window, detail, due, self._name)
+        due = self.may_check(group) and self.schedule.is_due
+        census = take_census(group, params, window, detail, due, learning_rate, self._name)
         if not census.dense and not census.sparse:
             return None
         if census.averaged:
@@ -73,25 +80,25 @@ class UpdatePolicy:
                 self.skip(group, global_step, fault, self.skip_level)
                 return None
         self.accept()
-        return Update(global_step, params, combined, census.check_replicas)
+        rates_differ = census.rates_differ and self.may_check(group)
+        return Update(global_step, params, combined, census.check_replicas, rates_differ)
 
     def accept(self) -> None:
         self._skips_in_a_row = 0
+        self.schedule.events += 1
 
-    def check_due(self, group: Group, global_step: int) -> bool:
-        if group.roster.size == 1 or group.settings.replica_check == "off" or self._drift_reported:
-            return False
-        last = self.checked_at
-        return last is None or not last <= global_step < last + _UPDATES_BETWEEN_CHECKS
+    def may_check(self, group: Group) -> bool:
+        is_on = group.roster.size > 1 and group.settings.replica_check != "off"
+        return is_on and not self._drift_reported
 
     def check_replicas(
         self, group: Group, params: Parameters, global_step: int, learning_rate: object
-    ) -> None:
-        """Collective."""
+    ) -> Fingerprint:
+        """Collective. Returns this rank's fingerprint."""
         own = Fingerprint.of(params.arrays, learning_rate)
         by_rank = gather_from_active(group, own, "replica check", self._name)
         self.compare(group, params.keys, by_rank, global_step)
-        self.checked_at = global_step
+        return own
 
     def compare(
         self,

@@ -17,6 +17,7 @@ from ringreduce.training.averager import Averager, Options, Replica, count_in
 from ringreduce.training.nonfinite import is_finite
 from ringreduce.training.parameters import Parameters, stand_in
 from ringreduce.training.rows import Gradient, values_of
+from ringreduce.training.stateful import Part, State
 from ringreduce.training.taped import TapedPass
 from ringreduce.training.updates import Update
 from ringreduce.training.window import Window, scaled
@@ -119,14 +120,12 @@ class VariableAverager(Averager):
         shared = {key: values[place] for place, key in self._keys.items()}
         rate = None if learning_rate is None else to_host(learning_rate).tolist()
         params = Parameters(shared, written=False)
-        self.policy.check_replicas(self.group, params, self.global_step - 1, rate)
+        self.compare_replicas(params, self.global_step - 1, rate)
 
-    def serve(self, flush: Callable[[], object]) -> int:
-        """As `wait_for_all`."""
+    def serve(self, flush: Callable[[], object], variables: Part) -> int:
+        """As `join`."""
         self.start_at(self._store.read_step())
-        last = self.wait_for_all(lambda: self._replica({}), flush)
-        self.copy_counts(last)
-        return last
+        return self.join(lambda: self._replica({}), flush, State([self.counts_part(), variables]))
 
     def start_at(self, global_step: Any) -> None:
         if global_step is not None:

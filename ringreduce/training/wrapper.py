@@ -15,6 +15,7 @@ from ringreduce.core.objects import spread_object
 from ringreduce.core.submit import submit_by_device
 from ringreduce.training.averager import Options
 from ringreduce.training.rows import Gradient, values_of
+from ringreduce.training.stateful import Part
 from ringreduce.training.variables import Spec, VariableAverager, Verdict
 
 Pairs = Sequence[tuple[Any, Any]]  # of a gradient and its variable
@@ -144,21 +145,24 @@ class Wrapper(abc.ABC):
         return self.averager.global_step > before
 
     def join(self, offered: Sequence[Any]) -> int:
-        last = self.averager.serve(self.flush)
-        self._copy_from(last, offered)
-        self.flush()  # passes after which no rank made an update
-        return last
+        return self.averager.serve(self.flush, _Variables(self, offered))
 
-    def _copy_from(self, source: int, offered: Sequence[Any]) -> None:
+    def shared_variables(self, offered: Sequence[Any]) -> list[Any]:
+        """The trained ones, the optimizer's and those `offered`, but for the local ones."""
+        everything = [*self.variables, *self.shared_state(), *offered]
+        shared = {self.framework.key_of(v): v for v in everything if not self.is_local(v)}
+        return list(shared.values())
+
+    def copy_from(self, source: int, offered: Sequence[Any]) -> None:
         """Collective. Takes over the optimizer's state, and those `offered` that are not local."""
         self.places_of(self._same_as_on(source, self.variables, offered))
         own_step = [] if self.step_variable is None else [self.step_variable]
         for variable in self._same_as_on(source, own_step, offered):
             self.step_variable = variable
             offered = [*offered, variable]
-        everything = [*self.variables, *self.shared_state(), *offered]
-        shared = {self.framework.key_of(v): v for v in everything if not self.is_local(v)}
-        spread_variables(self.averager.group, self.framework, list(shared.values()), source)
+        spread_variables(
+            self.averager.group, self.framework, self.shared_variables(offered), source
+        )
 
     def _same_as_on(self, source: int, own: Sequence[Any], offered: Sequence[Any]) -> list[Any]:
         """A rank that has had no data finds its variables where `source` has its own."""
@@ -176,6 +180,18 @@ class Wrapper(abc.ABC):
                     "every rank and pass it too, with any global step: optimizer.join(model)."
                 )
         return [offered[place] for place in theirs]
+
+
+class _Variables(Part):
+    def __init__(self, wrapper: Wrapper, offered: Sequence[Any]) -> None:
+        super().__init__(
+            lambda: wrapper.framework.read(wrapper.shared_variables(offered)),
+            lambda values: wrapper.framework.write(wrapper.shared_variables(offered), values),
+        )
+        self._wrapper, self._offered = wrapper, offered
+
+    def sync(self, group: Group, root_rank: int) -> None:
+        self._wrapper.copy_from(root_rank, self._offered)
 
 
 def variables_in(things: Any) -> list[Any]:

@@ -8,6 +8,9 @@ import pytest
 
 import ringreduce as rr
 from ringreduce.core.world import world
+from ringreduce.training.distributed_optimizer import parts_of
+from ringreduce.training.replicas import checksums
+from ringreduce.training.stateful import State
 
 from support import (
     RANK,
@@ -72,7 +75,7 @@ def test_ranks_at_different_steps_do_not_reduce():
 @several_ranks
 def test_parameters_with_different_names_do_not_reduce():
     params = {"x" if RANK == 1 else "w": np.zeros(1)}
-    with pytest.raises(rr.MismatchError, match="checksum of their names"):
+    with pytest.raises(rr.MismatchError, match=r"'w' is missing, but float64 \(1,\) on root"):
         rr.broadcast_parameters(params)
     with pytest.raises(rr.MismatchError, match="with the same parameters"):
         rr.DistributedOptimizer(rr.optim.SGD(params, lr=1)).step(params)
@@ -136,16 +139,74 @@ def test_different_starting_weights_give_one_notice():
 
 
 @several_ranks
-def test_a_split_learning_rate_is_noticed_at_the_next_check():
+def test_a_split_learning_rate_is_noticed_at_once():
     _, optimizer = one_weight()
-    optimizer.step([0.0])
+    for _ in range(4):  # The fifth update compares no parameters.
+        optimizer.step([0.0])
     optimizer.optimizer.lr = 0.5 if RANK == 1 else 1
     with notices() as logged:
         for _ in range(200):
             optimizer.step([0.0])
     (notice,) = logged
-    for part in ("global step 100", "learning rate differs: 1.0 for", "0.5 for rank 1 on"):
+    for part in ("global step 4", "learning rate differs: 1.0 for", "0.5 for rank 1 on"):
         assert part in notice
+
+
+@several_ranks
+@pytest.mark.parametrize("restart", ["none", "load", "broadcast"])
+@pytest.mark.parametrize(("equal", "noticed"), [(1, 2), (2, 4), (33, 64), (64, 164), (165, 264)])
+def test_parameters_are_compared_at_growing_intervals(equal, noticed, restart):
+    w, optimizer = one_weight()
+    for _ in range(0 if restart == "none" else 70):
+        optimizer.step([0.0])
+    if restart == "load":
+        optimizer.load_state_dict(optimizer.state_dict())
+    elif restart == "broadcast":
+        rr.broadcast_parameters([w])
+    start = optimizer.global_step
+    with notices() as logged:
+        for update in range(noticed):
+            w += RANK * (update == equal)
+            optimizer.step([0.0])
+    assert [f"at global step {start + noticed - 1}." in each for each in logged] == [True]
+
+
+@several_ranks
+def test_a_broadcast_names_the_entry_whose_shape_differs():
+    params = {"same": np.full(2, RANK), "cache": np.zeros(3 if RANK == 1 else 2, np.float32)}
+    with pytest.raises(rr.MismatchError, match=r"'cache' is float32 \(3,\), but float32 \(2,\) on"):
+        rr.broadcast_parameters(params)
+    assert params["same"].tolist() == [RANK] * 2
+    assert_job_still_works()
+
+
+def test_a_snapshot_can_be_restored_twice_and_synced():
+    w, extra = np.zeros(2), {"seen": np.array(RANK)}
+    optimizer = rr.DistributedOptimizer(rr.optim.SGD([w], lr=1, momentum=0.5))
+    optimizer.step([[1, 2]])
+    state = State([*parts_of(optimizer), *parts_of(extra)])
+    snapshot = state.snapshot()
+    for _ in range(2):
+        extra["seen"] += 10
+        optimizer.step([[1, 2]])
+        assert (optimizer.global_step, w.tolist()) == (2, [-2.5, -5])
+        state.restore(snapshot)
+        assert (optimizer.global_step, w.tolist(), extra["seen"]) == (1, [-1, -2], RANK)
+    state.sync(world(), SIZE - 1)
+    assert extra["seen"] == SIZE - 1
+
+
+def test_checksums_see_any_change_and_no_layout():
+    rng = np.random.default_rng(0)
+    for length in (1, 7, 16, 17, 1000):
+        array = rng.normal(size=length).astype(np.float32)
+        variants = [array, np.append(array, np.float32(0)), np.roll(array, 1) + (length == 1)]
+        for _ in range(20):  # Two changes of sign are the likeliest to cancel.
+            variants.append(array * np.where(np.isin(range(length), rng.choice(length, 2)), -1, 1))
+        variants = [each.astype(np.float32) for each in variants]
+        assert len(set(checksums(variants))) == len({each.tobytes() for each in variants})
+    matrix = rng.normal(size=(5, 7))
+    assert checksums([matrix]) == checksums([np.asfortranarray(matrix)])
 
 
 @several_ranks

@@ -182,3 +182,9 @@ def test_evaluating_over_shards_counts_each_sample_once():
     own = rr.shard(np.arange(5.0))
     total, count = rr.grouped_allreduce([own.sum(), len(own)], op=rr.Sum)
     assert (total / count, count) == (2.0, 5)
+
+
+def test_unequal_batches_do_not_overflow_under_compression():
+    w, optimizer = one_weight(compression=rr.Compression.fp16)
+    optimizer.step([20000.0 if SIZE == 4 else 60000.0], samples=1 if RANK else 97)
+    assert w == pytest.approx(-20000 if SIZE == 4 else -60000, rel=2e-3)

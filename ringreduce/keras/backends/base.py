@@ -76,9 +76,6 @@ class Backend(abc.ABC):
     def compressor_for_arrays(self, compression: Any) -> Compressor:
         return checked_compressor(compression)
 
-    def compressor_for_tensors(self, compression: Any) -> Any:
-        return compression
-
     def chose_xla_by_itself(self) -> bool:
         """Does `jit_compile="auto"` mean a compiler that collectives cannot run under?"""
         return False

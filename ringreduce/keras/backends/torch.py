@@ -11,7 +11,7 @@ from ringreduce.core.compression import Compressor
 from ringreduce.core.devices import is_on_gpu
 from ringreduce.keras.backends.base import Backend, Function
 from ringreduce.torch import bridge, operations
-from ringreduce.torch.compression import CASTS
+from ringreduce.torch.compression import array_compressor
 from ringreduce.training.rows import Gradient, dense
 from ringreduce.training.wrapper import Pairs
 
@@ -37,12 +37,7 @@ class _Torch(Backend):
         return operations.eager(function)
 
     def compressor_for_arrays(self, compression: Any) -> Compressor:
-        ours = (for_arrays for for_arrays, for_tensors in CASTS if compression is for_tensors)
-        return super().compressor_for_arrays(next(ours, compression))
-
-    def compressor_for_tensors(self, compression: Any) -> Any:
-        ours = (for_tensors for for_arrays, for_tensors in CASTS if compression is for_arrays)
-        return next(ours, compression)
+        return array_compressor(compression)
 
 
 BACKEND = _Torch()

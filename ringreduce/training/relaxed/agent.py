@@ -129,10 +129,10 @@ class Agent:
             if update or answers:
                 self._tell(update, answers, checks=bool(update and update.check_replicas))
         if rested := quorum.take_rested():
-            self._policy.checked_at = None  # the programs are free to change their replicas
+            self._policy.schedule.restart()  # the programs are free to change their replicas
             # Now too, since a join is about to cover up any difference.
             checks = not quorum.away and quorum.updates > self._updates_at_rest
-            checks &= self._policy.check_due(self._group, quorum.global_step)
+            checks &= self._policy.may_check(self._group)
             if checks:
                 self._updates_at_rest = quorum.updates
             if self._rank in rested:
@@ -181,7 +181,7 @@ class Agent:
             return None
         self._quorum.updates += 1
         if update.check_replicas:
-            self._policy.checked_at = step
+            self._policy.schedule.checked()
         return update
 
     def _compare(self, rank: int, report: Report) -> None:

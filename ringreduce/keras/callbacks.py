@@ -12,9 +12,9 @@ from ringreduce.core.notices import logger
 from ringreduce.core.objects import gather_objects
 from ringreduce.core.process_sets import group_of
 from ringreduce.keras.backends import backend
-from ringreduce.keras.collectives import broadcast_variables, ranks_and_locals, spread_state
-from ringreduce.keras.optimizer import wrapper_of
-from ringreduce.keras.wrapper import innermost
+from ringreduce.keras.fitting import Fit, Team
+from ringreduce.keras.optimizer import join_all, wrapper_of, wrappers_in
+from ringreduce.keras.wrapper import callers, leaves
 from ringreduce.training.wrapper import variables_in
 
 __all__ = [
@@ -27,9 +27,25 @@ __all__ = [
 ]
 
 _Logs = dict[str, Any] | None
+# More updates than one batch makes, for which ranks need not be equal.
+_UNTIL_BROADCAST = 1 << 30
 
 
-class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignore[misc]
+class _Collective(keras.callbacks.Callback):  # type: ignore[misc]
+    """A callback that every rank has. The first of them in a `fit` keeps the ranks together."""
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        if not all(wrapper.has_stepped for wrapper in wrappers_in(model)):
+            model.train_function = None  # one that was compiled before wrapping would not average
+        if held := next(callers(keras.callbacks.CallbackList), None):
+            self._enlist(Fit.around(held, self.model))
+
+    def _enlist(self, fit: Fit) -> None:
+        fit.harmless.append(self)
+
+
+class BroadcastGlobalVariablesCallback(_Collective):
     """Gives every rank `root_rank`'s weights and optimizer state: before the first batch or, if
     the model is built only then, after it."""
 
@@ -45,8 +61,6 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
-        if (wrapper := wrapper_of(getattr(model, "optimizer", None))) and not wrapper.has_stepped:
-            model.train_function = None  # one that was compiled before wrapping would not average
         if backend.chose_xla_by_itself() and model.jit_compile:
             model.jit_compile, model.train_function = False, None
             if rr.rank() == 0:
@@ -59,40 +73,41 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
 
     def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
         if not self.broadcast_done:
-            self._broadcast()
+            team = Team(self.model, self._local)
+            self._broadcast(team)
+            for wrapper in team.wrappers:
+                wrapper.averager.grace = 0
+
+    def _enlist(self, fit: Fit) -> None:
+        super()._enlist(fit)
+        fit.root_rank, fit.local = self.root_rank, self._local
 
     def _broadcast_if_built(self) -> None:
-        process_set, _ = ranks_and_locals(self.model.optimizer)
-        if process_set.included() is False:
+        team = Team(self.model, self._local)
+        if team.process_set.included() is False:
             self.broadcast_done = True
             return
         built = all(layer.built for layer in self.model._flatten_layers())
-        if all(gather_objects(group_of(process_set), built, "the start of fit")):
-            self._broadcast()
-        elif wrapper := wrapper_of(self.model.optimizer):
-            wrapper.averager.grace = self.model.steps_per_execution
+        if all(gather_objects(team.group, built, "the start of fit")):
+            self._broadcast(team)
+            return
+        for wrapper in team.wrappers:
+            wrapper.averager.grace = _UNTIL_BROADCAST
 
-    def _broadcast(self) -> None:
-        model = self.model
-        process_set, local = ranks_and_locals(model.optimizer)
-        own = set(map(backend.key_of, local + self._local))
-        shared = [weight for weight in model.weights if backend.key_of(weight) not in own]
-        broadcast_variables(shared, self.root_rank, process_set)
-        if model.optimizer is not None:
-            spread_state(model.optimizer, self.root_rank, model, self._local)
+    def _broadcast(self, team: Team) -> None:
+        team.spread(self.root_rank)
         self.broadcast_done = True
 
 
-class JoinCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Calls `optimizer.join(model)` after each epoch's last batch. Put it before the callbacks that
-    communicate or save."""
+class JoinCallback(_Collective):
+    """Joins every wrapped optimizer of the model after each epoch's last batch."""
 
     def __init__(self) -> None:
         super().__init__()
         self._is_training = False
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
-        if not wrapper_of(self.model.optimizer):
+        if not wrappers_in(self.model):
             raise TypeError("JoinCallback needs a model compiled with a DistributedOptimizer")
         self._is_training = True
 
@@ -102,13 +117,18 @@ class JoinCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         self._join()
 
+    def _enlist(self, fit: Fit) -> None:
+        super()._enlist(fit)
+        fit.join = self._join
+
     def _join(self) -> None:
         if self._is_training:
             self._is_training = False
-            self.model.optimizer.join(self.model)
+            if wrappers := [each for each in wrappers_in(self.model) if each.takes_part]:
+                join_all(wrappers, [self.model])
 
 
-class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
+class MetricAverageCallback(_Collective):
     """Averages the metrics over all ranks after each epoch, for the callbacks that follow it."""
 
     def __init__(self, device: str = "") -> None:
@@ -163,12 +183,14 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
         self.momentum_correction = momentum_correction
         self.steps_per_epoch = steps_per_epoch
         self._epoch = 0
+        self._shares: list[tuple[Any, float]] = []  # each optimizer, and its part of the rate
 
     def on_train_begin(self, logs: _Logs = None) -> None:
+        self._shares = []
         if self.staircase or self.steps_per_epoch:
             return
         # The same on all ranks, or their learning rates would differ.
-        process_set, _ = ranks_and_locals(self.model.optimizer)
+        process_set = Team(self.model, []).process_set
         steps = [self.params.get("steps")]
         if process_set.included():
             steps = backend.in_order(gather_objects)(group_of(process_set), steps[0], "steps")
@@ -186,21 +208,42 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
         if self._epoch < self.start_epoch or has_ended or (self.staircase and batch > 0):
             return
         epoch = self._epoch if self.staircase else self._epoch + batch / (self.steps_per_epoch or 1)
-        before, optimizer = self._learning_rate(), innermost(self.model.optimizer)
-        optimizer.learning_rate = self.initial_lr * self.multiplier(epoch)
-        if self.momentum_correction and getattr(optimizer, "momentum", None) and before:
-            factor = self._learning_rate() / before
-            velocities = getattr(optimizer, "momentums", getattr(optimizer, "_momentums", []))
-            for velocity in velocities if factor != 1 else ():
-                if velocity is not None:
-                    velocity.assign(velocity * factor)
+        if not self._shares:  # Only now have the ranks equal rates.
+            largest = self._learning_rate()
+            self._shares = [
+                (o, _rate_of(o) / largest if largest else 1) for o in self._optimizers()
+            ]
+        _ = self.model  # On JAX, this puts the optimizers' state back into their variables.
+        for optimizer, share in self._shares:
+            self._set_rate(optimizer, share * self.initial_lr * self.multiplier(epoch))
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         if logs is not None:
             logs["lr"] = self._learning_rate()
 
+    def _optimizers(self) -> list[Any]:
+        """A model that has optimizers of its own usually leaves the one from `compile` unused."""
+        compiled = self.model.optimizer
+        wrappers = [] if wrapper_of(compiled) else wrappers_in(self.model)
+        chosen = [wrapper.optimizer for wrapper in wrappers] or [compiled]
+        return [leaf for optimizer in chosen for leaf in leaves(optimizer)]
+
     def _learning_rate(self) -> float:
-        return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+        return max(map(_rate_of, self._optimizers()))
+
+    def _set_rate(self, optimizer: Any, rate: float) -> None:
+        before = _rate_of(optimizer)
+        optimizer.learning_rate = rate
+        if self.momentum_correction and getattr(optimizer, "momentum", None) and before:
+            factor = _rate_of(optimizer) / before
+            velocities = getattr(optimizer, "momentums", getattr(optimizer, "_momentums", []))
+            for velocity in velocities if factor != 1 else ():
+                if velocity is not None:
+                    velocity.assign(velocity * factor)
+
+
+def _rate_of(optimizer: Any) -> float:
+    return float(keras.ops.convert_to_numpy(optimizer.learning_rate))
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):

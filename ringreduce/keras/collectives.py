@@ -38,7 +38,7 @@ def allreduce(
         op=chosen_op(op, average),
         prescale_factor=prescale_factor,
         postscale_factor=postscale_factor,
-        compression=compression,
+        compression=backend.compressor_for_front_end(compression),
     )
     return keras.ops.cast(result, tensor.dtype)
 
@@ -83,24 +83,31 @@ def broadcast_global_variables(root_rank: int) -> NoReturn:
 def broadcast_optimizer_state(optimizer: Any, root_rank: int = 0, model: Any = None) -> None:
     """Give the optimizer `root_rank`'s step, learning rate and buffers, on the ranks that it
     averages over. With `model`, it is built where only other ranks have done so."""
-    wrapper = wrapper_of(optimizer)
-    spread_state(wrapper.optimizer if wrapper else optimizer, root_rank, model, [])
-
-
-def ranks_and_locals(optimizer: Any) -> tuple[ProcessSet, list[Any]]:
     if wrapper := wrapper_of(optimizer):
-        return wrapper.averager.options.process_set, list(wrapper.local.values())
-    return global_process_set, []
+        ranks, local = wrapper.averager.options.process_set, list(wrapper.local.values())
+        spread_state(wrapper.optimizer, root_rank, model, ranks, local)
+    else:
+        spread_state(optimizer, root_rank, model, global_process_set, [])
 
 
 @backend.in_order
-def spread_state(optimizer: Any, root_rank: int, model: Any, more_local: list[Any]) -> None:
-    process_set, local = ranks_and_locals(optimizer)
+def spread_state(
+    optimizer: Any, root_rank: int, model: Any, process_set: ProcessSet, local: list[Any]
+) -> None:
     group = group_of(process_set)
-    built_anywhere = any(gather_objects(group, optimizer.built, "optimizer state"))
+    # The optimizer may train only a part of the model, such as a GAN's critic.
+    weights = [] if model is None else model.weights
+    places = {backend.key_of(weight): place for place, weight in enumerate(weights)}
+    own = [places.get(backend.key_of(variable)) for variable in optimizer._trainable_variables]
+    everyone = gather_objects(group, own if optimizer.built else None, "optimizer state")
+    theirs = next((each for each in everyone if each is not None), None)
     with group.refusing(Kind.BROADCAST):
-        if built_anywhere and not optimizer.built:
+        if theirs is not None and not optimizer.built:
             if model is None:
                 raise ValueError("only other ranks have built the optimizer. Pass the model too.")
-            build(optimizer, model.trainable_variables)
-    spread_variables(group, backend, state_without(optimizer, local + more_local), root_rank)
+            is_known = None not in theirs and max(theirs, default=0) < len(weights)
+            trained = (
+                [weights[place] for place in theirs] if is_known else model.trainable_variables
+            )
+            build(optimizer, trained)
+    spread_variables(group, backend, state_without(optimizer, local), root_rank)

@@ -1,20 +1,23 @@
 """Makes a Keras optimizer average, in place, so that it keeps its state and is saved as itself."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import keras
 
 from ringreduce.core.compression import Compression
+from ringreduce.core.notices import logger
 from ringreduce.core.ops import Average
 from ringreduce.core.process_sets import ProcessSet, global_process_set
+from ringreduce.core.world import is_initialized
 from ringreduce.horovod_api.options import gradient_arithmetic, weights_in
 from ringreduce.keras.backends import backend
-from ringreduce.keras.wrapper import KerasWrapper, build, innermost
+from ringreduce.keras.wrapper import KerasWrapper, build, callers, innermost, parts_of
 from ringreduce.training.averager import Options
 from ringreduce.training.relaxed.rule import refuse_rule
+from ringreduce.training.replicas import restart_schedules
 from ringreduce.training.wrapper import variables_in
 
 
@@ -88,7 +91,6 @@ def distribute(optimizer: Any, options: Options, sparse_as_dense: bool, scale_lo
         )
     if wrapper_of(optimizer):
         raise TypeError("the optimizer is already a DistributedOptimizer. Wrap it only once.")
-    _follow_loss_scales()
     wrapper = KerasWrapper(optimizer, options, sparse_as_dense, scale_local)
     for each in (optimizer, innermost(optimizer)):
         _attach(each, wrapper)
@@ -99,27 +101,60 @@ def wrapper_of(optimizer: Any) -> KerasWrapper | None:
     return optimizer._wrapper if isinstance(optimizer, _Distributed) else None
 
 
+def wrappers_in(*things: Any) -> list[KerasWrapper]:
+    """Those of optimizers, and of models and what they hold, in an order that all ranks share."""
+    found: dict[KerasWrapper, None] = {}
+    for optimizer in _optimizers_in(things, set()):
+        for part in parts_of(optimizer):
+            _follow_loss_scale(part)
+            if wrapper := wrapper_of(part):
+                found[wrapper] = None
+    return list(found)
+
+
+def _optimizers_in(thing: Any, seen: set[int]) -> Iterator[Any]:
+    if isinstance(thing, keras.optimizers.Optimizer):
+        yield thing
+    if id(thing) in seen or not isinstance(thing, keras.layers.Layer | Mapping | list | tuple):
+        return
+    seen.add(id(thing))
+    held = thing
+    if isinstance(thing, keras.layers.Layer):
+        # Not in the order of their making, which differs on a rank that has loaded its model.
+        own = [
+            value for name, value in sorted(vars(thing).items()) if not name.startswith("_self_")
+        ]
+        held = [getattr(thing, "optimizer", None), *own, *thing._layers]
+    elif isinstance(thing, Mapping):
+        held = [thing[key] for key in sorted(thing, key=str)]
+    for each in held:
+        yield from _optimizers_in(each, seen)
+
+
+@backend.in_order
+def join_all(wrappers: Sequence[KerasWrapper], stateful: Sequence[Any]) -> int:
+    local = {key for wrapper in wrappers for key in wrapper.local}
+    offered = [each for each in variables_in(stateful) if backend.key_of(each) not in local]
+    lasts = []
+    for wrapper in wrappers:
+        wrapper.see_variables()
+        # Its own local variables stay, since a rank that has had no data finds them there.
+        lasts.append(wrapper.join([*offered, *wrapper.local.values()]))
+    return lasts[0]
+
+
+def _follow_loss_scale(outer: Any) -> None:
+    """It would skip an update on the one rank that overflows, so it has to get the average."""
+    if not wrapper_of(outer) and (wrapper := wrapper_of(innermost(outer))):
+        _attach(outer, wrapper)
+        wrapper.use(outer)
+
+
 def _attach(optimizer: Any, wrapper: KerasWrapper) -> None:
     if not isinstance(optimizer, _Distributed):
         vars(optimizer)["_wrapper"] = wrapper
         plain: type = type(optimizer)
         object.__setattr__(optimizer, "__class__", _distributed_form(plain))
-
-
-@functools.cache
-def _follow_loss_scales() -> None:
-    """`compile` puts a LossScaleOptimizer around the optimizer of a float16 model. It would skip
-    a step on the one rank that overflows, so it has to get the average instead."""
-    plain_init = keras.optimizers.LossScaleOptimizer.__init__
-
-    @functools.wraps(plain_init)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        plain_init(self, *args, **kwargs)
-        if wrapper := wrapper_of(self.inner_optimizer):
-            _attach(self, wrapper)
-            wrapper.use(self)
-
-    keras.optimizers.LossScaleOptimizer.__init__ = init
 
 
 @functools.cache
@@ -135,6 +170,13 @@ def _distributed_form(plain: type) -> type:
 class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
     _wrapper: KerasWrapper
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # A LossScaleOptimizer, which `compile` may add unasked, clears this in what it is given.
+        if name == "loss_scale_factor":
+            for outer in callers(keras.optimizers.LossScaleOptimizer):
+                _follow_loss_scale(outer)
+
     @property
     def global_step(self) -> int:
         """The number of updates applied, which is `iterations`."""
@@ -148,6 +190,26 @@ class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
     def register_local_var(self, var: Any) -> None:
         """Each rank has its own `var`, so its gradient is not averaged."""
         self._wrapper.make_local(var)
+
+    def build(self, *args: Any, **kwargs: Any) -> None:
+        super().build(*args, **kwargs)
+        self._wrapper.see_variables()
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        restart_schedules()
+
+    def set_weights(self, weights: Any) -> None:
+        super().set_weights(weights)
+        restart_schedules()
+
+    def update_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._notice_bypass()
+        return super().update_step(*args, **kwargs)
+
+    def _backend_update_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._notice_bypass()
+        return super()._backend_update_step(*args, **kwargs)
 
     @backend.untraced
     def apply(
@@ -164,8 +226,7 @@ class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
         if not self.built:
             build(self, variables)
         self._check_variables_are_known(variables)
-        self._wrapper.use(self)
-        self._wrapper.has_stepped = True
+        self._begin_pass()
         samples = self._wrapper.samples_given if samples is None else samples
         backend.step(self._wrapper, list(zip(grads, variables, strict=True)), samples)
 
@@ -183,8 +244,7 @@ class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
     ) -> Any:
         if not self._averages() or not self.built:
             return super().stateless_apply(optimizer_variables, grads, trainable_variables)
-        self._wrapper.use(self)
-        self._wrapper.has_stepped = True
+        self._begin_pass()
         return backend.stateless_step(
             self._wrapper, optimizer_variables, grads, trainable_variables, samples
         )
@@ -195,15 +255,40 @@ class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._wrapper.see_variables()
         return self._wrapper.flush()
 
-    @backend.in_order
     def join(self, *stateful: Any) -> int:
         """Call this on every rank after its last batch. Returns the last rank to do so.
 
         Until then this rank serves the others' updates. Then the trained variables, the optimizer's
-        state and the weights of `stateful`, such as the model, are copied from that rank.
+        state and the weights of `stateful`, such as the model, are copied from that rank. So is
+        the state of their other wrapped optimizers.
         """
-        self._wrapper.see_variables()
-        return self._wrapper.join(variables_in(stateful))
+        ranks = self._wrapper.averager.options.process_set
+        found = wrappers_in(*stateful, self)
+        return join_all([w for w in found if w.averager.options.process_set is ranks], stateful)
+
+    def _begin_pass(self) -> None:
+        self._wrapper.use(self)
+        if not self._wrapper.has_stepped and not all(
+            map(wrapper_of, callers(keras.optimizers.LossScaleOptimizer))
+        ):
+            self._notify_once(
+                "a LossScaleOptimizer skips updates by each rank's own gradients, before they are "
+                "averaged. Wrap the LossScaleOptimizer itself, and no optimizer within it."
+            )
+        self._wrapper.has_stepped = True
+
+    def _notice_bypass(self) -> None:
+        if self._averages():
+            self._notify_once(
+                f"{self.name} is updating variables without a call of its own apply, so the "
+                "gradients are not averaged. Call optimizer.apply or optimizer.apply_gradients."
+            )
+
+    def _notify_once(self, text: str) -> None:
+        if text not in self._wrapper.notices and is_initialized():
+            self._wrapper.notices.add(text)
+            if self._wrapper.averager.options.process_set.rank() == 0:
+                logger.warning("%s", text)
 
     def _averages(self) -> bool:
         return self._wrapper.takes_part and not self._wrapper.is_passing_through

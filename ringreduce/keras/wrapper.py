@@ -1,6 +1,8 @@
 """A Keras optimizer as the shared training layer sees it."""
 
-from collections.abc import Iterable, Iterator
+import inspect
+import traceback
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,7 +10,7 @@ import keras
 
 from ringreduce.keras.backends import backend
 from ringreduce.training.averager import Options
-from ringreduce.training.wrapper import Pairs, Wrapper
+from ringreduce.training.wrapper import Pairs, Wrapper, label_of
 
 
 class KerasWrapper(Wrapper):
@@ -22,6 +24,7 @@ class KerasWrapper(Wrapper):
         self.is_passing_through = False
         self.has_stepped = False  # or has been traced
         self.samples_given: Any = None  # to the apply_gradients that is running
+        self.notices: set[str] = set()  # that have been given
         self.use(optimizer)
 
     def use(self, optimizer: Any) -> None:
@@ -56,13 +59,40 @@ class KerasWrapper(Wrapper):
         return None if rate is None else backend.array_of(rate)
 
     def rate_as_tensor(self) -> Any:
-        rate = getattr(self.optimizer, "learning_rate", None)  # a MultiOptimizer has none
-        return None if rate is None else keras.ops.convert_to_tensor(rate)
+        # A MultiOptimizer has no rate, and may have no parts until it is built.
+        known = (getattr(each, "learning_rate", None) for each in leaves(self.optimizer))
+        rates = [keras.ops.convert_to_tensor(rate) for rate in known if rate is not None]
+        if len(rates) < 2:
+            return rates[0] if rates else None
+        return keras.ops.stack([keras.ops.cast(rate, "float32") for rate in rates])
 
-    def shared_state(self) -> list[Any]:
+    def optimizer_state(self, without: Collection[Any]) -> list[Any]:
         if self.variables and not self.optimizer.built:
             build(self.optimizer, self.variables)
-        return state_without(self.optimizer, self.local.values())
+        return state_without(self.optimizer, without)
+
+
+def callers(kind: type) -> Iterator[Any]:
+    """The objects of that kind whose methods have led to this call, the nearest first.
+
+    Keras tells an optimizer or a callback in no other way what it has been put into.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(
+            frame.f_locals.get("self"), kind
+        ):
+            yield frame.f_locals["self"]
+
+
+def parts_of(optimizer: Any) -> list[Any]:
+    """Itself, and all that a LossScaleOptimizer or a MultiOptimizer holds."""
+    held = [*getattr(optimizer, "optimizers", ()), getattr(optimizer, "inner_optimizer", None)]
+    return [optimizer, *(part for each in held if each is not None for part in parts_of(each))]
+
+
+def leaves(optimizer: Any) -> list[Any]:
+    """Those of its parts that change variables themselves."""
+    return [part for part in parts_of(optimizer) if len(parts_of(part)) == 1]
 
 
 def innermost(optimizer: Any) -> Any:
@@ -77,7 +107,25 @@ def build(optimizer: Any, variables: Iterable[Any]) -> None:
 
 
 def state_without(optimizer: Any, local: Iterable[Any]) -> list[Any]:
-    """Keras names what an optimizer keeps for a variable after that variable."""
-    names = (getattr(variable, "path", None) or variable.name for variable in local)
-    prefixes = tuple(f"{name.replace('/', '_').replace(':', '_')}_" for name in names)
-    return [variable for variable in optimizer.variables if not variable.name.startswith(prefixes)]
+    own = {backend.key_of(variable) for variable in local}
+    theirs = {
+        id(state)
+        for part in parts_of(optimizer)
+        for place, variable in enumerate(part._trainable_variables)
+        if backend.key_of(variable) in own
+        for state in keras.tree.flatten(list(_state_at(part, place)))
+    }
+    return [variable for variable in optimizer.variables if id(variable) not in theirs]
+
+
+def _state_at(optimizer: Any, place: int) -> Iterator[Any]:
+    """An optimizer keeps each kind of state in a list beside its variables, or in a dict."""
+    variables = optimizer._trainable_variables
+    keys = (place, optimizer._var_key(variables[place]), label_of(variables[place]))
+    for name, held in vars(optimizer).items():
+        if name == "_variables" or name.startswith("_self_"):  # These list all of its state.
+            continue
+        if isinstance(held, Mapping):
+            yield from map(held.get, keys)
+        elif isinstance(held, list | tuple) and len(held) == len(variables):
+            yield held[place]

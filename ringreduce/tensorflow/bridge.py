@@ -11,6 +11,7 @@ from ringreduce.core.devices import beside, gpu_view, is_on_gpu, wait_for_stream
 from ringreduce.gpu import tensorflow_capsules
 from ringreduce.training.rows import Gradient, Rows
 from ringreduce.training.variables import Spec
+from ringreduce.training.wrapper import label_of
 
 _ALIGNMENT = 64  # that TensorFlow's kernels count on
 _WORTH_SHARING = 1 << 16  # bytes
@@ -76,7 +77,7 @@ def key_of(variable: Any) -> int:
 
 def spec_of(variable: Any) -> Spec:
     dtype = np.dtype(tf.as_dtype(variable.dtype).as_numpy_dtype)
-    return Spec(getattr(variable, "path", None) or variable.name, tuple(variable.shape), dtype)
+    return Spec(label_of(variable), tuple(variable.shape), dtype)
 
 
 def read(variables: Sequence[Any]) -> list[Array]:

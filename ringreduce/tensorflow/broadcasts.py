@@ -27,7 +27,7 @@ def broadcast_(
     call = Call(process_set, name)
     with call.checking(Kind.BROADCAST):
         targets = list(map(bridge.plain, variables_in(variables)))
-    values = call.broadcast(targets, root_rank)
+    values = call.values_of_root(targets, root_rank)
     return [
         tf.convert_to_tensor(target.assign(value))
         for target, value in zip(targets, values, strict=True)

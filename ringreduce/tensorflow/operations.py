@@ -17,6 +17,8 @@ from ringreduce.core.submit import JOINABLE, check_has_rows, submit_by_device
 from ringreduce.core.transfers import exchange
 from ringreduce.horovod_api.truncation import Truncation, makes_fractions
 from ringreduce.tensorflow import bridge, errors, graph
+from ringreduce.training.replicas import restart_schedules
+from ringreduce.training.wrapper import values_of_root
 
 Tensors = list[tf.Tensor]
 
@@ -88,6 +90,20 @@ class Call:
             return call._submit(Kind.BROADCAST, arrays, root_rank)
 
         return self._run(Kind.BROADCAST, work, given, list(map(_like, given)), backward)
+
+    def values_of_root(self, variables: Sequence[Any], root_rank: int) -> Tensors:
+        """Unlike a tensor, a variable has a name, and may be able to take another shape."""
+
+        def work(call: Call, arrays: list[Array]) -> list[Array]:
+            group = group_of(call.process_set)
+            values = values_of_root(group, variables, arrays, root_rank, call.name)
+            restart_schedules()
+            return values
+
+        with self.checking(Kind.BROADCAST):
+            given = [tf.stop_gradient(_dense(variable)) for variable in variables]
+        specs = list(map(_like, variables))
+        return self._run(Kind.BROADCAST, work, given, specs, lambda _, grads, __: grads)
 
     def alltoall(self, tensor: Any, splits: Any) -> Tensors:
         """The rows received, and their number from each rank."""

@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from ringreduce.core.notices import logger
 from ringreduce.core.ops import Average
 from ringreduce.core.process_sets import ProcessSet, global_process_set
+from ringreduce.core.world import is_initialized, rank
 from ringreduce.horovod_api.options import gradient_arithmetic
 from ringreduce.tensorflow import bridge, graph, stepping
 from ringreduce.tensorflow.collectives import placed_on
@@ -66,6 +68,26 @@ def DistributedOptimizer(
     return distribute(optimizer, options, sparse_as_dense, scale_local_gradients)
 
 
+def _warn_of_use(plain: Any) -> None:
+    """Every update calls `_prepare`. One that comes before any use of the wrapper bypasses it."""
+
+    def prepare() -> None:
+        _allow_use(plain)
+        plain._prepare()
+        if is_initialized() and rank() == 0:
+            logger.warning(
+                "the plain %s is applying gradients that DistributedOptimizer has not averaged. "
+                "Train with the optimizer that DistributedOptimizer returns.",
+                type(plain).__name__,
+            )
+
+    vars(plain)["_prepare"] = prepare
+
+
+def _allow_use(plain: Any) -> None:
+    vars(plain).pop("_prepare", None)
+
+
 class V1Optimizer(
     tf.__internal__.tracking.DelegatingTrackableMixin,  # type: ignore[misc]
     tf.compat.v1.train.Optimizer,  # type: ignore[misc]
@@ -84,6 +106,7 @@ class V1Optimizer(
         self._averaging = averaging
         self._eager = V1Wrapper(optimizer, options, averaging.scale_local)
         self._sites: list[Site] = []
+        _warn_of_use(optimizer)
 
     @property
     def optimizer(self) -> Any:
@@ -102,6 +125,7 @@ class V1Optimizer(
     @unconverted
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
         """The gradients are averaged already, unless passes are accumulated."""
+        _allow_use(self._optimizer)
         pairs = list(self._optimizer.compute_gradients(*args, **kwargs))
         if self._options.passes_per_step > 1:
             return pairs
@@ -120,6 +144,7 @@ class V1Optimizer(
         samples: Any = None,
     ) -> Any:
         """Averages the gradients unless they are already. `samples` is this rank's batch size."""
+        _allow_use(self._optimizer)
         pairs = [(self._averaging.densified(grad), v) for grad, v in grads_and_vars]
         if not self._eager.takes_part:
             return self._optimizer.apply_gradients(pairs, global_step, name)

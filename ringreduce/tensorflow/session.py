@@ -1,6 +1,6 @@
 """An optimizer's update in a tf.compat.v1 graph, whose variables only a session can reach."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -92,12 +92,15 @@ class Site(V1Wrapper):
             values = self._crossing.flattened(self.fitting(verdict, self._given))
             self._bound.run(self._update, dict(zip(self._results, values, strict=True)))
 
-    def shared_state(self) -> list[Any]:
+    def learning_rate(self) -> None:
+        """Only a run of the graph has it."""
+
+    def optimizer_state(self, without: Collection[Any]) -> list[Any]:
         with self._update.graph.as_default():
-            return self._without_local(self.optimizer.variables())
+            return self._state(without)
 
     def _comparison(self) -> list[tf.Tensor]:
-        rate = self.own_learning_rate()
+        rate = self.rate_as_tensor()
 
         def work(arrays: list[Array]) -> list[Array]:
             self.averager.compare(arrays[1:], None if rate is None else arrays[0])

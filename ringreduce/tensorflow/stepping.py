@@ -1,6 +1,6 @@
 """One pass of a wrapped optimizer, whose gradients cross into Python in one call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,21 +83,20 @@ class Crossing:
         self, global_step: Any, samples: Any, settle: Callable[[Verdict], Verdict]
     ) -> list[tf.Tensor]:
         """Returns whether to update, whether to compare the replicas, and the gradients."""
-        wanted = [count is not None for count in (global_step, samples)]
-        counts = [
-            tf.convert_to_tensor(0 if each is None else each) for each in (global_step, samples)
-        ]
+        facts = [global_step, self._wrapper.rate_as_tensor(), samples]
+        wanted = [each is not None for each in facts]
 
         def work(arrays: list[Array]) -> list[Array]:
-            step, count = (each if use else None for each, use in zip(arrays, wanted, strict=False))
+            flat = iter(arrays)
+            step, rate, count = (next(flat) if use else None for use in wanted)
             averaged = _taken_from_tape(self._wrapper, self._variables)
-            verdict = self._wrapper.averager.take(
-                self._gradients(arrays[2:]), step, count, averaged
-            )
+            grads = self._gradients(flat)
+            verdict = self._wrapper.averager.take(grads, step, rate, count, averaged)
             return self.flattened(settle(verdict))
 
         specs = [tf.TensorSpec([], tf.bool)] * 2 + [tf.TensorSpec(None, d) for d in self._dtypes]
-        inputs, self._tensors = [*counts, *self._tensors], []
+        known = [tf.convert_to_tensor(each) for each in facts if each is not None]
+        inputs, self._tensors = [*known, *self._tensors], []
         return graph.run(work, inputs, specs, ordered=True)
 
     def flattened(self, verdict: Verdict) -> list[Array]:
@@ -127,8 +126,7 @@ class Crossing:
                 pairs.append((tf.ensure_shape(next(flat), shape), variable))
         return pairs
 
-    def _gradients(self, arrays: list[Array]) -> Gradients:
-        flat = iter(arrays)
+    def _gradients(self, flat: Iterator[Array]) -> Gradients:
         return {
             place: bridge.rows_of(next(flat), next(flat), v)
             if place in self._sparse

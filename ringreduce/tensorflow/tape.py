@@ -51,13 +51,14 @@ class Averaging:
         missing = zlib.crc32(bytes(results[index] is None for index in shared))
         detail = "gradients" + f", some None (checksum {missing:08x})" * (len(sent) < len(shared))
         call = Call(self.process_set, detail=detail, when_run=lambda: averaged.update(variables))
-        # The two scales cancel, and IndexedSlices take none.
-        sparse = any(isinstance(results[index], tf.IndexedSlices) for index in sent)
-        how = Arithmetic(self.how.op, self.how.compression) if sparse else self.how
-        with placed_on(self.device):
-            combined = operations.allreduce(call, [results[index] for index in sent], how)
-        for index, result in zip(sent, combined, strict=True):
-            results[index] = result
+        sparse = [index for index in sent if isinstance(results[index], tf.IndexedSlices)]
+        # The two scales cancel, and IndexedSlices, which are never narrowed, take none.
+        parts = [(sorted({*sent} - {*sparse}), self.how), (sparse, Arithmetic(self.how.op))]
+        for indices, how in parts:
+            with placed_on(self.device):
+                combined = operations.allreduce(call, [results[index] for index in indices], how)
+            for index, result in zip(indices, combined, strict=True):
+                results[index] = result
         for index in set(range(len(results))) - set(shared) if self.scale_local else ():
             results[index] = _divided(results[index], self.process_set.size())
         return results

@@ -1,5 +1,6 @@
 """A tf.compat.v1.train.Optimizer as the shared training layer sees it."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -21,23 +22,26 @@ class V1Wrapper(Wrapper):
     def apply(self, pairs: Pairs) -> Any:
         return self.optimizer.apply_gradients(pairs, self.step_variable, self.update_name)
 
-    def own_learning_rate(self) -> Any:
+    def rate_as_tensor(self) -> Any:
+        rate = self._own_rate()
+        return None if rate is None else tf.cast(rate, tf.float32)
+
+    def learning_rate(self) -> Any:
+        rate = self._own_rate()
+        return None if rate is None or tf.is_symbolic_tensor(rate) else np.asarray(rate)
+
+    def _own_rate(self) -> Any:
         """These optimizers have no public one."""
         rate = getattr(self.optimizer, "_learning_rate", getattr(self.optimizer, "_lr", None))
         return rate() if callable(rate) else rate
 
-    def learning_rate(self) -> Any:
-        rate = self.own_learning_rate()
-        return None if rate is None or tf.is_symbolic_tensor(rate) else np.asarray(rate)
+    def optimizer_state(self, without: Collection[Any]) -> list[Any]:
+        with tf.init_scope():
+            if self.variables and not self.optimizer.variables():
+                self.optimizer._create_slots(self.variables)
+            return self._state(without)
 
-    def shared_state(self) -> list[Any]:
-        if self.variables and not self.optimizer.variables():
-            self.optimizer._create_slots(self.variables)
-        return self._without_local(self.optimizer.variables())
-
-    def _without_local(self, state: list[Any]) -> list[Any]:
+    def _state(self, without: Collection[Any]) -> list[Any]:
         names = self.optimizer.get_slot_names()
-        slots = {
-            id(self.optimizer.get_slot(v, name)) for v in self.local.values() for name in names
-        }
-        return [variable for variable in state if id(variable) not in slots]
+        slots = {id(self.optimizer.get_slot(v, name)) for v in without for name in names}
+        return [variable for variable in self.optimizer.variables() if id(variable) not in slots]

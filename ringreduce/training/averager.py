@@ -9,6 +9,7 @@ from ringreduce.core.calls import Kind
 from ringreduce.core.checks import whole_number
 from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
+from ringreduce.core.objects import gather_objects
 from ringreduce.core.process_sets import ProcessSet, group_of
 from ringreduce.core.staging import Arithmetic
 from ringreduce.training import joining
@@ -74,6 +75,8 @@ class Averager:
         self.window = Window()
         self.counter = counter or SimpleNamespace(global_step=0)
         self.grace = grace
+        # The steps and skips after this rank's latest update, if it has made one since its join.
+        self.reached: tuple[int, ...] = ()
         self._process_set = options.process_set
         self._name = name
         self._calls = 0  # of step(), since the last update
@@ -138,8 +141,19 @@ class Averager:
             # Other ranks may be between updates, so accumulated passes wait for their next one.
             return self._detail(look().params) if self.window.passes else ""
 
-        last = joining.join_and_sync(self._process_set, state, next_update, flush)
+        if self.reached[:1] > (self.global_step,):  # An earlier state has been loaded since.
+            self.reached = ()
+        last = joining.join_and_sync(self._process_set, State([]), next_update, flush)
+        # After another optimizer's join all ranks come at once, so the last may be out of date.
+        group = self.group
+        everyone = gather_objects(group, self.reached, "the updates made")
+        reached = dict(zip(group.roster.job_ranks, everyone, strict=True))
+        source = max(reached, key=lambda rank: (reached[rank], rank == last))
+        if reached[source] > (counts := self._counts())[:2]:
+            self._set_counts(joining.Counts._make([*reached[source], *counts[2:]]))
+        state.sync(group, source)
         flush()  # Passes may be left, after which no rank made an update.
+        self.reached = ()
         return last
 
     def counts_part(self) -> Part:
@@ -208,6 +222,7 @@ class Averager:
             raise
         if self.grace and (update or self.policy.skipped_steps > skipped):
             self.grace -= 1
+        self.reached = (step + bool(update), self.policy.skipped_steps)
         if update is None:
             params.give_back()
         return update

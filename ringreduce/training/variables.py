@@ -4,14 +4,16 @@ Variables go by their place in the optimizer, since the names that a framework m
 between ranks. The global step is the framework's; accumulated passes are kept here.
 """
 
+import itertools
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ringreduce.core.arrays import Array
 from ringreduce.core.devices import to_host
+from ringreduce.core.group import Group
 from ringreduce.training import joining
 from ringreduce.training.averager import Averager, Options, Replica, count_in
 from ringreduce.training.nonfinite import is_finite
@@ -54,12 +56,33 @@ class _Key(str):
         key.label = label
         return key
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Key, (int(self), self.label)
+
     def __repr__(self) -> str:
         return repr(self.label)
 
 
 # Stands for them all, so that every rank learns if one is not finite.
 _LOCALS = _Key(-1, "a local variable")
+
+
+def labelled(labels: Iterable[str], values: Sequence[Array]) -> Parameters:
+    keys = itertools.starmap(_Key, enumerate(labels))
+    return Parameters(dict(zip(keys, values, strict=True)), written=False)
+
+
+class _OwnPart(Part):
+    def sync(self, group: Group, root_rank: int) -> None:
+        """Each rank keeps its own."""
+
+
+def _comparable(rate: Any) -> object:
+    """In 32 bits, which is all that a compiled function keeps of a Python number."""
+    if rate is None:
+        return None
+    rates = [float(str(each)) for each in to_host(rate).astype(np.float32).flat]
+    return rates[0] if len(rates) == 1 else rates
 
 
 class VariableAverager(Averager):
@@ -94,7 +117,12 @@ class VariableAverager(Averager):
         )
 
     def take(
-        self, grads: Gradients, global_step: Any, samples: Any, averaged: Collection[int] = ()
+        self,
+        grads: Gradients,
+        global_step: Any,
+        rate: Any,
+        samples: Any,
+        averaged: Collection[int] = (),
     ) -> Verdict:
         """One pass. `averaged` has the places for which a distributed tape has given gradients."""
         self.start_at(global_step)
@@ -105,31 +133,40 @@ class VariableAverager(Averager):
             fine = all(map(is_finite, local.grads))
             shared[_LOCALS] = np.array(0 if fine else np.nan, np.float32)
         skipped = self.policy.skipped_steps
-        update = self.step(lambda: self._replica(grads), shared, count, is_averaged)
+        update = self.step(lambda: self._replica(grads, rate), shared, count, is_averaged)
         return self._verdict(update, skipped, local, grads)
 
-    def drain(self, values: Sequence[Array]) -> Verdict:
+    def drain(self, values: Sequence[Array], rate: Any) -> Verdict:
         """Collective. A flush, given the values of all variables."""
         self.start_at(self._store.read_step())
         known, skipped = dict(enumerate(values)), self.policy.skipped_steps
-        update = self.flush(lambda: self._replica(known))
+        update = self.flush(lambda: self._replica(known, rate))
         return self._verdict(update, skipped, self._local_window, known)
 
-    def compare(self, values: Sequence[Array], learning_rate: Any) -> None:
+    def compare(self, values: Sequence[Array], rate: Any) -> None:
         """Collective. It follows a verdict that asks for it."""
         shared = {key: values[place] for place, key in self._keys.items()}
-        rate = None if learning_rate is None else to_host(learning_rate).tolist()
         params = Parameters(shared, written=False)
-        self.compare_replicas(params, self.global_step - 1, rate)
+        self.compare_replicas(params, self.global_step - 1, _comparable(rate))
 
-    def serve(self, flush: Callable[[], object], variables: Part) -> int:
+    def serve(self, flush: Callable[[], object], state: State) -> int:
         """As `join`."""
         self.start_at(self._store.read_step())
-        return self.join(lambda: self._replica({}), flush, State([self.counts_part(), variables]))
+        return self.join(lambda: self._replica({}, None), flush, state)
+
+    def passes_part(self) -> Part:
+        def write(windows: tuple[Window, Window]) -> None:
+            self.window, self._local_window = windows
+
+        return _OwnPart(lambda: (self.window, self._local_window), write)
 
     def start_at(self, global_step: Any) -> None:
-        if global_step is not None:
-            self.counter.global_step = int(global_step)
+        if global_step is None:
+            return
+        # A load has taken it back. It also moves forward where optimizers share one step.
+        if int(global_step) < self.global_step:
+            self.policy.schedule.restart()
+        self.counter.global_step = int(global_step)
 
     def _shared_part(
         self, grads: Gradients, samples: Any, averaged: Collection[int]
@@ -163,11 +200,11 @@ class VariableAverager(Averager):
 
         return list(map(like, places))
 
-    def _replica(self, known: Mapping[int, Gradient]) -> Replica:
+    def _replica(self, known: Mapping[int, Gradient], rate: Any) -> Replica:
         params = dict(zip(self._keys.values(), self._stand_ins(self._keys, known), strict=True))
         if self._watches_locals():
             params[_LOCALS] = np.zeros((), np.float32)
-        return Replica(Parameters(params, written=False), has_values=False)
+        return Replica(Parameters(params, written=False), _comparable(rate), has_values=False)
 
     def _locals(self, known: Mapping[int, Gradient]) -> Parameters:
         places = [place for place in range(len(self._specs)) if place not in self._keys]

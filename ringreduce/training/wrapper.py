@@ -1,7 +1,7 @@
 """What the wrappers of TensorFlow's and Keras's optimizers share, outside compiled functions."""
 
 import abc
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,8 +14,10 @@ from ringreduce.core.group import Group
 from ringreduce.core.objects import spread_object
 from ringreduce.core.submit import submit_by_device
 from ringreduce.training.averager import Options
+from ringreduce.training.broadcasts import Entry, check_entries
+from ringreduce.training.replicas import restart_schedules
 from ringreduce.training.rows import Gradient, values_of
-from ringreduce.training.stateful import Part
+from ringreduce.training.stateful import Part, State
 from ringreduce.training.variables import Spec, VariableAverager, Verdict
 
 Pairs = Sequence[tuple[Any, Any]]  # of a gradient and its variable
@@ -47,18 +49,24 @@ class Wrapper(abc.ABC):
         self.step_variable: Any = None
         self.local: dict[int, Any] = {}  # by key
         self._places: dict[int, int] = {}
+        # The first values of variables that a snapshot was too early for, by key.
+        self._initial: dict[int, Array] | None = None
 
     @abc.abstractmethod
     def apply(self, pairs: Pairs) -> Any:
         """The wrapped optimizer's update."""
 
     @abc.abstractmethod
+    def rate_as_tensor(self) -> Any:
+        """The learning rate for a function that is being compiled, or None."""
+
+    @abc.abstractmethod
     def learning_rate(self) -> Any:
         """An array, or None if it is not known."""
 
     @abc.abstractmethod
-    def shared_state(self) -> list[Any]:
-        """The wrapped optimizer's variables, made if need be, but for those of local ones."""
+    def optimizer_state(self, without: Collection[Any]) -> list[Any]:
+        """The wrapped optimizer's variables, made if need be, but for those of `without`."""
 
     @property
     def takes_part(self) -> bool:
@@ -82,13 +90,16 @@ class Wrapper(abc.ABC):
 
     def places_of(self, variables: Iterable[Any]) -> list[int]:
         """Those that are new get the next."""
-        places = []
+        places, known = [], len(self.variables)
         for variable in variables:
             places.append(
                 self._places.setdefault(self.framework.key_of(variable), len(self._places))
             )
             if len(self._places) > len(self.variables):
                 self.variables.append(variable)
+        if self._initial is not None and len(self.variables) > known:
+            new = self._values([])
+            self._initial = {key: value.copy() for key, value in new.items()} | self._initial
         spec_of = self.framework.spec_of
         self.averager.describe(
             [spec_of(each)._replace(local=self.is_local(each)) for each in self.variables]
@@ -109,7 +120,8 @@ class Wrapper(abc.ABC):
         gradient_of = self.framework.gradient_of
         grads = {place: gradient_of(grad, self.variables[place]) for place, grad in given.items()}
         with on_gpu_of(map(values_of, grads.values())):
-            self.act(self.averager.take(grads, self.read_step(), samples, averaged))
+            step, rate = self.read_step(), self.learning_rate()
+            self.act(self.averager.take(grads, step, rate, samples, averaged))
 
     def act(self, verdict: Verdict) -> None:
         self.compare(verdict)
@@ -134,24 +146,44 @@ class Wrapper(abc.ABC):
             values = self.framework.read(self.variables)
             self.averager.compare(values, self.learning_rate())
 
-    def flush(self) -> bool:
+    def flush(self, has_joined: bool = False) -> bool:
         if not self.takes_part:
             return False
         self.places_of([])
         before = self.read_step()
         before = self.averager.global_step if before is None else before
         with on_gpu_of(values := self.framework.read(self.variables)):
-            self.act(self.averager.drain(values))
+            # No callback has set the learning rate of a rank that has joined.
+            self.act(self.averager.drain(values, None if has_joined else self.learning_rate()))
         return self.averager.global_step > before
 
     def join(self, offered: Sequence[Any]) -> int:
-        return self.averager.serve(self.flush, _Variables(self, offered))
+        return self.averager.serve(lambda: self.flush(has_joined=True), self.state(offered))
 
-    def shared_variables(self, offered: Sequence[Any]) -> list[Any]:
-        """The trained ones, the optimizer's and those `offered`, but for the local ones."""
-        everything = [*self.variables, *self.shared_state(), *offered]
-        shared = {self.framework.key_of(v): v for v in everything if not self.is_local(v)}
-        return list(shared.values())
+    def state(self, offered: Sequence[Any]) -> State:
+        """All that training changes. A sync leaves each rank its local variables and its passes."""
+        averager = self.averager
+        return State([averager.counts_part(), averager.passes_part(), _Variables(self, offered)])
+
+    def read_all(self, offered: Sequence[Any]) -> dict[int, Array]:
+        if self._initial is None and not self.variables:
+            self._initial = {}
+        return self._values(offered)
+
+    def write_all(self, offered: Sequence[Any], values: dict[int, Array]) -> None:
+        known, variables = (self._initial or {}) | values, self._by_key(offered, without={})
+        keys = [key for key in variables if key in known]
+        self.framework.write([variables[key] for key in keys], [known[key] for key in keys])
+
+    def _values(self, offered: Sequence[Any]) -> dict[int, Array]:
+        variables = self._by_key(offered, without={})
+        return dict(zip(variables, self.framework.read(list(variables.values())), strict=True))
+
+    def _by_key(self, offered: Sequence[Any], without: dict[int, Any]) -> dict[int, Any]:
+        """The trained variables, the optimizer's and those `offered`."""
+        everything = [*self.variables, *self.optimizer_state(without.values()), *offered]
+        keyed = {self.framework.key_of(variable): variable for variable in everything}
+        return {key: variable for key, variable in keyed.items() if key not in without}
 
     def copy_from(self, source: int, offered: Sequence[Any]) -> None:
         """Collective. Takes over the optimizer's state, and those `offered` that are not local."""
@@ -160,9 +192,8 @@ class Wrapper(abc.ABC):
         for variable in self._same_as_on(source, own_step, offered):
             self.step_variable = variable
             offered = [*offered, variable]
-        spread_variables(
-            self.averager.group, self.framework, self.shared_variables(offered), source
-        )
+        shared = list(self._by_key(offered, without=self.local).values())
+        spread_variables(self.averager.group, self.framework, shared, source)
 
     def _same_as_on(self, source: int, own: Sequence[Any], offered: Sequence[Any]) -> list[Any]:
         """A rank that has had no data finds its variables where `source` has its own."""
@@ -185,8 +216,7 @@ class Wrapper(abc.ABC):
 class _Variables(Part):
     def __init__(self, wrapper: Wrapper, offered: Sequence[Any]) -> None:
         super().__init__(
-            lambda: wrapper.framework.read(wrapper.shared_variables(offered)),
-            lambda values: wrapper.framework.write(wrapper.shared_variables(offered), values),
+            lambda: wrapper.read_all(offered), lambda values: wrapper.write_all(offered, values)
         )
         self._wrapper, self._offered = wrapper, offered
 
@@ -220,5 +250,48 @@ def spread_variables(
 ) -> None:
     with group.refusing(Kind.BROADCAST):
         values = framework.read(variables)
-    received = submit_by_device(group, Kind.BROADCAST, values, 0, root_rank, "variables")
-    framework.write(variables, received)
+    framework.write(variables, values_of_root(group, variables, values, root_rank))
+    restart_schedules()
+
+
+def values_of_root(
+    group: Group,
+    variables: Sequence[Any],
+    values: Sequence[Array],
+    root_rank: int,
+    name: str | None = None,
+) -> list[Array]:
+    """Collective. Variables pair up by place, since made-up names can differ between ranks."""
+
+    def accept(place: int, own: Entry, theirs: Entry) -> Entry:
+        # A tf.Variable may have been declared with dimensions left open.
+        fits = getattr(variables[place].shape, "is_compatible_with", lambda _: False)
+        return Entry(theirs.name, own.dtype, theirs.shape if fits(theirs.shape) else own.shape)
+
+    labels = [f"{label_of(each)} (variable {place})" for place, each in enumerate(variables)]
+    return spread_entries(group, labels, values, root_rank, accept, name)
+
+
+def spread_entries(
+    group: Group,
+    labels: Sequence[str],
+    values: Sequence[Array],
+    root_rank: int,
+    accept: Callable[[int, Entry, Entry], Entry],
+    name: str | None = None,
+) -> list[Array]:
+    """Collective. `accept` returns the nearest to the root's entry that this rank can take."""
+    own = [Entry(label, v.dtype.name, v.shape) for label, v in zip(labels, values, strict=True)]
+    theirs = spread_object(group, lambda: own, root_rank, "names and shapes", name)
+    with group.refusing(Kind.BROADCAST, name):
+        paired = list(map(accept, range(len(own)), own, theirs))
+        check_entries(paired + own[len(paired) :], theirs, root_rank)
+        sent = [
+            value if value.shape == entry.shape else np.zeros_like(value, shape=entry.shape)
+            for value, entry in zip(values, theirs, strict=True)
+        ]
+    return submit_by_device(group, Kind.BROADCAST, sent, 0, root_rank, "variables", name)
+
+
+def label_of(variable: Any) -> str:
+    return str(getattr(variable, "path", None) or variable.name)

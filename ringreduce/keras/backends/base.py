@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ringreduce.core.arrays import Array
-from ringreduce.core.compression import Compressor, checked_compressor, dtype_named
+from ringreduce.core.compression import Compressor, dtype_named, for_arrays
 from ringreduce.training.rows import Gradient
 from ringreduce.training.variables import Spec
 from ringreduce.training.wrapper import Pairs
@@ -74,7 +74,10 @@ class Backend(abc.ABC):
         return function
 
     def compressor_for_arrays(self, compression: Any) -> Compressor:
-        return checked_compressor(compression)
+        return for_arrays(compression, self.tensor_of, self.array_of)
+
+    def compressor_for_front_end(self, compression: Any) -> Any:
+        return compression
 
     def chose_xla_by_itself(self) -> bool:
         """Does `jit_compile="auto"` mean a compiler that collectives cannot run under?"""

@@ -29,6 +29,9 @@ class _Jax(Backend):
     def in_order(self, function: Function) -> Function:
         return bridge.in_order(function)  # type: ignore[return-value]
 
+    def compressor_for_front_end(self, compression: Any) -> Any:
+        return self.compressor_for_arrays(compression)
+
     def step(self, wrapper: "KerasWrapper", pairs: Pairs, samples: Any) -> None:
         given = wrapper.by_place(pairs)
         if bridge.is_traced(given):
@@ -58,7 +61,7 @@ class _Jax(Backend):
             counts = keras.ops.convert_to_tensor(wrapper.step_variable), wrapper.rate_as_tensor()
 
         def work(own: Gradients, arrays: list[Array], step: Array, rate: Array, count: Any) -> Any:
-            verdict = wrapper.fitting(averager.take(own, step, count), own.keys())
+            verdict = wrapper.fitting(averager.take(own, step, rate, count), own.keys())
             if verdict.check_replicas:
                 averager.compare(arrays, rate)
             return np.bool_(bool(verdict.grads)), verdict.grads or own

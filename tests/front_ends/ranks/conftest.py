@@ -2,6 +2,9 @@
 
 import importlib
 import os
+import tempfile
+
+import pytest
 
 import ringreduce as rr
 
@@ -19,3 +22,10 @@ if ON_GPU := "DOUBLE_BUILD" in os.environ:
 rr.init()
 if ON_GPU:
     importlib.import_module(f"double.for_{BACKEND}").install()
+
+
+@pytest.fixture
+def folder():
+    """With `tmp_path`, the ranks would race to clear away old folders."""
+    with tempfile.TemporaryDirectory() as path:
+        yield path

@@ -1,9 +1,26 @@
-"""The trainers of front_ends.py for Keras."""
+"""The trainers of front_ends.py for Keras, and a model for `fit`."""
+
+import contextlib
 
 import keras
 import numpy as np
 
 import ringreduce.keras as hvd
+
+ONES = np.ones((8, 1), np.float32)
+QUIETLY = {"verbose": 0, "shuffle": False}
+
+
+def one_weight(optimizer, **options):
+    """Its gradient is the mean of the batch's labels."""
+    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros", **options)
+    model = keras.Sequential([keras.Input([1]), dense])
+    model.compile(optimizer, lambda y, output: y * output)
+    return model
+
+
+def weight_of(model):
+    return model.get_weights()[0].item()
 
 
 def squared_error_gradient(w, x, y):
@@ -45,6 +62,16 @@ class Keras:
     def restore_step(self, step):
         self._sgd.build([self._w])
         self._sgd.iterations.assign(step)
+
+    def set_lr(self, lr):
+        self._sgd.learning_rate = lr
+
+    def shift(self, by):
+        self._w.assign(self.w + by)
+
+    @contextlib.contextmanager
+    def state(self):
+        yield self._sgd._wrapper.state(self._layer.weights)
 
     def broadcast(self):
         hvd.broadcast_variables(self._layer.weights, 0)

@@ -1,5 +1,7 @@
 """The trainers of front_ends.py for tf.compat.v1.train optimizers."""
 
+import contextlib
+
 import numpy as np
 import tensorflow as tf
 
@@ -47,8 +49,21 @@ class V1Eager:
     def join(self):
         self._sgd.join(self._w, self._step)
 
+    def _write(self, variable, value):
+        variable.assign(value)
+
     def restore_step(self, step):
-        self._step.assign(step)
+        self._write(self._step, step)
+
+    def set_lr(self, lr):
+        self._write(self._lr, lr)
+
+    def shift(self, by):
+        self._write(self._w, self.w + by)
+
+    @contextlib.contextmanager
+    def state(self):
+        yield self._sgd._eager.state([self._w, self._step])
 
     def broadcast(self):
         hvd.broadcast_variables([self._w, self._lr, self._step, *self._sgd.variables()], 0)
@@ -94,8 +109,13 @@ class V1Session(V1Eager):
     def join(self):
         self._sgd.join(session=self._session)
 
-    def restore_step(self, step):
-        self._session.run(self._step.initializer, {self._step.initializer.inputs[1]: step})
+    def _write(self, variable, value):
+        self._session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+
+    @contextlib.contextmanager
+    def state(self):
+        with self._sgd._sites[0].bound_to(self._session, None):
+            yield self._sgd._sites[0].state([])
 
     def broadcast(self):
         self._session.run(self._broadcast)

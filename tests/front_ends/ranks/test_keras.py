@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import tempfile
 import zipfile
 
 import keras
@@ -15,29 +14,10 @@ import ringreduce as rr
 import ringreduce.keras as hvd
 from ringreduce.keras import callbacks
 
+from keras_trainers import ONES, QUIETLY, one_weight, weight_of
 from support import RANK, SIZE, assert_same_bits_everywhere, notices, only_on, several_ranks
 
-ONES = np.ones((8, 1), np.float32)
-QUIETLY = {"verbose": 0, "shuffle": False}
 numpy = keras.ops.convert_to_numpy
-
-
-@pytest.fixture
-def folder():
-    with tempfile.TemporaryDirectory() as path:
-        yield path
-
-
-def one_weight(optimizer, **options):
-    """Its gradient is the mean of the batch's labels."""
-    dense = layers.Dense(1, use_bias=False, kernel_initializer="zeros", **options)
-    model = keras.Sequential([keras.Input([1]), dense])
-    model.compile(optimizer, lambda y, output: y * output)
-    return model
-
-
-def weight_of(model):
-    return model.get_weights()[0].item()
 
 
 def network(normalization, seed):
@@ -108,9 +88,8 @@ def test_a_model_that_the_first_batch_builds():
     model = keras.Sequential([layers.Dense(2)])
     model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam()), "mse", steps_per_execution=2)
     with notices() as said:
-        model.fit(
-            ONES, ONES, 2, callbacks=[callbacks.BroadcastGlobalVariablesCallback(0)], **QUIETLY
-        )
+        hooks = [callbacks.BroadcastGlobalVariablesCallback(0), keras.callbacks.TerminateOnNaN()]
+        model.fit(ONES, ONES, 2, callbacks=hooks, **QUIETLY)
     assert (model.optimizer.global_step, said) == (4, [])
     assert_same_bits_everywhere(*model.get_weights(), *map(numpy, model.optimizer.variables))
 
@@ -226,9 +205,8 @@ def test_collectives_give_the_back_ends_tensors():
 def test_a_rank_outside_the_process_set_trains_alone():
     others = hvd.add_process_set(range(1, SIZE))
     model = one_weight(hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), process_set=others))
-    model.fit(
-        ONES, RANK * ONES, 8, callbacks=[callbacks.BroadcastGlobalVariablesCallback(1)], **QUIETLY
-    )
+    hooks = [callbacks.BroadcastGlobalVariablesCallback(1), callbacks.JoinCallback()]
+    model.fit(ONES, RANK * ONES, 8, callbacks=hooks, **QUIETLY)
     assert weight_of(model) == (-SIZE / 2 if RANK else 0)
     hvd.remove_process_set(others)
 
@@ -263,6 +241,22 @@ def test_a_subclass_keeps_its_apply_gradients():
     assert numpy(w) == -2
 
 
+needs_multi = pytest.mark.skipif(
+    not hasattr(keras.optimizers, "MultiOptimizer"), reason="this Keras has no MultiOptimizer"
+)
+
+
+@needs_multi
+def test_a_loss_scale_around_wrapped_parts_gets_a_notice():
+    parts = keras.optimizers.OptimizerMap(hvd.DistributedOptimizer(keras.optimizers.SGD()))
+    with notices() as said:
+        multi = keras.optimizers.MultiOptimizer(parts)
+        one_weight(keras.optimizers.LossScaleOptimizer(multi)).train_on_batch(ONES, ONES)
+    (notice,) = said
+    assert "Wrap the LossScaleOptimizer itself" in notice
+
+
+@needs_multi
 def test_a_multi_optimizer_that_is_wrapped_after_a_fit():
     optimizers = keras.optimizers.OptimizerMap(default_optimizer=keras.optimizers.SGD(1.0))
     model = one_weight(keras.optimizers.MultiOptimizer(optimizers))
@@ -271,3 +265,69 @@ def test_a_multi_optimizer_that_is_wrapped_after_a_fit():
     broadcast = callbacks.BroadcastGlobalVariablesCallback(0)
     model.fit(ONES, 2 * RANK * ONES, 4, callbacks=[broadcast], **QUIETLY)
     assert (weight_of(model), model.optimizer.global_step) == (-2 * (SIZE - 1), 3)
+
+
+def test_keras_classes_are_left_as_they_are():
+    hvd.DistributedOptimizer(keras.optimizers.SGD())
+    assert "ringreduce" not in keras.optimizers.LossScaleOptimizer.__init__.__globals__["__name__"]
+
+
+@pytest.mark.parametrize("kind", ["Adam", "Adafactor", "Muon", "Nadam"])
+def test_state_belongs_to_a_variable_whatever_its_name(kind):
+    local, shared = (keras.Variable(np.ones((2, 2)), name=n) for n in ("scale", "scale_shared"))
+    optimizer = getattr(keras.optimizers, kind)()
+    optimizer.build([local, shared])
+    hvd.DistributedOptimizer(optimizer).register_local_var(local)
+    state = [variable for variable in optimizer.variables if len(variable.shape)]
+    for variable in state:
+        variable.assign(np.full(variable.shape, RANK))
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    found = {("shared" in variable.name, numpy(variable).max()) for variable in state}
+    assert found == {(True, 0), (False, RANK)}
+
+
+def test_a_users_compressor_gets_the_back_ends_tensors():
+    seen = []
+
+    class Halves:
+        def compress(self, tensor):
+            seen.append(keras.ops.is_tensor(tensor))
+            return keras.ops.cast(tensor, "float16"), None
+
+        def decompress(self, tensor, context):
+            seen.append(keras.ops.is_tensor(tensor))
+            return keras.ops.cast(tensor, "float32")
+
+    model = one_weight(hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), compression=Halves()))
+    model.train_on_batch(ONES, 1.0001 * ONES)
+    assert (weight_of(model), numpy(hvd.allreduce(1.0001, compression=Halves()))) == (-1, 1)
+    assert seen == [True] * 4
+
+
+@several_ranks
+def test_a_refused_broadcast_names_the_variable():
+    variables = [keras.Variable(0.0), keras.Variable(np.zeros(1 + (RANK == 1)), name="table")]
+    with pytest.raises(hvd.MismatchError, match=r"'table \(variable 1\)' is float\d+ \(2,\), but"):
+        hvd.broadcast_variables(variables, 0)
+
+
+def test_an_update_that_bypasses_apply_gets_a_notice():
+    w, optimizer = keras.Variable(0.0), hvd.DistributedOptimizer(keras.optimizers.SGD())
+    with notices() as said:
+        for _ in range(2):
+            keras.optimizers.SGD.apply(optimizer, [keras.ops.array(1.0)], [w])
+    (notice,) = said
+    assert "the gradients are not averaged" in notice
+
+
+@several_ranks
+def test_replicas_are_compared_straight_after_a_load(folder):
+    model = one_weight(hvd.DistributedOptimizer(keras.optimizers.SGD(1.0)))
+    model.fit(ONES[:5], ONES[:5], 1, **QUIETLY)
+    model.set_weights([np.full((1, 1), RANK)])
+    model.save_weights(path := f"{folder}/own.weights.h5")
+    model.load_weights(path)
+    with notices() as said:
+        model.train_on_batch(ONES[:1], ONES[:1])
+    (notice,) = said
+    assert "not equal at global step 5" in notice

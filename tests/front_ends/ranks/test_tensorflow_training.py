@@ -300,3 +300,41 @@ def test_one_optimizer_in_two_graphs():
                 session.run(train)
                 optimizer.join(session=session)
                 assert session.run(w) == -MEAN
+
+
+def test_a_tape_divides_before_it_narrows_beside_a_sparse_gradient():
+    w, table = tf.Variable(tf.zeros(20_000)), tf.Variable(tf.zeros([3, 1]))
+    options = {"compression": hvd.Compression.fp16, "gradient_predivide_factor": 8}
+    with hvd.DistributedGradientTape(tf.GradientTape(), **options) as tape:
+        loss = 1e5 * (tf.reduce_sum(w) + tf.reduce_sum(tf.gather(table, [1])))
+    dense, sparse = tape.gradient(loss, [w, table])
+    rounded = 8 * float(np.float16(1e5 / 8))
+    assert (dense.numpy() == rounded).all()
+    assert tf.convert_to_tensor(sparse)[1, 0].numpy() == pytest.approx(1e5)
+    scales = {"prescale_factor": 1 / 8, "postscale_factor": 8}
+    result = hvd.allreduce(w + 1e5, compression=hvd.Compression.fp16, **scales)
+    assert (result.numpy() == rounded).all()
+
+
+@several_ranks
+@pytest.mark.parametrize("compiled", [lambda f: f, tf.function], ids=["eager", "function"])
+def test_a_variable_takes_the_roots_shape_or_is_named(compiled):
+    own = tf.fill([2 + RANK, 1], RANK)
+    variables = [tf.Variable(own, shape=shape) for shape in (tf.TensorShape(None), [None, 1])]
+    compiled(lambda: hvd.broadcast_variables(variables, 1))()
+    assert [variable.numpy().tolist() for variable in variables] == [[[1]] * 3] * 2
+    fixed = tf.Variable(own, name="table")
+    with pytest.raises(
+        tf.errors.OpError, match=r"'table:0 \(variable 0\)' is int32 \(\d, 1\), but"
+    ):
+        compiled(lambda: hvd.broadcast_variables([fixed], 1))()
+
+
+def test_training_with_the_plain_optimizer_gets_a_notice():
+    w, plain = tf.Variable(0.0), tf.compat.v1.train.GradientDescentOptimizer(1.0)
+    hvd.DistributedOptimizer(plain)
+    with notices() as said:
+        for _ in range(2):
+            plain.minimize(lambda: 1.0 * w, var_list=[w])
+    (notice,) = said
+    assert "the optimizer that DistributedOptimizer returns" in notice

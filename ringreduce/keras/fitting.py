@@ -1,0 +1,262 @@
+"""Keeps the ranks of a `fit` together, whatever a callback does on one of them alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from ringreduce.core.calls import Kind
+from ringreduce.core.group import Group
+from ringreduce.core.objects import gather_from_active, gather_objects
+from ringreduce.core.ops import Sum
+from ringreduce.core.process_sets import global_process_set, group_of
+from ringreduce.core.submit import IN_PLACE, submit
+from ringreduce.keras.backends import backend
+from ringreduce.keras.collectives import broadcast_variables, spread_state
+from ringreduce.keras.optimizer import wrapper_of, wrappers_in
+from ringreduce.keras.wrapper import state_without
+from ringreduce.training import joining
+from ringreduce.training.replicas import checksums
+from ringreduce.training.variables import labelled
+from ringreduce.training.wrapper import label_of
+
+_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+# By then a broadcast that waits for the first batch is over, and a whole batch has followed it.
+_BATCHES_BEFORE_CHECK = 2
+
+
+class Team:
+    """A model and its optimizers, as the ranks that train it together share them."""
+
+    def __init__(self, model: Any, more_local: Sequence[Any]) -> None:
+        self.model = model
+        self.wrappers = wrappers_in(model)
+        sets = [wrapper.averager.options.process_set for wrapper in self.wrappers]
+        self.process_set = sets[0] if sets else global_process_set
+        self.has_one_set = all(each is self.process_set for each in sets)
+        self.local = [*more_local, *(v for each in self.wrappers for v in each.local.values())]
+        self.optimizers = [wrapper.optimizer for wrapper in self.wrappers]
+        compiled = getattr(model, "optimizer", None)
+        if compiled is not None and not wrapper_of(compiled):
+            self.optimizers.insert(0, compiled)
+
+    @property
+    def group(self) -> Group:
+        return group_of(self.process_set)
+
+    def shared(self, weights: Sequence[Any]) -> list[Any]:
+        own = set(map(backend.key_of, self.local))
+        return [weight for weight in weights if backend.key_of(weight) not in own]
+
+    def fingerprints(self) -> list[list[int]]:
+        """The weights come first. Those that are not trained differ between ranks anyway."""
+        states = [state_without(optimizer, self.local) for optimizer in self.optimizers]
+        parts = [self.shared(self.model.trainable_weights), *states]
+        return [checksums(backend.read(part)) for part in parts]
+
+    def spread(self, root_rank: int) -> None:
+        for part in range(1 + len(self.optimizers)):
+            self.spread_part(part, root_rank)
+
+    def spread_part(self, part: int, root_rank: int) -> None:
+        """Collective. Parts are numbered as their fingerprints are."""
+        if part == 0:
+            broadcast_variables(self.shared(self.model.weights), root_rank, self.process_set)
+            return
+        wrapper = wrapper_of(optimizer := self.optimizers[part - 1])
+        ranks = wrapper.averager.options.process_set if wrapper else self.process_set
+        if ranks is self.process_set or (ranks.included() and root_rank in (ranks.ranks or ())):
+            spread_state(optimizer, root_rank, self.model, ranks, self.local)
+
+
+class _Plan(NamedTuple):
+    """What a rank's `fit` is going to do."""
+
+    epochs: int | None
+    has_callbacks: bool
+    has_batch_callbacks: bool
+
+
+class _Outcome(NamedTuple):
+    """Of one event's callbacks on one rank."""
+
+    stops: bool
+    initial_epoch: int | None
+    fingerprints: list[list[int]]
+    changed: list[bool]
+
+
+class Fit(keras.callbacks.Callback):  # type: ignore[misc]
+    """Runs after all other callbacks, and has a partner that runs before them.
+
+    Between the two, the ranks see what the others have decided or changed, and follow it.
+    """
+
+    def __init__(self, held: Any) -> None:
+        super().__init__()
+        self._held = held
+        self.harmless: list[Any] = [self]
+        self.root_rank: int | None = None
+        self.local: Sequence[Any] = []
+        self.join: Callable[[], None] | None = None
+        self._team: Team | None = None  # while it is following
+        self._votes = self._checks = self._is_training = False
+        self._batches = 0  # since the ranks last waited for each other
+        self._before: list[list[int]] = []
+
+    @classmethod
+    def around(cls, held: Any, model: Any) -> "Fit":
+        """The one of a CallbackList, which gets one if it has none."""
+        fit = next((each for each in held.callbacks if isinstance(each, cls)), None)
+        if fit is None:
+            fit = cls(held)
+            fit.harmless.append(opening := _Opening(fit))
+            held.callbacks = [opening, *held.callbacks, fit]
+        fit.set_model(model)
+        return fit
+
+    @backend.in_order
+    def begin(self) -> None:
+        """Collective. It follows only if there is a callback to follow, and all ranks fit alike."""
+        team, self._team, self._batches = Team(self.model, self.local), None, 0
+        self._votes = self._checks = False
+        if not team.has_one_set or team.process_set.included() is False:
+            return
+        passive = keras.callbacks.History | keras.callbacks.ProgbarLogger
+        others = [
+            each
+            for each in self._held.callbacks
+            if each not in self.harmless and not isinstance(each, passive)
+        ]
+        epochs = (self.params or {}).get("epochs")
+        own = _Plan(epochs, bool(others), any(map(_acts_on_batches, others)))
+        plans = gather_from_active(team.group, own, "the callbacks of fit").values()
+        alike = sum(plan.epochs == epochs for plan in plans)
+        if alike < team.group.roster.size or alike == 1:
+            return
+        self._checks = bool(team.wrappers) and team.group.settings.replica_check != "off"
+        if any(plan.has_callbacks for plan in plans):
+            self._team, self._votes = team, any(plan.has_batch_callbacks for plan in plans)
+            if self._votes:
+                self._held._async_train = False  # or the vote would run beside the next batch
+        self.look()
+
+    def look(self) -> None:
+        if self._team:
+            self._before = self._team.fingerprints()
+
+    def begin_epoch(self) -> None:
+        self._is_training = True
+        self.look()
+
+    def end_batches(self) -> None:
+        """Collective, once in each epoch. Other callbacks then find the ranks' models equal."""
+        if not self._is_training:
+            return
+        self._is_training = False
+        if self.join:
+            self.join()
+        elif self._team:
+            self._wait(self._team)
+        else:
+            return
+        self._batches = 0
+        self.look()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._follow()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._follow()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._batches += 1
+        if self._checks and self._batches == _BATCHES_BEFORE_CHECK + 1:
+            self._check_replicas()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._votes:
+            self._vote()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._follow()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._follow()
+        self._team, self._votes = None, False
+
+    @backend.in_order
+    def _vote(self) -> None:
+        assert self._team
+        model = self._team.model  # On JAX, `self.model` would move all variables.
+        stops = np.array(bool(model.stop_training), np.int32)
+        submit(self._team.group, Kind.ALLREDUCE, stops, IN_PLACE, None, Sum, "the end of a batch")
+        model.stop_training = bool(stops)
+
+    @backend.in_order
+    def _wait(self, team: Team) -> None:
+        """Ranks that have more batches could not go on while this one followed its callbacks."""
+        own = [(each.read_step(), each.averager.policy.skipped_steps) for each in team.wrappers]
+        last = joining.join(process_set=team.process_set)
+        if any(theirs != own for theirs in gather_objects(team.group, own, "the end of an epoch")):
+            team.spread(last)
+
+    @backend.in_order
+    def _follow(self) -> None:
+        if not (team := self._team):
+            return
+        model, now = team.model, team.fingerprints()
+        changed = [after != before for after, before in zip(now, self._before, strict=True)]
+        stops, epoch = (
+            getattr(model, "stop_training", False),
+            getattr(model, "_initial_epoch", None),
+        )
+        own = _Outcome(bool(stops), epoch, now, changed)
+        everyone = gather_objects(team.group, own, "what the callbacks have done")
+        by_rank = dict(zip(team.group.roster.job_ranks, everyone, strict=True))
+        ranks = sorted(by_rank, key=lambda rank: rank != self.root_rank)
+
+        model.stop_training = any(each.stops for each in everyone)
+        model._initial_epoch = next(filter(None, (by_rank[r].initial_epoch for r in ranks)), None)
+        for part in range(len(now)):
+            sources = [rank for rank in ranks if by_rank[rank].changed[part]]
+            if sources and any(each.fingerprints[part] != now[part] for each in everyone):
+                team.spread_part(part, sources[0])
+
+    @backend.in_order
+    def _check_replicas(self) -> None:
+        """An optimizer checks only its own variables, and a model may have one that is plain."""
+        team = Team(self.model, self.local)
+        weights, first = team.shared(team.model.trainable_weights), team.wrappers[0]
+        params = labelled(map(label_of, weights), backend.read(weights))
+        first.averager.policy.check_replicas(team.group, params, first.read_step() or 0, None)
+
+
+class _Opening(keras.callbacks.Callback):  # type: ignore[misc]
+    def __init__(self, fit: Fit) -> None:
+        super().__init__()
+        self._fit = fit
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._fit.begin()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._fit.begin_epoch()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._fit.end_batches()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._fit.end_batches()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._fit.look()
+
+
+def _acts_on_batches(callback: Any) -> bool:
+    plain = keras.callbacks.Callback
+    return any(
+        getattr(getattr(callback, hook, None), "__func__", None) is not getattr(plain, hook)
+        for hook in _BATCH_HOOKS
+    )

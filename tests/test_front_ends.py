@@ -23,8 +23,8 @@ def run_suite(ranks, selection, env):
         ("tensorflow", 2, ""),
         ("jax", 2, ""),
         ("torch", 2, ""),
-        ("tensorflow", 4, "posterior or one_batch_in_all"),
-        thorough("jax", 4, "JaxCompiled and one_batch_in_all"),
+        ("tensorflow", 4, "posterior or one_batch_in_all or heavy_rank"),
+        thorough("jax", 4, "(JaxCompiled and one_batch_in_all) or heavy_rank"),
     ],
 )
 def test_the_suite(backend, ranks, selection):

@@ -34,7 +34,14 @@ from ringreduce import (
     size,
 )
 from ringreduce.jax.bridge import in_order as _in_order
-from ringreduce.jax.collectives import allgather, allreduce, alltoall, broadcast, reducescatter
+from ringreduce.jax.collectives import (
+    allgather,
+    allreduce,
+    alltoall,
+    broadcast,
+    broadcast_parameters,
+    reducescatter,
+)
 from ringreduce.jax.optimizer import (
     DistributedOptimizer,
     DistributedState,
@@ -49,7 +56,6 @@ remove_process_set = _in_order(_core.remove_process_set)
 shutdown = _in_order(_core.shutdown)
 start_timeline = _in_order(_core.start_timeline)
 stop_timeline = _in_order(_core.stop_timeline)
-broadcast_parameters = broadcast
 
 __all__ = [
     "Average",

@@ -22,6 +22,9 @@ from ringreduce.core.staging import ONE, Arithmetic
 from ringreduce.core.submit import GROUPED, check_has_rows, place_of_root, submit
 from ringreduce.core.transfers import exchange
 from ringreduce.jax.bridge import Tree, in_python, is_inexact, is_key, is_traced, type_of
+from ringreduce.training.broadcasts import Entry
+from ringreduce.training.replicas import restart_schedules
+from ringreduce.training.wrapper import spread_entries
 
 _Leaves = Sequence[Any]
 
@@ -32,6 +35,7 @@ class _Collective:
     process_set: ProcessSet
     name: str | None
     argument: Any = None  # an Arithmetic, or the root
+    is_state: bool = False  # of a model or an optimizer
 
     @property
     def group(self) -> Group:
@@ -62,13 +66,14 @@ class _Collective:
             ]
         # Or leaves of one shape would pair up by position, whatever they are called.
         names = f"leaves {zlib.crc32(str([path for path, _ in paths]).encode()):08x}"
+        labels = [jax.tree_util.keystr(path) for path, _ in paths] if self.is_state else None
         if not is_traced(leaves):
-            return structure.unflatten(self._run(leaves, types, names))
+            return structure.unflatten(self._run(leaves, types, names, labels))
         # JAX must know the result's shape beforehand, so here ranks cannot differ in their rows.
         rows = f"rows {[leaf.shape[:1] for leaf in leaves]}" * (self.kind is Kind.ALLGATHER)
 
         def forward(*given: Any) -> _Leaves:
-            return self._run(given, types, f"{names} {rows}".strip())
+            return self._run(given, types, f"{names} {rows}".strip(), labels)
 
         def backward(_: None, cotangents: _Leaves) -> tuple[Any, ...]:
             wanted = {i: each for i, each in enumerate(cotangents) if is_inexact(inputs[i])}
@@ -80,8 +85,18 @@ class _Collective:
         differentiable.defvjp(lambda *given: (differentiable(*given), None), backward)
         return structure.unflatten(differentiable(*leaves))
 
-    def _run(self, leaves: _Leaves, types: _Leaves, detail: str) -> _Leaves:
+    def _run(
+        self, leaves: _Leaves, types: _Leaves, detail: str, labels: list[str] | None = None
+    ) -> _Leaves:
+        may_reshape = labels is not None and not is_traced(leaves)
+
+        def accept(_: int, own: Entry, theirs: Entry) -> Entry:
+            return own._replace(shape=theirs.shape) if may_reshape else own
+
         def call(arrays: list[Array]) -> list[Array]:
+            if labels is not None:
+                restart_schedules()
+                return spread_entries(self.group, labels, arrays, self.argument, accept, self.name)
             results = self._submit(arrays, detail)
             return [
                 each.astype(t.dtype, copy=False) for each, t in zip(results, types, strict=True)
@@ -120,7 +135,9 @@ class _Collective:
             sums = replace(self, kind=Kind.REDUCESCATTER, argument=Arithmetic(Sum))(cotangents)
             return {index: each.reshape(inputs[index].shape) for index, each in sums.items()}
         if self.kind is Kind.BROADCAST:
-            sums = replace(self, kind=Kind.ALLREDUCE, argument=Arithmetic(Sum))(cotangents)
+            sums = _Collective(Kind.ALLREDUCE, self.process_set, self.name, Arithmetic(Sum))(
+                cotangents
+            )
             return dict(sums) if roster.job_ranks[roster.rank] == how else {}
         if self.kind is Kind.REDUCESCATTER:
             # The shares may differ in length, but every rank knows their total.
@@ -171,6 +188,17 @@ def broadcast(
 ) -> Tree:
     """Return `root_rank`'s tree. All ranks pass the same shapes and dtypes."""
     return _Collective(Kind.BROADCAST, process_set, name, root_rank)(tree)
+
+
+def broadcast_parameters(
+    tree: Tree,
+    root_rank: int = 0,
+    *,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tree:
+    """Return `root_rank`'s tree. Unless traced, a leaf may have another shape on other ranks."""
+    return _Collective(Kind.BROADCAST, process_set, name, root_rank, is_state=True)(tree)
 
 
 def allgather(

@@ -1,5 +1,7 @@
 """The Optax transformation. It hands each step to the shared DistributedOptimizer."""
 
+import traceback
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +11,7 @@ import optax
 
 from ringreduce.core.arrays import working_dtype
 from ringreduce.core.compression import Compression, Compressor
+from ringreduce.core.notices import logger
 from ringreduce.core.ops import Average, ReduceOp
 from ringreduce.core.process_sets import ProcessSet, global_process_set
 from ringreduce.core.staging import Arithmetic
@@ -24,7 +27,7 @@ from ringreduce.jax.bridge import (
     type_of,
     types_of,
 )
-from ringreduce.jax.collectives import broadcast
+from ringreduce.jax.collectives import broadcast_parameters
 from ringreduce.training.averager import Options
 from ringreduce.training.functional import NO_SAMPLES, Functional, Progress
 from ringreduce.training.relaxed.rule import refuse_rule
@@ -69,6 +72,8 @@ class DistributedOptimizer(optax.GradientTransformationExtraArgs):  # type: igno
     ) -> "DistributedOptimizer":
         if isinstance(optimizer, DistributedOptimizer):
             raise TypeError("the optimizer is already a DistributedOptimizer. Wrap it only once.")
+        if isinstance(optimizer, optax.MultiSteps):
+            optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
         if not isinstance(optimizer, optax.GradientTransformation):
             raise TypeError(
                 f"the optimizer must be an Optax transformation, such as optax.adam(1e-3), not "
@@ -93,7 +98,8 @@ class DistributedOptimizer(optax.GradientTransformationExtraArgs):  # type: igno
         self, params: Tree, state: DistributedState, *others: Tree, **extra: Any
     ) -> tuple[Tree, ...]:
         """Call this on every rank after its last batch, outside `jit`. It serves the others'
-        updates until they have too, and returns the last rank's params, state and `others`."""
+        updates until they have too, and returns the last rank's params, state and `others`.
+        `state` may be that of a transformation around this one."""
         return self._wrapper.join(params, state, others, extra)
 
 
@@ -102,21 +108,70 @@ def broadcast_optimizer_state(
 ) -> DistributedState:
     """Return `root_rank`'s state, with its global step and without its accumulated passes."""
 
-    def is_ours(part: Tree) -> bool:
-        return isinstance(part, DistributedState)
-
     def without_passes(part: Tree) -> Tree:
-        return part._replace(passes=jnp.zeros_like(part.passes)) if is_ours(part) else part
+        if _is_ours(part):
+            return part._replace(passes=jnp.zeros_like(part.passes))
+        return part._replace(
+            mini_step=jnp.zeros_like(part.mini_step),
+            acc_grads=jax.tree.map(jnp.zeros_like, part.acc_grads),
+            inner_opt_state=_map_own(without_passes, part.inner_opt_state),
+        )
 
-    state = jax.tree.map(without_passes, state, is_leaf=is_ours)
-    received: DistributedState = broadcast(state, root_rank, process_set=process_set)
+    state = _map_own(without_passes, state)
+    received: DistributedState = broadcast_parameters(state, root_rank, process_set=process_set)
     return received
+
+
+def _is_ours(part: Tree) -> bool:
+    return isinstance(part, DistributedState)
+
+
+def _ours_in(state: Tree) -> list[DistributedState]:
+    return list(filter(_is_ours, jax.tree.leaves(state, is_leaf=_is_ours)))
+
+
+def _map_own(function: Callable[..., Tree], *states: Tree) -> Tree:
+    """Maps the outermost parts that hold a rank's own passes: ours, or a MultiSteps around it."""
+
+    def is_own(part: Tree) -> bool:
+        return _is_ours(part) or (isinstance(part, optax.MultiStepsState) and bool(_ours_in(part)))
+
+    return jax.tree.map(
+        lambda part, *more: function(part, *more) if is_own(part) else part, *states, is_leaf=is_own
+    )
+
+
+def _with_own_passes(theirs: Tree, own: Tree) -> Tree:
+    if _is_ours(theirs):
+        return theirs._replace(passes=own.passes, samples=own.samples, accumulated=own.accumulated)
+    kept = own.acc_grads
+    if (own.gradient_step, own.mini_step) != (theirs.gradient_step, theirs.mini_step):
+        kept = jax.tree.map(jnp.zeros_like, kept)
+        if own.mini_step:
+            logger.warning(
+                "join dropped %d of this rank's batches, which an optax.MultiSteps around the "
+                "DistributedOptimizer had accumulated. Put it inside, or use "
+                "backward_passes_per_step.",
+                int(own.mini_step),
+            )
+    inner = _map_own(_with_own_passes, theirs.inner_opt_state, own.inner_opt_state)
+    return theirs._replace(acc_grads=kept, inner_opt_state=inner)
+
+
+def _is_called_conditionally() -> bool:
+    """Is an Optax wrapper around this call deciding by this rank's gradients whether to make it?"""
+    return any(
+        frame.f_globals.get("__name__", "").startswith("optax.")
+        and ("notfinite_count" in frame.f_locals or frame.f_locals.get("skip_state"))
+        for frame, _ in traceback.walk_stack(None)
+    )
 
 
 class _Wrapper:
     def __init__(self, inner: optax.GradientTransformationExtraArgs, shared: Functional) -> None:
         self._inner = inner
         self._shared = shared
+        self._has_warned = False
 
     def init(self, params: Tree) -> DistributedState:
         trained = _trained(params) if self._shared.averager.options.passes_per_step > 1 else {}
@@ -133,6 +188,14 @@ class _Wrapper:
         samples: Any = None,
         **extra: Any,
     ) -> tuple[Tree, DistributedState]:
+        if not self._has_warned and is_traced(grads) and _is_called_conditionally():
+            self._has_warned = True
+            if self._shared.averager.group.roster.rank == 0:
+                logger.warning(
+                    "an Optax wrapper around the DistributedOptimizer skips updates by each rank's "
+                    "own gradients, so a rank can fall a batch out of step with the others. Put "
+                    "the wrapper inside, or pass skip_nonfinite=True in its place."
+                )
         return self.advance(grads, state, params, samples, extra)
 
     def advance(
@@ -174,23 +237,36 @@ class _Wrapper:
         return updates, DistributedState._make([*progress, inner_state])
 
     def join(
-        self, params: Tree, state: DistributedState, others: tuple[Tree, ...], extra: dict[str, Any]
+        self, params: Tree, state: Tree, others: tuple[Tree, ...], extra: dict[str, Any]
     ) -> tuple[Tree, ...]:
+        ours = _ours_in(state)
+        if not ours:
+            raise TypeError("the state must come from this DistributedOptimizer's init or update")
+        if not _is_ours(state) and any(each.accumulated for each in ours):
+            raise TypeError(
+                "join cannot apply accumulated passes through a transformation around the "
+                "DistributedOptimizer. Wrap the whole chain."
+            )
+
         def flush() -> None:
             nonlocal params, state
-            updates, state = self.advance(None, state, params, None, extra)
-            params = optax.apply_updates(params, updates)
+            if _is_ours(state):
+                updates, state = self.advance(None, state, params, None, extra)
+                params = optax.apply_updates(params, updates)
+
+        def without_sums(part: Tree) -> Tree:
+            return part._replace(accumulated={}) if _is_ours(part) else part
 
         def shared() -> Tree:
-            everything = params, state[:2], state.inner_state, others
+            everything = params, _map_own(without_sums, state), others
             return jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), everything)
 
         def take_over(received: Tree) -> None:
             nonlocal params, state, others
-            params, counts, inner_state, others = jax.tree.map(jnp.asarray, received)
-            state = DistributedState._make([*counts, *state[2:-1], inner_state])
+            params, theirs, others = jax.tree.map(jnp.asarray, received)
+            state = _map_own(_with_own_passes, theirs, state)
 
-        trained, progress = jax.tree.map(array_of, (_trained(params), Progress(*state[:-1])))
+        trained, progress = jax.tree.map(array_of, (_trained(params), Progress(*ours[0][:-1])))
         self._shared.join(trained, progress, flush, Part(shared, take_over))
         return params, state, *others
 

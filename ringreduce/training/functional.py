@@ -29,6 +29,7 @@ class Progress(NamedTuple):
 class Functional:
     def __init__(self, options: Options) -> None:
         self.averager = Averager("functional", options)
+        self._resumed_at = 0
 
     def step(
         self,
@@ -63,6 +64,7 @@ class Functional:
         self, params: Named, progress: Progress, flush: Callable[[], object], own: Part
     ) -> int:
         self._resume(progress)
+        self.averager.reached = (int(progress.global_step), int(progress.skipped_steps))
         return self.averager.join(lambda: Replica(Parameters(params, False)), flush, State([own]))
 
     def _resume(self, progress: Progress) -> None:
@@ -70,6 +72,10 @@ class Functional:
         keys: list[Any] = sorted(progress.accumulated)
         sums = tuple(map(progress.accumulated.get, keys)) if samples != 0 else ()
         window = Window(sums, passes, None if samples == NO_SAMPLES else samples, keys)
+        # A wrapper that accumulates throws most updates away. That is no load, so checks stay rare.
+        if step == self._resumed_at:
+            self.averager.counter.global_step = step
+        self._resumed_at = step
         self.averager.restart(step, skipped, window if passes else Window())
 
     def _progress(self, before: Progress) -> Progress:

@@ -44,6 +44,12 @@ class Jax:
     def restore_step(self, step):
         self._state = self._state._replace(global_step=jnp.int32(step))
 
+    def set_lr(self, lr):
+        self._state.inner_state.hyperparams["learning_rate"] = jnp.float32(lr)
+
+    def shift(self, by):
+        self._params = {"w": self._params["w"] + by}
+
     def broadcast(self):
         self._params = rj.broadcast_parameters(self._params, 0)
         self._state = rj.broadcast_optimizer_state(self._state, 0)

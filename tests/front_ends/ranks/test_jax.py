@@ -9,7 +9,15 @@ import pytest
 import ringreduce as rr
 import ringreduce.jax as rj
 
-from support import RANK, SIZE, assert_job_still_works, several_ranks
+from support import (
+    RANK,
+    SIZE,
+    assert_job_still_works,
+    assert_same_bits_everywhere,
+    notices,
+    only_on,
+    several_ranks,
+)
 
 BOTH_WAYS = pytest.mark.parametrize("compiled", [lambda f: f, jax.jit], ids=["eager", "jit"])
 ROWS = 2 * SIZE
@@ -153,3 +161,90 @@ def test_random_keys_and_extra_arguments():
     params, state, key = optimizer.join(params, state, jax.random.key(RANK), value=1.0)
     assert (params, state.global_step) == (-1, 1)
     assert key == rj.broadcast(key, 0)
+
+
+def trained(optimizer, grads, params=None, state=None):
+    """One compiled scan over the gradients."""
+    params = jnp.ones(2) if params is None else params
+
+    def step(carry, grad):
+        updates, state = optimizer.update(grad * carry[0], carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    start = params, optimizer.init(params) if state is None else state
+    return jax.block_until_ready(jax.jit(lambda: jax.lax.scan(step, start, grads)[0])())
+
+
+def everyones_gradients(batches):
+    return jnp.asarray(np.random.default_rng(0).normal(size=(SIZE, batches, 2)), jnp.float32)
+
+
+@pytest.mark.parametrize("ours_is", ["inside", "around"])
+def test_multi_steps_equals_one_process_across_a_join(ours_is):
+    adamw, grads = optax.adamw(0.1), everyones_gradients(4)
+    expected, _ = trained(optax.MultiSteps(adamw, 2), grads.mean(0))
+    ours = rj.DistributedOptimizer(adamw if ours_is == "inside" else optax.MultiSteps(adamw, 2))
+    whole = optax.MultiSteps(ours, 2) if ours_is == "inside" else ours
+    with notices() as said:
+        halfway = ours.join(*trained(whole, grads[RANK, :3]))
+        params, state = trained(whole, grads[RANK, 3:], *halfway)
+    np.testing.assert_allclose(params, expected, rtol=1e-5)
+    assert_same_bits_everywhere(np.asarray(params))
+    step = (state.inner_opt_state if ours_is == "inside" else state).global_step
+    assert (step, said) == (2 if ours_is == "inside" else 4, [])
+
+
+@only_on(2)
+def test_what_multi_steps_around_ours_has_accumulated_is_each_ranks_own():
+    ours = rj.DistributedOptimizer(optax.sgd(0.5))
+    whole = optax.MultiSteps(ours, 2)
+    params, state = trained(whole, jnp.ones(([1, 7][RANK], 2)))
+    # Updates that it throws away are not taken for loads, which would start the checks anew.
+    assert ours._wrapper._shared.averager.policy.schedule.events == [1, 7][RANK]
+    with notices() as said:
+        params, state = ours.join(params, state)
+    assert (state.inner_opt_state.global_step, state.mini_step) == (3, 1)
+    assert bool(state.acc_grads.any()) == (RANK == 1)
+    (notice,) = said
+    assert "join dropped 1 of" in notice
+    state = rj.broadcast_optimizer_state(state, 1)
+    assert (state.gradient_step, state.mini_step, state.acc_grads.any()) == (3, 0, False)
+
+
+def test_join_refuses_passes_that_it_could_not_apply():
+    ours, zero = rj.DistributedOptimizer(optax.sgd(1), backward_passes_per_step=2), jnp.zeros(())
+    with pytest.raises(TypeError, match="Wrap the whole chain"):
+        ours.join(zero, optax.chain(ours, optax.scale(2)).init(zero))
+
+
+@pytest.mark.parametrize(
+    "skipping",
+    [
+        lambda inner: optax.apply_if_finite(inner, 5),
+        lambda inner: optax.MultiSteps(inner, 1, should_skip_update_fn=optax.skip_not_finite),
+    ],
+    ids=["apply_if_finite", "MultiSteps"],
+)
+def test_a_wrapper_that_skips_updates(skipping):
+    sgd, grads = optax.sgd(0.1), everyones_gradients(3)
+    overflowing = grads.at[-1, 1].set(jnp.inf)
+    expected, _ = trained(skipping(sgd), overflowing.mean(0))
+    with notices() as said:
+        params, _ = trained(rj.DistributedOptimizer(skipping(sgd)), overflowing[RANK])
+    np.testing.assert_allclose(params, expected, rtol=1e-5)
+    assert said == []
+    with notices() as said:
+        trained(skipping(rj.DistributedOptimizer(sgd)), grads[RANK])
+    (notice,) = said
+    assert "Put the wrapper inside" in notice
+
+
+@several_ranks
+def test_a_leaf_takes_the_roots_shape_or_is_named():
+    tree = {"a": 1.0, "table": jnp.full(2 + RANK, RANK)}
+    assert rj.broadcast_parameters(tree, 1)["table"].tolist() == [1, 1, 1]
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"'table'.* is int32 \(\d,\), but"):
+        jax.block_until_ready(jax.jit(rj.broadcast_parameters)(tree))
+    assert jax.jit(rj.allreduce)(1.0) == 1
+    with pytest.raises(rj.MismatchError, match=r"'extra'.* but missing on root rank 0"):
+        rj.broadcast_parameters({"a": 1.0, "extra": 1.0} if RANK else {"a": 1.0})

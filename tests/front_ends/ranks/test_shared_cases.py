@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ringreduce as rr
+from ringreduce.core.process_sets import group_of
 
 from front_ends import TRAINERS
 from support import RANK, SIZE, assert_same_bits_everywhere, notices, only_on, several_ranks
@@ -157,6 +158,96 @@ def test_a_sum_travels_compressed(trainer):
     model = trainer(0 * ones, op=rr.Sum, compression=rr.Compression.fp16)
     model.apply(1.0001 * ones)
     assert (model.w == -SIZE).all()
+
+
+@only_on(4)
+def test_a_heavy_rank_does_not_overflow_sixteen_bits(trainer):
+    ones = np.ones(20_000)
+    model = trainer(0 * ones, compression=rr.Compression.fp16)
+    model.apply(20_000 * ones, samples=[97, 1, 1, 1][RANK])
+    assert (model.w == -20_000).all()
+
+
+def test_gradients_are_divided_before_they_are_narrowed(trainer):
+    if trainer.__name__.startswith("Jax"):
+        pytest.skip("it has no gradient_predivide_factor")
+    ones = np.ones(20_000)
+    model = trainer(0 * ones, compression=rr.Compression.fp16, gradient_predivide_factor=8)
+    model.apply(1e5 * ones)
+    assert (model.w == -8 * float(np.float16(1e5 / 8))).all()
+
+
+def after_five_updates(trainer):
+    """The sixth and seventh are not due for a comparison of the replicas."""
+    model = trainer()
+    for _ in range(5):
+        model.apply(0)
+    return model
+
+
+@several_ranks
+def test_learning_rates_are_compared_at_every_update(trainer):
+    model = after_five_updates(trainer)
+    model.set_lr(1.0 + RANK)
+    with notices() as said:
+        model.apply(0)
+    (notice,) = said
+    assert "at global step 5. The learning rate differs: 1.0 for rank 0" in notice
+
+
+@several_ranks
+@pytest.mark.parametrize("event", ["broadcast", "load"])
+def test_replicas_are_compared_straight_after(trainer, event):
+    model = after_five_updates(trainer)
+    model.shift(RANK)
+    with notices() as said:
+        model.apply(0)
+    assert said == []
+    model.broadcast() if event == "broadcast" else model.restore_step(2)
+    model.shift(RANK)
+    with notices() as said:
+        model.apply(0)
+    assert len(said) == 1
+
+
+@only_on(2)
+def test_a_second_join_copies_from_the_rank_that_trained_longest(trainer):
+    first, second = trainer(), trainer()
+    for _ in range([1, 2][RANK]):
+        first.apply(2)
+        second.apply(2)
+    first.join()
+    # Rank 0 is the last to join when rank 1, which has joined already, gives zeros to this call.
+    if RANK == 0:
+        rr.allreduce(0)
+    second.join()
+    assert (second.global_step, second.w) == (2, -3)
+
+
+@pytest.mark.parametrize("passes_before", [0, 3])
+def test_a_snapshot_brings_training_back(trainer, passes_before):
+    if not hasattr(trainer, "state"):
+        pytest.skip("its state is a value")
+    model = trainer(momentum=0.5, backward_passes_per_step=2)
+
+    def train(passes):
+        for _ in range(passes):
+            model.apply(1 + RANK)
+        return float(model.w), int(model.global_step)
+
+    train(passes_before)
+    with model.state() as state:
+        snapshot = state.snapshot()
+    expected = train(5)
+    for _ in range(2):
+        with model.state() as state:
+            state.restore(snapshot)
+        assert train(5) == expected
+    model.shift(RANK)
+    model.restore_step(expected[1] + RANK)
+    with model.state() as state:
+        state.sync(group_of(rr.global_process_set), 0)
+    assert train(0) == expected
 
 
 @pytest.mark.parametrize("option", ["replicas_to_aggregate", "max_staleness"])

@@ -1,22 +1,23 @@
 """Checks the arguments of DistributedOptimizer."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ringreduce.core.arrays import front_end_of
-from ringreduce.core.compression import Compressor, checked_compressor
 from ringreduce.core.process_sets import ProcessSet
 from ringreduce.horovod_api.options import gradient_arithmetic
-from ringreduce.torch.compression import Compression
-from ringreduce.torch.ledger import Options
+from ringreduce.torch.compression import array_compressor
 from ringreduce.training.broadcasts import has_state
+from ringreduce.training.passes.stepper import Settings
 
 
-def checked_names(optimizer: object, named_parameters: Any) -> list[tuple[str, Tensor]]:
-    if not isinstance(optimizer, torch.optim.Optimizer):
+def checked_names(optimizer: Any, named_parameters: Any) -> list[tuple[str, Tensor]]:
+    # An optimizer that wraps another need not derive from torch's class.
+    if not (hasattr(optimizer, "param_groups") and has_state(optimizer)):
         kind, front_end = type(optimizer), front_end_of(optimizer) or "ringreduce"
         other = "" if front_end == "ringreduce.torch" else f" Try the wrapper in {front_end}."
         raise TypeError(
@@ -62,18 +63,13 @@ def checked_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer) -> Any:
     return scheduler
 
 
-def checked_options(
+def checked_settings(
     op: int,
     predivide: float,
-    compression: Compressor,
+    compression: Any,
     sparse_as_dense: bool,
     skip_nonfinite: bool,
     process_set: ProcessSet,
-) -> Options:
-    how = gradient_arithmetic(op, predivide)
-    if not isinstance(process_set, ProcessSet):
-        raise TypeError(f"process_set must be a ProcessSet, not {process_set!r}")
-    checked_compressor(compression)
-    if compression == Compression.none:  # a copy of it, too
-        compression = Compression.none
-    return Options(how, compression, sparse_as_dense, skip_nonfinite, process_set)
+) -> Settings:
+    how = replace(gradient_arithmetic(op, predivide), compression=array_compressor(compression))
+    return Settings(how, sparse_as_dense, skip_nonfinite, process_set)

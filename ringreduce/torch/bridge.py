@@ -14,9 +14,11 @@ from torch.utils import dlpack
 from ringreduce import _native
 from ringreduce.core.arrays import Array
 from ringreduce.core.compression import dtype_named
+from ringreduce.torch import internals
+from ringreduce.training.rows import Rows
 
 _ON_THE_CPU = nullcontext()
-_DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
+_DTYPE, _SHAPE, _IS_CUDA = map(operator.attrgetter, ("dtype", "shape", "is_cuda"))
 
 
 def is_cuda(tensor: Tensor) -> bool:
@@ -57,7 +59,7 @@ def array_of(tensor: Tensor) -> Array:
     if is_cuda(tensor):
         from ringreduce.gpu import cuda
 
-        view: Array = cuda.from_dlpack(torch._C._to_dlpack(tensor.detach()), "the tensor")
+        view: Array = cuda.from_dlpack(internals.to_dlpack(tensor.detach()), "the tensor")
         return view
     return host_array_of(tensor)
 
@@ -70,8 +72,8 @@ def host_array_of(tensor: Tensor) -> Array:
 
 
 def arrays_of(tensors: list[Tensor]) -> list[Array]:
-    """Of tensors on one device, with no Python call for each."""
-    if is_cuda(tensors[0]):
+    """On the CPU, this makes no Python call for each."""
+    if tensors and (is_cuda(tensors[0]) or any(map(_IS_CUDA, tensors))):
         return list(map(array_of, tensors))
     addresses, dtypes = map(Tensor.data_ptr, tensors), map(numpy_dtype, map(_DTYPE, tensors))
     shapes, strides = map(_SHAPE, tensors), map(Tensor.stride, tensors)
@@ -84,6 +86,21 @@ def tensor_of(array: Any) -> Tensor:
     if array.dtype.kind == "V":  # bfloat16
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def sparse_tensor_of(rows: Rows, like: Tensor, dims: int) -> Tensor:
+    """Each index of `rows` stands for one in each of the first `dims` dimensions."""
+    flat, values = tensor_of(rows.indices), tensor_of(rows.values).to(like.dtype)
+    indices = torch.stack(torch.unravel_index(flat, like.shape[:dims]) if dims > 1 else [flat])
+    return torch.sparse_coo_tensor(
+        indices, values, like.shape, device=like.device, check_invariants=False
+    )
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """It holds for empty tensors too."""
+    is_plain = first.layout is torch.strided and not torch.nn.parameter.is_lazy(first)
+    return is_plain and first.device == second.device and first.is_set_to(second)
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:

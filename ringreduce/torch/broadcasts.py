@@ -1,14 +1,15 @@
 """Brings every rank's model and optimizer in line with one rank's."""
 
+import gc
 import io
 import pickle
-import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import cloudpickle
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ringreduce.core.calls import Kind
 from ringreduce.core.group import Group
@@ -17,47 +18,36 @@ from ringreduce.core.process_sets import ProcessSet, global_process_set, group_o
 from ringreduce.core.submit import IN_PLACE, submit_by_device
 from ringreduce.torch import bridge
 from ringreduce.torch.operations import eager
-from ringreduce.training.broadcasts import check_has_state
+from ringreduce.training.broadcasts import (
+    Entry,
+    check_entries,
+    check_has_state,
+    check_joinable,
+    entries_of_root,
+    has_state,
+)
+from ringreduce.training.replicas import restart_schedules
+from ringreduce.training.stateful import Part
 
 
 @eager
 def broadcast_parameters(
     params: Any, root_rank: int = 0, *, process_set: ProcessSet = global_process_set
 ) -> None:
-    """Overwrite each rank's tensors with `root_rank`'s.
+    """Overwrite each rank's tensors with `root_rank`'s. A model's buffers take its shapes too.
 
     `params` is `model.state_dict()`, or any dict, or tensors or (name, tensor) pairs.
     """
-    if isinstance(params, Mapping):  # a module's extra state is a copy, which it would not see
+    if isinstance(params, Mapping):  # A module's extra state is a copy, which it would not see.
         params = {k: v for k, v in params.items() if not str(k).endswith("_extra_state")}
-    spread_tensors(group_of(process_set), params, root_rank)
-
-
-def spread_tensors(group: Group, params: Any, root_rank: int) -> None:
-    with group.refusing(Kind.BROADCAST):
-        named = _named(params)
-        tensors = [bridge.checked(each, f"parameter {name!r}", True) for name, each in named]
-        detail = f"checksum of their names: {zlib.crc32(ascii([n for n, _ in named]).encode()):08x}"
-        arrays = list(map(bridge.array_of, tensors))
-    with bridge.stream_of(tensors):
-        submit_by_device(group, Kind.BROADCAST, arrays, IN_PLACE, root_rank, detail)
-
-
-def _named(params: Any) -> list[tuple[str, object]]:
-    if isinstance(params, Mapping):
-        return sorted(((str(key), value) for key, value in params.items()), key=lambda p: p[0])
-    if isinstance(params, Tensor | torch.nn.Module) or not isinstance(params, Iterable):
-        raise ValueError(
-            f"invalid params of type {type(params).__name__}. Pass model.state_dict()."
-        )
-    return [p if isinstance(p, tuple) else (str(index), p) for index, p in enumerate(params)]
+    _Tensors(params).sync(group_of(process_set), root_rank)
 
 
 @eager
 def broadcast_optimizer_state(
     optimizer: Any,
     root_rank: int = 0,
-    model: torch.nn.Module | None = None,
+    model: nn.Module | None = None,
     *,
     process_set: ProcessSet = global_process_set,
 ) -> None:
@@ -68,36 +58,126 @@ def broadcast_optimizer_state(
     group = group_of(process_set)
     with group.refusing(Kind.ALLGATHER):
         check_has_state(optimizer)
-    optimizer.load_state_dict(spread_state(group, optimizer.state_dict, root_rank))
+    _StateDict(optimizer).sync(group, root_rank)
+    restart_schedules()
 
 
-def spread_state(group: Group, make: Callable[[], Any], root_rank: int) -> Any:
-    """The root's state. Its tensors travel apart: pickled, they would land on the root's GPU."""
-    tensors: list[Tensor] = []
+def parts_of(thing: Any) -> list[Part]:
+    """An optimizer's state includes its parameters."""
+    check_joinable(thing)
+    if not has_state(thing):
+        return [_Tensors(thing)]
+    groups = getattr(thing, "param_groups", None)
+    params = [_Tensors([p for each in groups for p in each["params"]])] if groups else []
+    return [*params, _StateDict(thing)]
 
-    class Writer(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, value: object) -> object:
-            if not isinstance(value, Tensor) or value.layout is not torch.strided:
-                return None
-            tensors.append(value)
-            # A fused optimizer needs its buffers laid out as the parameters are.
-            return value.shape, value.dtype, value.is_cuda, bridge.memory_order(value)
 
-    class Reader(pickle.Unpickler):
-        def persistent_load(self, description: Any) -> Tensor:
-            shape, dtype, is_cuda, order = description
-            device = "cuda" if is_cuda else "cpu"
-            tensors.append(torch.empty_permuted(shape, order, dtype=dtype, device=device))
-            return tensors[-1]
+class _Tensors(Part):
+    """They keep their memory."""
 
-    made = []
+    def __init__(self, tensors: Any) -> None:
+        super().__init__(lambda: [each.detach() for _, each in _named(tensors)], self._write)
+        self._tensors = tensors
 
-    def outline() -> bytes:
-        made.append(make())
-        Writer(file := io.BytesIO()).dump(made[0])
-        return file.getvalue()
+    def _write(self, values: list[Tensor]) -> None:
+        for tensor, value in zip(self.read(), values, strict=True):
+            tensor.copy_(value)
 
-    pickled = spread_object(group, outline, root_rank, "state")
-    state = made[0] if made else Reader(io.BytesIO(pickled)).load()
-    spread_tensors(group, tensors, root_rank)
-    return state
+    def sync(self, group: Group, root_rank: int) -> None:
+        with group.refusing(Kind.ALLGATHER):
+            named = _named(self._tensors)
+            own = [_entry(name, tensor) for name, tensor in named]
+        theirs = entries_of_root(group, own, root_rank)
+        with group.refusing(Kind.BROADCAST):
+            if own != theirs:
+                shapes = {entry.name: entry.shape for entry in theirs}
+                named = [(name, _fitted(tensor, shapes.get(name))) for name, tensor in named]
+                check_entries([_entry(name, tensor) for name, tensor in named], theirs, root_rank)
+            made = [(name, tensor) for name, tensor in named if not is_lazy(tensor)]
+            tensors = [bridge.checked(each, f"parameter {name!r}", True) for name, each in made]
+        _broadcast(group, tensors, root_rank)
+        restart_schedules()
+
+
+class _StateDict(Part):
+    def __init__(self, thing: Any) -> None:
+        super().__init__(thing.state_dict, self._load)
+        self._thing = thing
+
+    def _load(self, state: Any) -> None:
+        for name, buffer in (
+            self._thing.named_buffers() if isinstance(self._thing, nn.Module) else ()
+        ):
+            if name in state and not is_lazy(buffer) and buffer.shape != state[name].shape:
+                buffer.data = buffer.new_empty(state[name].shape)
+        self._thing.load_state_dict(state)
+
+    def sync(self, group: Group, root_rank: int) -> None:
+        """The tensors travel apart from the rest. Pickled, they would land on the root's GPU."""
+        tensors: list[Tensor] = []
+        made = []
+
+        class Writer(cloudpickle.Pickler):  # type: ignore[misc]
+            def persistent_id(self, value: object) -> object:
+                if not isinstance(value, Tensor) or value.layout is not torch.strided:
+                    return None
+                tensors.append(bridge.checked(value, "a tensor of the state", False))
+                # A fused optimizer needs its buffers laid out as the parameters are.
+                return value.shape, value.dtype, value.is_cuda, bridge.memory_order(value)
+
+        class Reader(pickle.Unpickler):
+            def persistent_load(self, description: Any) -> Tensor:
+                shape, dtype, is_cuda, order = description
+                device = "cuda" if is_cuda else "cpu"
+                tensors.append(torch.empty_permuted(shape, order, dtype=dtype, device=device))
+                return tensors[-1]
+
+        def outline() -> bytes:
+            made.append(self.read())
+            Writer(file := io.BytesIO()).dump(made[0])
+            return file.getvalue()
+
+        pickled = spread_object(group, outline, root_rank, "state")
+        state = made[0] if made else Reader(io.BytesIO(pickled)).load()
+        _broadcast(group, tensors, root_rank)
+        self.write(state)
+
+
+def _broadcast(group: Group, tensors: list[Tensor], root_rank: int) -> None:
+    with bridge.stream_of(tensors):
+        arrays = list(map(bridge.array_of, tensors))
+        submit_by_device(group, Kind.BROADCAST, arrays, IN_PLACE, root_rank, "parameters")
+
+
+def _named(params: Any) -> list[tuple[str, Any]]:
+    if isinstance(params, Mapping):
+        return sorted(((str(key), value) for key, value in params.items()), key=lambda p: p[0])
+    if isinstance(params, Tensor | nn.Module) or not isinstance(params, Iterable):
+        raise ValueError(
+            f"invalid params of type {type(params).__name__}. Pass model.state_dict()."
+        )
+    return [p if isinstance(p, tuple) else (str(index), p) for index, p in enumerate(params)]
+
+
+def _entry(name: str, tensor: Any) -> Entry:
+    if not is_lazy(tensor):
+        bridge.checked(tensor, f"parameter {name!r}", True)
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return Entry(name, dtype, None if is_lazy(tensor) else tuple(tensor.shape))
+
+
+def _fitted(tensor: Any, shape: tuple[int, ...] | None) -> Any:
+    """A lazy parameter takes the root's shape, and so does a buffer, such as a cache or a range
+    that has been observed. A trained parameter of another shape means another model."""
+    if shape is None or (not is_lazy(tensor) and tensor.shape == shape):
+        return tensor
+    if is_lazy(tensor):
+        tensor.materialize(shape)
+        return tensor
+    # A state_dict() holds only views of the buffers, and nothing leads from it to its model.
+    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    for buffer in (each for module in modules for each in module.buffers(recurse=False)):
+        if bridge.share_memory(buffer, tensor):
+            buffer.data = buffer.new_empty(shape)
+            return buffer
+    return tensor

@@ -1,112 +1,121 @@
-"""Gives each parameter the hook by which backward passes are followed."""
+"""Keeps a hook on each parameter of an optimizer, and settles which optimizer reduces which."""
 
+import functools
+import itertools
+import operator
 import weakref
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
+import torch
 from torch import Tensor
-from torch._dynamo.eval_frame import skip_code
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle, unserializable_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
-from ringreduce.torch.ledger import Ledger
+from ringreduce.torch import internals
+from ringreduce.torch.gradients import TorchGradients
 from ringreduce.torch.operations import eager
 from ringreduce.torch.passes import before_accumulating
-from ringreduce.torch.slots import Slot
+from ringreduce.training.passes.stepper import Settings, Stepper
+
+_live: "weakref.WeakValueDictionary[int, Hooks]" = weakref.WeakValueDictionary()  # oldest first
+_numbers = itertools.count()
 
 
 class Hooks:
     """Those of one optimizer. They go when it goes."""
 
-    # The newest optimizer over a parameter reduces its gradient, for all of them.
-    _holders = WeakIdKeyDictionary()
-
-    def __init__(self, ledger: Ledger, on_first_use: Callable[[], None]) -> None:
-        self._ledger = ledger
-        self._on_first_use = on_first_use
-        self._handles: dict[int, tuple[Slot, RemovableHandle]] = {}  # by the parameter's id
-        self._taken_from: weakref.WeakSet[Hooks] = weakref.WeakSet()
-        self._lazy_watch: RemovableHandle | None = None
+    def __init__(self, names: list[tuple[str, Tensor]], settings: Settings, period: int) -> None:
+        self.names, self.params = names, list[Tensor]()
+        self._handles: list[RemovableHandle] = []
+        self._attributes: list[Any] = []  # of each parameter; they go with a swapped tensor
+        self._forward_hook: RemovableHandle | None = None
+        self._lazy: list[Tensor] = []
+        self.gradients = TorchGradients(_all_parameters)
+        self.stepper = Stepper(self.gradients, settings, period)
+        _live[next(_numbers)] = self
 
     def __del__(self) -> None:
-        self.remove_all()
-        if self._lazy_watch:
-            self._lazy_watch.remove()
-        for older in list(self._taken_from):
-            older.attach(take_over=False)
+        for handle in filter(None, [*self._handles, self._forward_hook]):
+            handle.remove()
+        if self._handles:
+            _assign_parameters(without=self)
 
-    def others(self) -> list[Ledger]:
-        """Those of the newer optimizers that reduce some of this one's parameters."""
-        if len(self._handles) == len(self._ledger.slots):
-            return []
-        holders = (self._holder_of(slot.param) for slot in self._ledger.slots if not slot.hooked)
-        return list({holder._ledger for holder in holders if holder})
+    def follow(self, params: list[Tensor]) -> None:
+        """The program may have added or removed parameters, or made or swapped their tensors."""
+        attributes = list(map(vars, params))
+        is_same = len(params) == len(self._attributes) and all(map(is_lazy, self._lazy))
+        if not (is_same and all(map(operator.is_, attributes, self._attributes))):
+            self._attributes = attributes
+            self._attach(list({id(param): param for param in params}.values()))
+        # Both happen with no call to the optimizer, but before a forward pass ends.
+        watches = self._lazy or torch.__future__.get_swap_module_params_on_conversion()
+        if watches and not self._forward_hook:
+            hook = functools.partial(_follow_after_forward, weakref.ref(self))
+            self._forward_hook = register_module_forward_hook(hook)
+        elif self._forward_hook and not watches:
+            self._forward_hook.remove()
+            self._forward_hook = None
 
-    def _holder_of(self, param: Tensor) -> "Hooks | None":
-        holder: Hooks | None = self._holders.get(param, lambda: None)()  # type: ignore[no-untyped-call]
-        return holder if holder and id(param) in holder._handles else None
+    def _attach(self, params: list[Tensor]) -> None:
+        if not all(map(operator.is_, params, self.params)):  # Their bits have moved.
+            self.stepper.book.zeroed()
+        self.params, self._lazy = params, list(filter(is_lazy, params))
+        for handle in self._handles:
+            handle.remove()
+        self._handles = [
+            _hook(self.stepper, 1 << place, param)
+            for place, param in enumerate(params)
+            if not is_lazy(param) and (param.is_floating_point() or param.is_complex())
+        ]
+        self.own((1 << len(params)) - 1)
+        _assign_parameters()
 
-    def remove_all(self) -> None:
-        for param_id in list(self._handles):
-            self._remove(param_id)
+    def own(self, mask: int) -> None:
+        names = {id(param): name for name, param in self.names}
+        labels = [names.get(id(param), f"#{place}") for place, param in enumerate(self.params)]
+        self.gradients.set_parameters(self.params, labels, mask)
+        self.stepper.parameters_changed()
 
-    def _remove(self, param_id: int) -> None:
-        slot, handle = self._handles.pop(param_id)
-        slot.hooked = False
-        handle.remove()
 
-    def attach(self, take_over: bool) -> None:
-        """To every parameter that has none of ours and can have them."""
-        if len(self._handles) == len(self._ledger.slots):
-            return
-        for slot in self._ledger.slots:
-            param = slot.param
-            if (
-                slot.hooked
-                or is_lazy(param)
-                or not (param.is_floating_point() or param.is_complex())
-            ):
-                continue
-            if holder := self._holder_of(param):
-                if not take_over:
-                    continue
-                holder._remove(id(param))
-                self._taken_from.add(holder)
-            self._holders[param] = weakref.ref(self)
-            self._handles[id(param)], slot.hooked = (slot, self._register(slot)), True
-        self._watch_lazy_parameters()
+@eager
+def _follow_after_forward(reference: "weakref.ref[Hooks]", *_: object) -> None:
+    if hooks := reference():
+        hooks.follow(hooks.params)
 
-    def _watch_lazy_parameters(self) -> None:
-        """They take a hook only after their first forward pass, and need it before the backward."""
-        this, waiting = weakref.ref(self), any(map(is_lazy, self._ledger.slots.params))
 
-        def after_forward(*_: object) -> None:
-            if hooks := this():
-                hooks.attach(take_over=False)
+def _hook(stepper: Stepper, bit: int, param: Tensor) -> RemovableHandle:
+    # It runs just before autograd adds to param.grad. A second hook, for afterwards, would slow a
+    # model of small layers down.
+    def on_gradient(grad: Tensor | None) -> Tensor | None:
+        if bit & stepper.quiet or grad is None:
+            return None
+        return before_accumulating(stepper, bit, param, grad)
 
-        if waiting and not self._lazy_watch:
-            self._lazy_watch = register_module_forward_hook(eager(after_forward))
-        elif self._lazy_watch and not waiting:
-            self._lazy_watch.remove()
-            self._lazy_watch = None
+    internals.never_trace(on_gradient)
+    # A frozen parameter takes no hook, but keeps one, and may be thawed at any time.
+    trained = param.requires_grad
+    param.requires_grad_(True)
+    handle: RemovableHandle = param.register_hook(unserializable_hook(on_gradient))  # type: ignore[no-untyped-call]
+    internals.revive_hooks(param)
+    param.requires_grad_(trained)
+    return handle
 
-    def _register(self, slot: Slot) -> RemovableHandle:
-        ledger, param, bit, on_first_use = self._ledger, slot.param, slot.bit, self._on_first_use
 
-        # It runs just before autograd adds to param.grad. A second hook, for afterwards, would
-        # slow a model of small layers down.
-        def on_gradient(grad: Tensor | None) -> None:
-            # Most need only be counted: no old gradient is in the way, and no bucket waits.
-            if ledger.only_counts and not slot.bucket and grad is not None:
-                ledger.fired |= bit
-            elif grad is not None and ledger.group:
-                before_accumulating(ledger, slot, on_first_use)
+def _assign_parameters(without: Hooks | None = None) -> None:
+    """The newest optimizer over a parameter reduces its gradient, for all of them."""
+    owners: dict[int, tuple[Stepper, int]] = {}  # by the parameter's id, with its bit there
+    for hooks in reversed([each for each in _live.values() if each is not without]):
+        masks: defaultdict[Stepper, int] = defaultdict(int)
+        for place, param in enumerate(hooks.params):
+            owner, bit = owners.setdefault(id(param), (hooks.stepper, 1 << place))
+            masks[owner] |= bit
+        owned, hooks.stepper.reducers = masks.pop(hooks.stepper, 0), dict(masks)
+        if owned != hooks.gradients.owned:
+            hooks.own(owned)
 
-        skip_code(on_gradient.__code__)  # as `eager` does, but at no cost for each call
-        # A frozen parameter takes no hook, but keeps one, and may be thawed at any time.
-        trained = param.requires_grad
-        param.requires_grad_(True)
-        handle: RemovableHandle = param.register_hook(unserializable_hook(on_gradient))  # type: ignore[no-untyped-call]
-        param.requires_grad_(trained)
-        return handle
+
+def _all_parameters() -> Iterator[Tensor]:
+    return iter({id(p): p for hooks in list(_live.values()) for p in hooks.params}.values())

@@ -2,40 +2,39 @@
 
 import warnings
 import weakref
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from ringreduce.core.checks import whole_number
-from ringreduce.core.compression import Compressor
 from ringreduce.core.ops import Average
-from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.torch import hooks, rounds
-from ringreduce.torch.arguments import checked_names, checked_options, checked_scheduler
-from ringreduce.torch.broadcasts import spread_state, spread_tensors
+from ringreduce.core.process_sets import ProcessSet, global_process_set
+from ringreduce.torch import internals
+from ringreduce.torch.arguments import checked_names, checked_scheduler, checked_settings
+from ringreduce.torch.broadcasts import parts_of
 from ringreduce.torch.compression import Compression
-from ringreduce.torch.ledger import Ledger, Options
+from ringreduce.torch.hooks import Hooks
 from ringreduce.torch.operations import eager
-from ringreduce.torch.passes import end_failed_pass, is_in_backward
+from ringreduce.torch.passes import end_last_pass, is_in_backward
 from ringreduce.torch.relaxed import TorchMember
-from ringreduce.torch.slots import Slots
 from ringreduce.torch.stepping import Stepping
-from ringreduce.training import joining
-from ringreduce.training.broadcasts import check_joinable, has_state
+from ringreduce.training.passes.stepper import Stepper
 from ringreduce.training.relaxed.rule import checked_rule
 from ringreduce.training.state import seal, unseal
+from ringreduce.training.stateful import State
 from ringreduce.training.window import Window
 
 _KIND = "torch.DistributedOptimizer"
-# In the first parameter group, which a plain optimizer loads and saves whole.
+# It goes in the first parameter group, which a plain optimizer loads and saves whole.
 _STATE_KEY = "ringreduce"
 # What schedulers and GradScaler set on the optimizer that they are given.
-_OWN_ATTRIBUTES = ("step", "_opt_called", "grad_scale", "found_inf")
+_OWN_ATTRIBUTES = ("step", internals.WAS_STEPPED, "grad_scale", "found_inf")
+# A program that drops the wrapper before its first step still means to average.
+_not_yet_stepped: "weakref.WeakKeyDictionary[Any, Hooks]" = weakref.WeakKeyDictionary()
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
@@ -59,14 +58,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
         max_staleness: drop a gradient that was computed more than this many global steps ago.
     """
 
-    # Makes GradScaler call step() after an overflow too, so that it can be counted.
-    _step_supports_amp_scaling = True
+    optimizer: torch.optim.Optimizer
+    _stepper: Stepper
+    _relaxed: TorchMember | None = None
 
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
         named_parameters: Iterable[tuple[str, Tensor]] | None = None,
-        compression: Compressor = Compression.none,
+        compression: Any = Compression.none,
         backward_passes_per_step: int = 1,
         op: int = Average,
         gradient_predivide_factor: float = 1.0,
@@ -83,39 +83,33 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if isinstance(optimizer, DistributedOptimizer):
             raise TypeError("the optimizer is already a DistributedOptimizer. Wrap it only once.")
         names = checked_names(optimizer, named_parameters)
-        options = checked_options(
-            op, gradient_predivide_factor, compression, sparse_as_dense, skip_nonfinite, process_set
-        )
+        how = op, gradient_predivide_factor, compression, sparse_as_dense, skip_nonfinite
         scheduler = checked_scheduler(scheduler, optimizer)
         rule = checked_rule(replicas_to_aggregate, max_staleness, process_set)
-        self._wrap(optimizer, names, options, backward_passes_per_step, scheduler)
-        self._register()
-        self._relaxed = rule and TorchMember(self._ledger, self._stepping, rule)
+        self._wrap(optimizer, names, (*how, process_set), backward_passes_per_step, scheduler)
+        self._stepper.register()
+        self._relaxed = rule and TorchMember(self._hooks, self._stepping, rule)
+        _not_yet_stepped[optimizer] = self._hooks
 
     def _wrap(
         self,
         optimizer: torch.optim.Optimizer,
         names: list[tuple[str, Tensor]],
-        options: Options,
+        arguments: tuple[Any, ...],
         passes: int,
-        scheduler: Any = None,
+        scheduler: Any,
     ) -> None:
         """torch.optim.Optimizer.__init__ is left out: all its attributes are the wrapped one's."""
-        ledger = Ledger(options, whole_number(passes, "backward_passes_per_step", minimum=1))
-        this = weakref.ref(self)
-        vars(self).update(optimizer=optimizer, _ledger=ledger, _names=names, _param_ids=[])
-        self._process_set = options.process_set
-        self._stepping = Stepping(ledger, optimizer, scheduler)
-        self._hooks = hooks.Hooks(ledger, lambda: DistributedOptimizer._catch_up(this()))
+        hooks = Hooks(names, checked_settings(*arguments), passes)
+        # With this, GradScaler calls step() after an overflow too, so that it can be counted.
+        vars(self).update({"optimizer": optimizer, internals.HANDLES_SCALING: True})
+        self._hooks, self._stepper, self._arguments = hooks, hooks.stepper, arguments
+        self._stepping = Stepping(hooks.stepper, optimizer, scheduler)
         self._synchronized = self._skipping_synchronize = False
-        self._adopt_counts()
+        self._load_counts(optimizer.param_groups[0].get(_STATE_KEY))
         self._find_parameters()
-
-    optimizer: torch.optim.Optimizer
-    _ledger: Ledger
-    _names: list[tuple[str, Tensor]]
-    _param_ids: list[int]
-    _relaxed: TorchMember | None = None
+        shapes = [None if is_lazy(param) else param.shape for param in hooks.params]
+        hooks.stepper.model = f"torch {shapes}"
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer" or name in _OWN_ATTRIBUTES:
@@ -133,34 +127,23 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_if_relaxed("copying or pickling the optimizer", "Save its state_dict().")
-        ledger, options, scheduler = self._ledger, self._ledger.options, self._stepping.scheduler
-        arguments = (
-            options.how.op,
-            options.how.postscale,
-            options.compression,
-            options.sparse_as_dense,
-            options.skip_nonfinite,
-            options.process_set,
-        )
-        return self._sealed() | {
-            "wrapped": (self.optimizer, self._names, arguments, ledger.passes_per_step, scheduler)
-        }
+        how = self._arguments, self.backward_passes_per_step, self._stepping.scheduler
+        return self._sealed() | {"wrapped": (self.optimizer, self._hooks.names, *how)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        optimizer, names, arguments, passes, scheduler = state["wrapped"]
         # It is not registered until it is used, since one rank alone may keep copies.
-        self._wrap(optimizer, names, checked_options(*arguments), passes, scheduler)
-        self._unseal(state)
+        self._wrap(*state["wrapped"])
+        self._load_counts(state)
 
     @property
     def global_step(self) -> int:
         """The number of updates applied. Only `replicas_to_aggregate` lets a rank lag."""
-        return self._ledger.global_step
+        return self._stepper.global_step
 
     @property
     def skipped_steps(self) -> int:
         """The number of updates skipped for non-finite gradients."""
-        return self._stepping.policy.skipped_steps
+        return self._stepper.policy.skipped_steps
 
     @property
     def dropped_gradients(self) -> int:
@@ -169,7 +152,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._ledger.passes_per_step
+        return self._stepper.book.period
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
@@ -177,40 +160,34 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @property
     def op(self) -> int:
-        return self._ledger.options.how.op
+        return self._stepper.how.op
 
     @property
     def process_set(self) -> ProcessSet:
-        return self._process_set
+        return self._stepper.settings.process_set
 
     @property
     def _parameter_names(self) -> dict[Tensor, str]:
-        return {slot.param: slot.name for slot in self._ledger.slots}
+        """Horovod's tests read this."""
+        gradients = self._hooks.gradients
+        return {gradients.params[bit]: each.name for bit, each in gradients.describe(-1).items()}
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self._ledger.passes_per_step = whole_number(passes, "backward_passes_per_step", minimum=1)
-        self._ledger.passes = 0
+        self._stepper.set_period(passes)
 
     @eager
     def set_samples(self, samples: int) -> None:
         """Before `backward()`, give the size of the batch that the loss is the mean over.
 
-        The gradient is then the mean over the samples of all ranks and passes.
+        The gradient is then the mean over the samples of all ranks and batches.
         """
-        samples = self._stepping.policy.checked_samples(samples)
-        if self._hooks.others():
-            raise ValueError(
-                "set_samples cannot weigh parameters that a newer optimizer has too. Give each "
-                "parameter to one optimizer only."
-            )
-        self._ledger.samples.next = samples
+        self._prepare("set_samples")
+        self._stepper.set_samples(samples)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Within it, backward passes only accumulate this optimizer's gradients, on this rank."""
-        with ExitStack() as stack:
-            for ledger in (self._ledger, *self._hooks.others()):
-                stack.enter_context(ledger.not_syncing())
+        with self._stepper.not_syncing():
             yield
 
     @eager
@@ -218,7 +195,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Reduce whatever is still unreduced, as `step` would. Every rank must call this."""
         self._refuse_if_relaxed("synchronize()", "Leave it out, and clip each rank's own gradient.")
         self._prepare("synchronize")
-        self._stepping.synchronize()
+        self._stepper.synchronize()
         self._synchronized = True
 
     @contextmanager
@@ -233,7 +210,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         """Apply one update on all ranks. A closure's loss is combined as its gradients are."""
         try:
-            return self._step(closure, options)
+            scaler = self._before_step(bool(closure or options))
+            return None if self._relaxed else self._stepping.step(closure, options, *scaler)
         except BaseException:
             # GradScaler would leave them, and multiply its next scale by this one.
             vars(self).pop("grad_scale", None)
@@ -241,21 +219,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise
 
     @eager
-    def _step(self, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
+    def _before_step(self, has_arguments: bool) -> tuple[Tensor | None, Tensor | None]:
+        """Returns what GradScaler has set. With `replicas_to_aggregate`, it is the whole step."""
         self._prepare("step")
-        if any(other.terms != self._ledger.terms for other in self._hooks.others()):
-            raise ValueError(
-                "a newer DistributedOptimizer has some of these parameters too, and reduces them "
-                "with other options. Give both the same, or each parameter to one only."
-            )
-        scaler = vars(self).get("grad_scale"), vars(self).get("found_inf")
-        if closure or options:
+        _not_yet_stepped.pop(self.optimizer, None)
+        scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        if has_arguments:
             self._refuse_if_relaxed("a closure or other argument", "Call backward(), then step().")
-        if scaler[1] is not None:
+        if found_inf is not None:
             self._refuse_if_relaxed("GradScaler", "Use bfloat16, which needs no scaling.")
         if self._relaxed:
             self._relaxed.step(self._relaxed.take_window())
-            return None
         if self._synchronized and not self._skipping_synchronize:
             warnings.warn(
                 "optimizer.step() called without optimizer.skip_synchronize() after "
@@ -263,7 +237,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 stacklevel=4,
             )
         self._synchronized = False
-        return self._stepping.step(closure, options, *scaler)
+        return scale, found_inf
 
     @eager
     def flush(self) -> None:
@@ -279,9 +253,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
         if not is_in_backward():
             self._prepare("zero_grad")
+            self._stepper.zeroed()
         self.optimizer.zero_grad(*arguments, **options)
-        plain = type(self.optimizer).zero_grad is torch.optim.Optimizer.zero_grad
-        self._ledger.after_zeroing(to_none=plain and not arguments and not options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._refuse_if_relaxed(
@@ -299,83 +272,53 @@ class DistributedOptimizer(torch.optim.Optimizer):
         Then the parameters, the optimizer's state, the global step and each of `stateful` (a model,
         scaler, scheduler or optimizer) are copied from that last rank, and gradients are cleared.
         """
-        [*map(check_joinable, stateful)]
+        things = self, *stateful
+        state = State(part for thing in things for part in parts_of(thing))
         self._prepare("join")
-        group, ledger = group_of(self._process_set), self._ledger
-        if self._relaxed and ledger.has_local_passes:
+        if self._relaxed and self._stepper.book.has_local:
             self._relaxed.leave(self._relaxed.take_window())
-        unreduced = ledger.has_local_passes and ledger.offer()
-        last = joining._wait_for_all(group, rounds.RULE if unreduced else "")
-        while last is None:
-            rounds.Round(group, {ledger.key: ledger.offer()}).close()
-            last = joining._wait_for_all(group, "")
-
-        joining._equalize_steps(self._process_set, last)
-        for thing in (self, *stateful):
-            if isinstance(thing, torch.optim.Optimizer):
-                params = [param for each in thing.param_groups for param in each["params"]]
-                spread_tensors(group, params, last)
+        last = self._stepper.join(state)
+        for thing in things:
+            if hasattr(thing, "param_groups"):
                 thing.zero_grad()
-            if has_state(thing):
-                thing.load_state_dict(spread_state(group, thing.state_dict, last))
-            else:
-                spread_tensors(group, thing, last)
-        self.flush()  # to hear of the last replica check
+        self.flush()  # This hears of the last replica check.
         return last
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's, with the global step. A plain optimizer can load it too."""
-        state = self.optimizer.state_dict()
+        state, ours = self.optimizer.state_dict(), {_STATE_KEY: self._sealed()}
+        if "param_groups" not in state:
+            return state | ours
         first, *others = state["param_groups"]
-        return state | {"param_groups": [first | {_STATE_KEY: self._sealed()}, *others]}
+        return state | {"param_groups": [first | ours, *others]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore, on this rank, what `state_dict` returned. A plain optimizer's is at step 0."""
         if self._relaxed:
             self._relaxed.check_at_rest()
-        for group in state_dict.get("param_groups", [])[:1]:
-            if _STATE_KEY in group:  # before anything is changed
-                unseal(group[_STATE_KEY], _KIND, "skipped_steps")
-        self.optimizer.load_state_dict(state_dict)
-        self._adopt_counts()
+        if counts := state_dict.get("param_groups", [state_dict])[0].get(_STATE_KEY):
+            unseal(counts, _KIND, "skipped_steps")  # It is checked before anything is changed.
+        groups = self.optimizer.param_groups
+        self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != _STATE_KEY})
+        if type(self.optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
+            # An optimizer around this one shares these groups, and would be left with stale ones.
+            for group, loaded in zip(groups, self.optimizer.param_groups, strict=True):
+                group.clear()
+                group.update(loaded)
+            self.optimizer.param_groups = groups
+        self._load_counts(counts)
 
     def _sealed(self) -> dict[str, Any]:
         state = seal(_KIND, self.global_step, skipped_steps=self.skipped_steps)
         scheduler = self._stepping.scheduler
         return state if scheduler is None else state | {"scheduler": scheduler.state_dict()}
 
-    def _unseal(self, state: Mapping[str, Any]) -> None:
-        global_step, skipped = unseal(state, _KIND, "skipped_steps")
-        self._set_counts(
-            joining.Counts(global_step, whole_number(skipped, "skipped_steps"), 0, None)
-        )
+    def _load_counts(self, state: Mapping[str, Any] | None) -> None:
+        state = state or seal(_KIND, 0, skipped_steps=0)
+        self._stepper.restart(*unseal(state, _KIND, "skipped_steps"))
         if self._stepping.scheduler is not None and "scheduler" in state:
             self._stepping.scheduler.load_state_dict(state["scheduler"])
-
-    def _adopt_counts(self) -> None:
-        first = self.optimizer.param_groups[0]
-        self._unseal(first.get(_STATE_KEY) or seal(_KIND, 0, skipped_steps=0))
-        first.pop(_STATE_KEY, None)
-
-    def _counts(self) -> joining.Counts:
-        return joining.Counts(self.global_step, self.skipped_steps, self._ledger.passes, None)
-
-    def _set_counts(self, counts: joining.Counts) -> None:
-        self._ledger.global_step, self._ledger.passes = counts.global_step, counts.calls
-        self._stepping.policy.restart(counts.skipped_steps)
-
-    def _register(self) -> None:
-        shapes = [
-            None if torch.nn.parameter.is_lazy(s.param) else s.param.shape
-            for s in self._ledger.slots
-        ]
-        model, count = joining.register(self, f"torch {shapes}")
-        self._ledger.key = f"optimizer {zlib.crc32(model.encode()):08x}-{count}"
-        rounds.ledgers[self._ledger.key] = self._ledger
-
-    def _catch_up(self: "DistributedOptimizer | None") -> None:
-        if self and not self._ledger.key:
-            self._register()
+        self.optimizer.param_groups[0].pop(_STATE_KEY, None)
 
     def _refuse_if_relaxed(self, what: str, advice: str) -> None:
         if self._relaxed:
@@ -389,15 +332,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise RuntimeError(
                 f"{method}() cannot be called during backward(). Call it afterwards."
             )
-        end_failed_pass()
-        self._catch_up()
+        end_last_pass()
+        self._stepper.register()
         self._find_parameters()
 
     def _find_parameters(self) -> None:
         """The program may have changed the wrapped optimizer's groups directly."""
-        params = list(chain.from_iterable(group["params"] for group in self.optimizer.param_groups))
-        if changed := (ids := list(map(id, params))) != self._param_ids:
-            self._param_ids = ids
-            self._hooks.remove_all()
-            self._ledger.set_slots(Slots(params, {id(param): name for name, param in self._names}))
-        self._hooks.attach(take_over=changed)
+        groups = self.optimizer.param_groups
+        self._hooks.follow(list(chain.from_iterable(group["params"] for group in groups)))

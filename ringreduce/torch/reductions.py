@@ -32,7 +32,8 @@ def _compressing(
     *how: Any,
 ) -> Any:
     run = autograd.allreduce if kind is Kind.ALLREDUCE else autograd.reducescatter
-    if isinstance(compression, Cast):  # The core scales before it narrows, so less overflows.
+    # The core scales before it narrows to 16 bits, so a prescale can prevent an overflow.
+    if compression is Compression.none or (isinstance(compression, Cast) and how[-2] != 1):
         return run(group, tensors, mode, name, *how, array_compressor(compression))
     with group.refusing(kind, name):
         checked_compressor(compression)

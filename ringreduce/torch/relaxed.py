@@ -1,7 +1,5 @@
 """Relaxed updates for a torch optimizer. Gradients stay each rank's own, and go out in step()."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -10,9 +8,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 from ringreduce.core.arrays import Array
 from ringreduce.core.process_sets import group_of
 from ringreduce.torch import bridge
-from ringreduce.torch.compression import array_compressor
-from ringreduce.torch.ledger import Ledger
-from ringreduce.torch.slots import grads_of
+from ringreduce.torch.hooks import Hooks
 from ringreduce.torch.stepping import Stepping
 from ringreduce.training.relaxed.agent import Layout
 from ringreduce.training.relaxed.member import Member
@@ -25,26 +21,21 @@ from ringreduce.training.window import Window
 class TorchMember(Member):
     _HOW_TO_SCHEDULE = "Pass the scheduler to DistributedOptimizer and do not step it yourself"
 
-    def __init__(self, ledger: Ledger, stepping: Stepping, rule: Rule) -> None:
-        if any(map(is_lazy, ledger.slots.params)):
+    def __init__(self, hooks: Hooks, stepping: Stepping, rule: Rule) -> None:
+        if any(map(is_lazy, hooks.params)):
             raise ValueError(
                 "with replicas_to_aggregate, every parameter needs its shape from the start. Run "
                 "the model once before wrapping its optimizer."
             )
-        self._ledger, self._stepping = ledger, stepping
-        ledger.is_relaxed, ledger.syncs = True, False
-        policy = stepping.policy
-        policy.how = replace(policy.how, compression=array_compressor(ledger.options.compression))
-        super().__init__(group_of(ledger.options.process_set), rule, ledger, policy)
+        self._hooks, self._stepping, stepper = hooks, stepping, hooks.stepper
+        stepper.is_relaxed, stepper.book.syncs = True, False
+        super().__init__(group_of(stepper.settings.process_set), rule, stepper, stepper.policy)
 
     def take_window(self) -> Window:
         """The parameters' gradients, which are left where they are."""
-        ledger = self._ledger
-        samples = ledger.own_samples()
-        grads = [None if samples == 0 else self._on_host(g) for g in grads_of(ledger.slots.params)]
-        ledger.begin_window()
-        ledger.samples.next = None
-        return Window(tuple(grads), 1, None if samples is None else round(samples))
+        samples = self._hooks.stepper.take_samples()
+        grads = [None if samples == 0 else self._on_host(p.grad) for p in self._hooks.params]
+        return Window(tuple(grads), 1, samples)
 
     def _on_host(self, grad: Tensor | None) -> Gradient | None:
         if grad is None:
@@ -52,15 +43,15 @@ class TorchMember(Member):
         grad = grad.detach().cpu()
         if not grad.is_sparse:
             return _array(grad)
-        if self._ledger.options.sparse_as_dense or grad.sparse_dim() != 1:
+        if self._hooks.stepper.sparse_as_dense or grad.sparse_dim() != 1:
             return _array(grad.to_dense())
-        return Rows(_array(grad._indices()[0]), _array(grad._values()), tuple(grad.shape))
+        grad = grad.coalesce()
+        return Rows(_array(grad.indices()[0]), _array(grad.values()), tuple(grad.shape))
 
     def _layout(self) -> Layout:
-        return [
-            (slot.name, tuple(slot.param.shape), bridge.numpy_dtype(slot.param.dtype))
-            for slot in self._ledger.slots
-        ]
+        names = (each.name for each in self._hooks.gradients.describe(-1).values())
+        pairs = zip(names, self._hooks.params, strict=True)
+        return [(name, tuple(p.shape), bridge.numpy_dtype(p.dtype)) for name, p in pairs]
 
     def _options(self) -> dict[str, object]:
         return {
@@ -73,21 +64,21 @@ class TorchMember(Member):
         }
 
     def _fingerprint(self) -> Fingerprint:
-        params = self._ledger.slots.params
+        params = self._hooks.params
         with bridge.stream_of(params):
             return Fingerprint.of(
                 list(map(bridge.array_of, params)), self._stepping.learning_rate()
             )
 
     def _apply(self, grads: list[Gradient | None]) -> None:
-        params = self._ledger.slots.params
-        own = grads_of(params)
+        params = self._hooks.params
+        own = [param.grad for param in params]
         try:
             for param, grad in zip(params, grads, strict=True):
                 param.grad = None if grad is None else _gradient_for(param, grad)
-            self._stepping.optimizer.step()
-            if not _has_ended(self._stepping.scheduler):
-                self._stepping.step_scheduler()
+            self._stepping.update()
+            if (scheduler := self._stepping.scheduler) is not None and not _has_ended(scheduler):
+                scheduler.step()
         finally:
             for param, own_grad in zip(params, own, strict=True):
                 param.grad = own_grad
@@ -108,10 +99,7 @@ def _array(tensor: Tensor) -> Array:
 
 def _gradient_for(param: Tensor, grad: Gradient) -> Tensor:
     if isinstance(grad, Rows):
-        indices, values = bridge.tensor_of(grad.indices)[None], bridge.tensor_of(grad.values)
-        return torch.sparse_coo_tensor(
-            indices, values, param.shape, device=param.device, check_invariants=False
-        )
+        return bridge.sparse_tensor_of(grad, param, 1)
     if param.is_contiguous():
         return bridge.tensor_of(grad).to(param.device)
     # A fused optimizer needs it laid out as the parameter is.

@@ -5,17 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ringreduce.core.calls import Kind
 from ringreduce.core.ops import Sum
 from ringreduce.core.submit import IN_PLACE
 from ringreduce.core.world import size, world
-from ringreduce.torch import operations
+from ringreduce.torch import internals, operations
 from ringreduce.torch.operations import eager
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(internals.BatchNorm):
     """Takes the place of BatchNorm1d, 2d and 3d. In training it uses the statistics of the joined
     batch, whatever each rank's share. Every rank that has not joined must run it."""
 

@@ -121,8 +121,8 @@ def poll(handle: Handle) -> bool:
 
 @eager
 def synchronize(handle: Handle) -> Any:
-    """Wait for the operation and return its result. What is not a handle gives None."""
-    return operations.result_of(handle) if isinstance(handle, Handle) else None
+    """Wait for the operation and return its result."""
+    return operations.result_of(handle) if isinstance(handle, Handle) else rr.synchronize(handle)
 
 
 @eager

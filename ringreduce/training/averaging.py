@@ -72,18 +72,16 @@ class Averaging:
             wide[...] = 0
         return wide
 
-    def of_sparse(
-        self, grads: Sequence[Gradient | None], like: Sequence[Array], name: str | None
-    ) -> list[Rows]:
+    def of_sparse(self, grads: Sequence[Rows], name: str | None) -> list[Rows]:
         """Returns all ranks' rows, each times its weight, in at least 32 bits."""
         divisor = self._group.roster.size if self._how.op is Average else 1
         weight = 1 / divisor if self._share is None else self._share
         sent: list[Array] = []
         with self._group.refusing(Kind.ALLGATHER, name), np.errstate(all="ignore"):
-            for grad, param in zip(grads, like, strict=True):
-                rows = Rows.of(scaled(param[:0] if grad is None or not weight else grad, weight))
+            for grad in grads:
+                rows = Rows.of(scaled(grad if weight else grad.emptied(), weight))
                 sent += [rows.indices, rows.values]
         parts = iter(
             submit_by_device(self._group, Kind.ALLGATHER, sent, JOINABLE, None, "gradients", name)
         )
-        return [Rows(next(parts), next(parts), param.shape) for param in like]
+        return [Rows(next(parts), next(parts), grad.shape) for grad in grads]

@@ -1,10 +1,11 @@
 """Finds out what the ranks bring to an update, and combines their windows accordingly."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ringreduce.core.arrays import Array
 from ringreduce.core.calls import Kind
 from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
@@ -102,6 +103,10 @@ def combine(
         results = averaging.of_dense(grads, like, census.accumulated, name)
         combined.update(zip(chosen, results, strict=True))
     if chosen := census.sparse:
-        grads, like = [own[i] for i in chosen], [params.arrays[i] for i in chosen]
-        combined.update(zip(chosen, averaging.of_sparse(grads, like, name), strict=True))
+        rows = [_rows_of(own[i], params.arrays[i]) for i in chosen]
+        combined.update(zip(chosen, averaging.of_sparse(rows, name), strict=True))
     return list(map(combined.get, range(len(params.keys))))
+
+
+def _rows_of(grad: Gradient | None, param: Array) -> Rows:
+    return replace(Rows.of(param[:0]), shape=param.shape) if grad is None else Rows.of(grad)

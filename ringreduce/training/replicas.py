@@ -9,6 +9,7 @@ from ringreduce.core.arrays import Array
 from ringreduce.core.devices import gpu_checksums, is_on_gpu
 from ringreduce.core.roster import Roster
 from ringreduce.training.findings import Finding
+from ringreduce.training.rows import Gradient, Rows, values_of
 
 _LAST_DOUBLING, _LONGEST_GAP = 64, 100
 
@@ -93,3 +94,12 @@ def checksums(arrays: list[Array]) -> list[int]:
         return list(map(_native.checksum, arrays))
     from_gpu = iter(gpu_checksums(on_gpu))
     return [next(from_gpu) if is_on_gpu(array) else _native.checksum(array) for array in arrays]
+
+
+def gradient_checksums(grads: list[Gradient]) -> list[int]:
+    """One for each gradient, be it dense or sparse."""
+    sums = checksums(list(map(values_of, grads)))
+    return [
+        own ^ checksums([grad.indices])[0] if isinstance(grad, Rows) else own
+        for grad, own in zip(grads, sums, strict=True)
+    ]

@@ -25,6 +25,9 @@ class Rows:
     def dtype(self) -> np.dtype[Any]:
         return self.values.dtype
 
+    def emptied(self) -> "Rows":
+        return Rows(self.indices[:0], self.values[:0], self.shape)
+
     def astype(self, dtype: np.dtype[Any], copy: bool = True) -> "Rows":
         return replace(self, values=self.values.astype(dtype, copy=copy))
 

@@ -1,6 +1,7 @@
 """Decides, the same on every rank, whether a window of gradients becomes an update."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -74,9 +75,11 @@ class UpdatePolicy:
             )
         if self.skip_nonfinite:
             finite, own = list(map(is_finite, combined)), window.grads
-            if fault := explain_nonfinite(
-                group, params.keys, finite, lambda i: not own or is_finite(own[i]), self._name
-            ):
+
+            def first_fault(index: int) -> float:
+                return math.inf if not own or is_finite(own[index]) else 0
+
+            if fault := explain_nonfinite(group, params.keys, finite, first_fault, self._name):
                 self.skip(group, global_step, fault, self.skip_level)
                 return None
         self.accept()
@@ -92,12 +95,17 @@ class UpdatePolicy:
         return is_on and not self._drift_reported
 
     def check_replicas(
-        self, group: Group, params: Parameters, global_step: int, learning_rate: object
+        self,
+        group: Group,
+        params: Parameters,
+        global_step: int,
+        learning_rate: object,
+        advice: str = "",
     ) -> Fingerprint:
         """Collective. Returns this rank's fingerprint."""
         own = Fingerprint.of(params.arrays, learning_rate)
         by_rank = gather_from_active(group, own, "replica check", self._name)
-        self.compare(group, params.keys, by_rank, global_step)
+        self.compare(group, params.keys, by_rank, global_step, advice)
         return own
 
     def compare(
@@ -106,9 +114,11 @@ class UpdatePolicy:
         keys: Sequence[object],
         by_rank: Mapping[int, Fingerprint],
         global_step: int,
+        advice: str = "",
     ) -> None:
         if not self._drift_reported and (drift := explain_drift(group.roster, keys, by_rank)):
             message = f"The replicas are not equal at global step {global_step}. {drift.text}"
+            message += advice
             if group.settings.replica_check == "raise":
                 raise MismatchError(message)
             self._drift_reported = True

@@ -10,7 +10,7 @@ import cupy
 import torch
 
 from ringreduce import _native
-from ringreduce.torch import bridge
+from ringreduce.torch import bridge, internals
 
 from . import arrays, memory, streams
 
@@ -37,7 +37,7 @@ def install():
     memory.shared_with_framework = True
     bridge.is_cuda = lambda tensor: True
     bridge.dlpack = SimpleNamespace(from_dlpack=to_torch)
-    torch._C._to_dlpack = lambda tensor: tensor
+    internals.to_dlpack = lambda tensor: tensor
     cupy.from_dlpack = from_capsule
     torch.cuda.current_stream = lambda _: SimpleNamespace(
         device_index=device, cuda_stream=stream.ptr

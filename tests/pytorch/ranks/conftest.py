@@ -5,10 +5,12 @@ With TORCH_ON_GPU set, new tensors are CUDA tensors: real ones, or the double's.
 
 import os
 
+import pytest
 import torch
 
 import ringreduce.torch as hvd
 from ringreduce.core.world import world
+from ringreduce.training.passes import buckets
 
 if os.environ.get("TORCH_ON_GPU"):
     import on_device
@@ -26,3 +28,13 @@ elif os.environ.get("TORCH_ON_GPU"):
 if os.environ.get("TORCH_ON_GPU"):
     hvd.allreduce(torch.ones(1))
     assert world().gpu.route_of(world()) == "NCCL"
+
+
+@pytest.fixture(params=["at the end", "bucket by bucket"])
+def when_sent(request, monkeypatch):
+    """Small models stand in for large ones, whose gradients leave while backward() runs."""
+    if request.param == "bucket by bucket":
+        monkeypatch.setattr(buckets, "_SMALL_BYTES", 0)
+        monkeypatch.setattr(buckets, "_BUCKET_BYTES", 1)
+        monkeypatch.setattr("ringreduce.training.passes.round.Round.is_open", lambda self: True)
+    return request.param

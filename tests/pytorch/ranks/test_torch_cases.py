@@ -327,7 +327,7 @@ def test_an_older_optimizer_over_the_same_parameters():
     with old.no_sync():
         backward((w, RANK))
     assert w.grad.item() == RANK
-    with pytest.raises(ValueError, match="newer optimizer has too"):
+    with pytest.raises(ValueError, match="with other options"):
         old.set_samples(1)
     with pytest.raises(ValueError, match="with other options"):
         old.step()

@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ringreduce.torch as hvd
-from ringreduce.torch import bucket
 
 from support import RANK, SIZE, for_all, several_ranks
 from torch_support import (
@@ -26,15 +25,7 @@ from torch_support import (
     weight,
 )
 
-
-@pytest.fixture(autouse=True, params=["at the end", "bucket by bucket"])
-def when_sent(request, monkeypatch):
-    """Small models stand in for large ones, whose gradients leave while backward() runs."""
-    if request.param == "bucket by bucket":
-        monkeypatch.setattr(bucket, "_SMALL_BYTES", 0)
-        monkeypatch.setattr(bucket, "_BUCKET_BYTES", 1)
-        monkeypatch.setattr("ringreduce.torch.rounds.Round.is_open", lambda self: True)
-    return request.param
+pytestmark = pytest.mark.usefixtures("when_sent")
 
 
 def test_a_hundred_steps():
@@ -48,7 +39,7 @@ def test_buckets_leave_while_backward_runs(when_sent):
     def loop(model, optimizer, batch):
         batch = batch.clone().requires_grad_()
         if isinstance(optimizer, hvd.DistributedOptimizer):
-            batch.register_hook(lambda _: seen.append(optimizer._ledger.sent.bit_count()))
+            batch.register_hook(lambda _: seen.append(optimizer._stepper.sent.bit_count()))
         plain_loop(model, optimizer, batch)
 
     train_both(perceptron, loop)
@@ -156,7 +147,8 @@ def test_odd_parameters_and_activation_checkpointing(reentrant):
     def loop(model, optimizer, batch):
         optimizer.zero_grad()
         loss_of(model, batch).backward()
-        assert getattr(optimizer, "_ledger", None) is None or optimizer._ledger.passes == 1
+        if isinstance(optimizer, hvd.DistributedOptimizer):  # The nested passes count as one.
+            assert optimizer._stepper.pass_schedule.events == optimizer.global_step + 1
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
 

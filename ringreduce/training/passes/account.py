@@ -1,0 +1,74 @@
+"""One optimizer in the rounds: it carries out on the gradients what its book decides."""
+
+from collections.abc import Sequence
+
+from ringreduce.core.ops import Sum
+from ringreduce.core.staging import Arithmetic
+from ringreduce.training.passes.book import Book, Rescale
+from ringreduce.training.passes.buckets import Buckets
+from ringreduce.training.passes.gradients import Gradients
+from ringreduce.training.passes.notes import Entry
+from ringreduce.training.passes.peers import Peers
+from ringreduce.training.replicas import Schedule
+from ringreduce.training.rows import Gradient
+
+
+class Account:
+    def __init__(
+        self, gradients: Gradients, how: Arithmetic, period: int, sparse_as_dense: bool
+    ) -> None:
+        self.gradients, self.how, self.sparse_as_dense = gradients, how, sparse_as_dense
+        self.book = Book(period, is_sum=how.op is Sum)
+        self.key = ""  # what the ranks know it by
+        self.global_step = 0
+        self.buckets = Buckets(0, {})
+        self.share: float | None = None  # this rank's part of the samples in the last reduction
+        self.pass_schedule = Schedule()
+        self._notices: set[str] = set()
+        self.end_pass()
+
+    def parameters_changed(self) -> None:
+        self.buckets = Buckets(0, {})
+        self.quiet = ~self.gradients.owned
+
+    def end_pass(self) -> None:
+        self.book.is_reached = False
+        self.ready = self.sent = self.late = 0
+        # The front end need not report these gradients. That saves time on many small layers.
+        self.quiet = ~self.gradients.owned
+
+    def look(self, applied: int) -> None:
+        book, gradients = self.book, self.gradients
+        book.touched(gradients.look(for_zeros=book.has_content), applied)
+        gradients.free_kept(book.kept)
+
+    def look_after_pass(self) -> None:
+        seen, sent = self.gradients.look(after_pass=True), self.sent
+        sparse = {bit: dims for bit, dims in seen.sparse.items() if not bit & sent}
+        self.book.found(seen._replace(present=seen.present | sent, sparse=sparse))
+
+    def rescale(self, decision: Rescale | None) -> None:
+        if decision and decision.keep:
+            self.gradients.keep(decision.keep)
+        if decision and decision.factor != 1:
+            self.gradients.scale(decision.scale, decision.factor)
+
+    def give_up(self, mask: int) -> None:
+        """Leave the gradients to the other ranks. `mask` has those that this one holds."""
+        self.gradients.scale(mask, 0)
+        self.book.gave_up(mask)
+
+    def entry(self, applied: int = 0) -> Entry:
+        terms, facts = (self.global_step, self.gradients.summary()), self.book.facts(applied)
+        return Entry(terms, self.buckets.mask, self.late, self.pass_schedule.is_due, facts)
+
+    def notice_once(self, peers: Peers, reporter: int, text: str) -> None:
+        if text not in self._notices and peers.rank == reporter:
+            peers.notice(text)
+        self._notices.add(text)
+
+    def watch_transfer(self, mask: int, grads: Sequence[Gradient]) -> None:
+        """These gradients are about to be sent."""
+
+    def check_after_pass(self, peers: Peers) -> None:
+        """Collective. It is called on the schedule of `pass_schedule`."""

@@ -1,0 +1,212 @@
+"""What one rank knows about one optimizer's gradients. Events come in and decisions go out: nothing
+here touches a tensor or talks to another rank.
+
+A gradient is either the rank's *own*, or *reduced*: a copy of the result that several ranks hold.
+Before anything is added to a reduced gradient, it is turned into this rank's share of the result,
+and is then its own. So a reduction always has the same task, however often it is repeated.
+"""
+
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+from ringreduce.training.passes.samples import Samples
+
+
+class Seen(NamedTuple):
+    """The gradients as the front end finds them."""
+
+    present: int
+    sparse: dict[int, int]  # the number of sparse dimensions, by bit
+    changed: int  # removed, replaced or written to since it last looked
+    new: int = 0  # that were not there then
+    all_zero: bool = False
+
+
+class Rescale(NamedTuple):
+    """A decision: copy the gradients in `keep`, then multiply those in `scale` by `factor`."""
+
+    keep: int
+    scale: int
+    factor: float
+
+
+class Facts(NamedTuple):
+    """What a rank tells the others. The fields are those of `Book` and `Samples`."""
+
+    present: int
+    sparse: dict[int, int]
+    reduced: int
+    doubtful: int
+    holders: int
+    passes: int
+    period: int  # the passes between reductions, or 0 under no_sync
+    is_reached: bool
+    has_local: bool
+    has_news: bool  # it has more to give than a copy of what the other ranks hold
+    changed_local: bool
+    changed_kept: bool
+    samples: float | None
+    held: float
+    reduced_samples: float
+    unweighted: bool
+
+
+class Book:
+    def __init__(self, period: int, is_sum: bool) -> None:
+        self.period = period  # every so many passes are reduced
+        self.syncs = True
+        self._is_sum = is_sum
+        self._holders = 0  # how many ranks hold the last result, or 0 if this one does not
+        self._is_written_unseen = False  # the program changes gradients in ways that do not show
+        self._present, self._sparse = 0, dict[int, int]()
+        self.hollow = 0  # zeros that stand in for no gradient, and so keep the tensor's memory
+        self.is_reached = False  # by the pass that is running
+        self.samples = Samples()
+        self.zeroed()
+
+    def zeroed(self, mask: int = -1) -> None:
+        """The program has cleared these gradients."""
+        if mask == -1:
+            self.reduced = 0
+            self.kept = 0  # own gradients whose reduced part is copied, in case a holder leaves
+            self._changed = 0  # since they were reduced
+            self._stepped: dict[str, int] = {}  # by optimizer, the gradients that it has applied
+            self.samples.clear()
+            self._begin_window()
+        self.reduced, self.kept = self.reduced & ~mask, self.kept & ~mask
+
+    def stepped(self, optimizer: str, mask: int, ends_window: bool) -> None:
+        """An optimizer has applied these gradients. It need not be the one that reduces them."""
+        self._stepped[optimizer] = mask
+        if ends_window:
+            self.samples = Samples()
+            self._begin_window()
+
+    def _begin_window(self) -> None:
+        self.passes = 0
+        self.has_content = False  # so that a change to nothing but zeros has cleared the gradients
+        self.has_local = False  # there are passes that have not been reduced
+        self.ran_reduction = False  # a pass of this rank's has been reduced
+        self._changed_local = self._changed_kept = self._is_by_hand = False
+
+    def leaving(self) -> bool:
+        """The rank has run out of data. Has it anything for the others' next reduction?"""
+        if self._is_by_hand:
+            self.has_local = True
+            self.reduced &= ~(self._changed & self.applied_by(None))
+        return self.has_local and self.syncs
+
+    def touched(self, seen: Seen, applied: int) -> None:
+        """The program has had its turn. A change to an `applied` gradient makes that its own."""
+        if seen.all_zero or (
+            seen.changed and not seen.present
+        ):  # Clearing a model does not tell its optimizer.
+            self.zeroed()
+        self.found(seen)
+        self._changed_local |= self.has_local and 0 != self._present == seen.changed
+        self._changed_kept |= bool(seen.changed & self.kept)
+        self._changed |= seen.changed & self.reduced
+        self.reduced &= ~(self._changed & applied)
+        self._changed &= self.reduced | self.kept
+        # Reading what a step has left often counts as a change, so there only a new tensor does.
+        left = self.applied_by(None)
+        made = seen.new & left | (seen.changed | seen.new) & self._own & ~left
+        self._is_by_hand |= bool(made) and not seen.all_zero
+
+    @property
+    def _own(self) -> int:
+        return self._present & ~self.reduced
+
+    def found(self, seen: Seen) -> None:
+        """Takes note of which gradients there are."""
+        self.hollow &= seen.present & ~seen.changed
+        self._present = seen.present & ~self.hollow
+        self._sparse = {bit: dims for bit, dims in seen.sparse.items() if bit & self._present}
+        self.zeroed(seen.changed & ~seen.present)
+
+    def applied_by(self, optimizer: str | None) -> int:
+        """The gradients that are left from its last step or, for None, from any optimizer's."""
+        if optimizer is None:
+            return reduce(or_, self._stepped.values(), 0)
+        return self._stepped.get(optimizer, 0)
+
+    def batch_begun(self, for_pass: bool) -> Rescale | None:
+        """A pass or a step begins, so an announced batch counts, with or without gradients."""
+        weight = self.samples.count(for_pass)
+        self.has_local |= weight is not None
+        if weight is None or weight == 1:
+            return None
+        keep = self.reduced
+        self.kept, self.reduced = self.kept | keep, 0
+        return Rescale(keep, self._present, weight)
+
+    def reached(self) -> None:
+        """The running pass has its first gradient for this optimizer."""
+        self.is_reached = self.has_local = self.has_content = True
+        self._changed_local = False
+        self.samples.use()
+
+    def made_own(self, mask: int, ranks: int, keep: bool = True) -> Rescale:
+        """These gradients are about to be added to, or sent."""
+        mask &= self.reduced
+        self.reduced &= ~mask
+        self.kept |= mask * keep
+        is_weighted = self.samples.total is not None  # Then its samples are the rank's share.
+        factor = 1 if is_weighted or not mask else self.divisor(ranks) / self._holders
+        return Rescale(mask * keep, mask, factor)
+
+    def divisor(self, ranks: int) -> int:
+        """Without samples, one process would have the sum of the ranks' own gradients over this."""
+        return 1 if self._is_sum else ranks
+
+    def facts(self, applied: int = 0) -> Facts:
+        """A change through `.data` does not show, so gradients that were `applied` are doubtful."""
+        doubtful = self._changed | self.reduced & (-1 if self._is_written_unseen else applied)
+        has_own = self._own or self._changed
+        samples = self.samples
+        return Facts(
+            self._present,
+            self._sparse,
+            self.reduced,
+            doubtful,
+            self._holders,
+            self.passes,
+            self.period * self.syncs,
+            self.is_reached,
+            self.has_local,
+            bool(self.has_local or has_own),
+            self._changed_local,
+            self._changed_kept,
+            samples.total,
+            samples.held,
+            samples.reduced,
+            samples.unweighted,
+        )
+
+    def found_unequal(self, mask: int, unseen: bool, applied: int) -> None:
+        """These reduced gradients have come to differ between the ranks."""
+        self._is_written_unseen |= unseen
+        self.reduced &= ~(mask & applied)
+
+    def reduction_ended(
+        self, mask: int, sparse: dict[int, int], holders: int, samples: tuple[float, float] | None
+    ) -> None:
+        """This rank is one of the `holders`. `samples` are its part of all, and all."""
+        self._present = self.reduced = self.reduced | mask
+        self._sparse = {bit: dims for bit, dims in self._sparse.items() if not bit & mask} | sparse
+        self._holders, self.kept, self._changed = holders, 0, 0
+        self.hollow &= ~mask
+        self.has_content |= bool(mask)
+        self._stepped = {key: each & ~mask for key, each in self._stepped.items()}
+        self.has_local = self._changed_local = self._changed_kept = self._is_by_hand = False
+        if samples:
+            self.samples.held, self.samples.reduced = samples
+            self.samples.total = self.samples.held
+
+    def gave_up(self, mask: int) -> None:
+        """The other ranks hold the result, and the gradients in `mask` have been set to zero."""
+        passes, self.samples = self.passes, Samples()
+        self.zeroed()
+        self.hollow |= mask
+        self.passes, self._holders, self._present, self._sparse = passes, 0, 0, {}

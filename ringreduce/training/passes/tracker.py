@@ -1,0 +1,141 @@
+"""Follows one rank's training loop for the optimizers of one process set."""
+
+import threading
+import weakref
+from typing import Any
+
+from ringreduce.training.passes.account import Account
+from ringreduce.training.passes.notes import Note, Role, is_due
+from ringreduce.training.passes.peers import Peers
+from ringreduce.training.passes.round import Round
+
+
+class Tracker:
+    """The front end reports events, and all that must be sent is sent before they return."""
+
+    def __init__(self) -> None:
+        self.accounts: weakref.WeakValueDictionary[str, Account] = weakref.WeakValueDictionary()
+        self._in_pass: dict[str, Account] = {}  # all of them, while a pass runs
+        self._round: Round | None = None  # of the running pass, or of the last if it did not wait
+        self._full: list[tuple[Account, int, int]] = []  # buckets, with the thread that filled each
+
+    def catch_up(self, peers: Peers) -> None:
+        """Hear which optimizers the last pass reached on other ranks, if that is still open."""
+        round, self._round = self._round, None
+        if round and round.peers == peers:  # If not, the job has been started anew.
+            round.close()
+
+    def _begin(self, peers: Peers, role: Role, settles: tuple[str, ...] = ()) -> dict[str, Account]:
+        self.catch_up(peers)
+        accounts, is_pass = dict(self.accounts.items()), role == Role.PASSING
+        for key, account in accounts.items():
+            stepping = settles[0] if key in settles else ""
+            account.look(applied=account.book.applied_by(None if is_pass else stepping))
+        for account in accounts.values():
+            account.rescale(account.book.batch_begun(is_pass))
+        for account in accounts.values():
+            account.gradients.remember()
+        return accounts
+
+    def gradient_ready(self, peers: Peers, account: Account, bit: int) -> float:
+        """The framework is about to add a gradient. Returns the factor to multiply that by."""
+        self._in_pass = self._in_pass or self._begin(peers, Role.PASSING)
+        self._in_pass.setdefault(account.key, account)
+        book = account.book
+        if self._full:
+            self._send_full_buckets(peers)
+        if not book.is_reached:
+            book.reached()
+            early = account.buckets.early_mask if is_due(book.facts()) else 0
+            if book.samples.weight == 1:
+                account.quiet |= ~(book.reduced | early)
+        if bit & account.sent:  # Activation checkpointing can reach a parameter twice.
+            account.gradients.park(bit)
+            account.late |= bit
+        elif bit & book.reduced:
+            account.rescale(book.made_own(bit, peers.size))
+        bucket = account.buckets.early.get(bit, 0) if not bit & account.ready else 0
+        account.ready |= bit
+        if bucket and account.ready & bucket == bucket and is_due(book.facts()):
+            self._full.append((account, bucket, threading.get_ident()))
+        return book.samples.weight
+
+    def _send_full_buckets(self, peers: Peers) -> None:
+        """By a thread's next gradient, it has added the one that filled a bucket."""
+        while self._full and self._full[0][2] == threading.get_ident():
+            if self._round is None:
+                note = _note(Role.OPENING, self._in_pass)
+                self._round = Round(peers, self._in_pass, note, wait=False)
+            if not self._round.is_open():
+                return
+            account, bucket, _ = self._full.pop(0)
+            self._round.send_early(account, bucket)
+
+    def pass_interrupted(self) -> None:
+        """The pass has raised. The next gradient must be reported, so that it can be ended."""
+        for account in self._in_pass.values():
+            account.quiet = ~account.gradients.owned
+
+    def pass_ended(self, peers: Peers, has_failed: bool = False) -> None:
+        """A pass that has raised still counts, since the other ranks may be waiting for it."""
+        accounts, round = self._in_pass, self._round
+        self._in_pass, self._round, self._full = {}, None, []
+        try:
+            reached = [account for account in accounts.values() if account.book.is_reached]
+            for account in reached if has_failed else accounts.values():
+                account.look_after_pass()
+            note = _note(Role.FAILED if has_failed else Role.PASSING, accounts)
+            if round:
+                round.close(note)
+            elif any(account.book.syncs for account in reached):
+                # If nothing can be due, the ranks' counts are not needed before the next event.
+                wait = any(is_due(entry.facts) for entry in note.entries.values())
+                self._round = Round(peers, accounts, note, wait)
+                if wait:
+                    self.catch_up(peers)
+        finally:
+            for account in accounts.values():
+                account.end_pass()
+
+    def settle(
+        self, peers: Peers, accounts: list[Account], report: Any = None, is_thorough: bool = False
+    ) -> dict[int, Any]:
+        """Serve the other ranks' passes until all are here, and reduce what is still unreduced.
+
+        The first of `accounts` is the optimizer that asks. Returns each rank's `report`.
+        """
+        settles, is_short = tuple(account.key for account in accounts), False
+        everyone = self._begin(peers, Role.SETTLING, settles)
+        while True:
+            entries = {
+                key: each.entry(each.book.applied_by(settles[0]) * (key in settles))
+                for key, each in everyone.items()
+            }
+            note = Note(Role.SETTLING, entries, settles, is_short, is_thorough, report)
+            had_run = [account for account in accounts if account.book.ran_reduction]
+            round = Round(peers, everyone, note, wait=True)
+            reduced = _close(round)
+            if not round.opening.passing:
+                return {r: n.report for r, n in round.opening.notes.items() if n.settles}
+            is_short |= any(account in reduced for account in had_run)
+
+    def has_passes_to_give(self, peers: Peers) -> bool:
+        """For a rank that has run out of data. If so, it must `serve` the next round."""
+        accounts = self._begin(peers, Role.LEAVING).values()
+        return True in [account.book.leaving() for account in accounts]
+
+    def serve(self, peers: Peers) -> None:
+        accounts = dict(self.accounts.items())
+        _close(Round(peers, accounts, _note(Role.LEAVING, accounts), wait=True))
+
+
+def _note(role: Role, accounts: dict[str, Account]) -> Note:
+    return Note(role, {key: account.entry() for key, account in accounts.items()})
+
+
+def _close(round: Round) -> list[Account]:
+    try:
+        return round.close()
+    finally:
+        for account in round.accounts.values():
+            account.end_pass()

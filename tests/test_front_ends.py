@@ -20,11 +20,15 @@ def run_suite(ranks, selection, env):
 @pytest.mark.parametrize(
     ("backend", "ranks", "selection"),
     [
-        ("tensorflow", 2, ""),
+        # The callbacks are the same on every back end, and TensorFlow is slow to trace each fit.
+        ("tensorflow", 2, "not test_keras_callbacks or a_nan_on_one_rank or find_every"),
+        thorough("tensorflow", 2, "test_keras_callbacks"),
         ("jax", 2, ""),
         ("torch", 2, ""),
         ("tensorflow", 4, "posterior or one_batch_in_all or heavy_rank"),
-        thorough("jax", 4, "(JaxCompiled and one_batch_in_all) or heavy_rank"),
+        thorough(
+            "jax", 4, "(JaxCompiled and one_batch_in_all) or heavy_rank or test_keras_callbacks"
+        ),
     ],
 )
 def test_the_suite(backend, ranks, selection):

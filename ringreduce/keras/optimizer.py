@@ -192,7 +192,8 @@ class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._wrapper.make_local(var)
 
     def build(self, *args: Any, **kwargs: Any) -> None:
-        super().build(*args, **kwargs)
+        with backend.making_variables():
+            super().build(*args, **kwargs)
         self._wrapper.see_variables()
 
     def load_own_variables(self, store: Any) -> None:

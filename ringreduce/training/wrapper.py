@@ -8,7 +8,7 @@ import numpy as np
 
 from ringreduce.core.arrays import Array
 from ringreduce.core.calls import Kind
-from ringreduce.core.devices import on_gpu_of
+from ringreduce.core.devices import on_gpu_of, to_host
 from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
 from ringreduce.core.objects import spread_object
@@ -176,8 +176,10 @@ class Wrapper(abc.ABC):
         self.framework.write([variables[key] for key in keys], [known[key] for key in keys])
 
     def _values(self, offered: Sequence[Any]) -> dict[int, Array]:
+        """In host memory, since a GPU seldom has room for a second model."""
         variables = self._by_key(offered, without={})
-        return dict(zip(variables, self.framework.read(list(variables.values())), strict=True))
+        values = self.framework.read(list(variables.values()))
+        return dict(zip(variables, map(to_host, values), strict=True))
 
     def _by_key(self, offered: Sequence[Any], without: dict[int, Any]) -> dict[int, Any]:
         """The trained variables, the optimizer's and those `offered`."""

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -64,6 +65,10 @@ class Backend(abc.ABC):
         if samples is not None:
             raise ValueError("on this back end, stateless_apply takes no samples. Call apply.")
         return wrapper.plain_method("stateless_apply")(state, grads, values)
+
+    def making_variables(self) -> AbstractContextManager[object]:
+        """Those made within it have their values at once, even while a function is traced."""
+        return nullcontext()
 
     def untraced(self, function: Function) -> Function:
         """The back end's compiler is not to look inside it."""

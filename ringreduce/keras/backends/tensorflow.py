@@ -25,6 +25,7 @@ class _TensorFlow(Backend):
     spec_of = staticmethod(bridge.spec_of)
     read = staticmethod(bridge.read)
     write = staticmethod(bridge.write)
+    making_variables = staticmethod(tf.init_scope)
     untraced = staticmethod(graph.unconverted)
     compressor_for_arrays = staticmethod(array_compressor)
 

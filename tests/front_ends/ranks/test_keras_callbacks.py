@@ -126,7 +126,7 @@ class Gan(keras.Model):
         for _ in range(3):
             self.optimizers[0].apply([data[1]], [self.critic.kernel])
         self.generator.optimizers["own"].apply([data[1]], [self.generator.kernel])
-        return {}
+        return {"label": keras.ops.sum(data[1])}
 
 
 def gan(wrapped=hvd.DistributedOptimizer):

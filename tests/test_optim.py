@@ -1,5 +1,6 @@
 """The optimizers, their saved state and their checks, on one rank with no MPI."""
 
+import collections
 import pickle
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 from sklearn.neural_network._stochastic_optimizers import AdamOptimizer, SGDOptimizer
 
 import ringreduce as rr
+
+from jobs import ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -180,3 +183,25 @@ def test_shard_shuffles_by_epoch_and_seed():
     assert len({order(), order(epoch=1), order(seed=1), tuple(range(20))}) == 4
     with pytest.raises(TypeError, match="not generator"):
         rr.shard(index for index in range(3))
+
+
+def test_a_lazy_share_serves_as_a_list():
+    share = rr.shard(data := collections.UserList([3, 1, 2]))
+    assert (share, share[1:] + [0], [0] + share[:1]) == ([3, 1, 2], [1, 2, 0], [0, 3])  # noqa: RUF005
+    assert np.array(pickle.loads(pickle.dumps(share))).tolist() == [3, 1, 2]
+    share.append(0)
+    share.sort()
+    share[1] = share.pop()
+    assert (share, data) == ([0, 3, 2], [3, 1, 2])
+
+
+def test_an_optimizer_that_was_pickled_in_format_1_carries_on():
+    """It has applied one update and skipped one, and is one pass into the next."""
+    stored = pickle.loads((ROOT / "tests/stored/format1_numpy.pickle").read_bytes())
+    optimizer = stored["optimizer"]
+    assert optimizer.step({"w": [1, 2]})
+    assert optimizer.join() == 0
+    assert optimizer.optimizer.params["w"].tolist() == [-5, -10]
+    assert (optimizer.global_step, optimizer.skipped_steps) == (2, 1)
+    optimizer.load_state_dict(stored["state"])
+    assert optimizer.global_step == 1

@@ -121,3 +121,22 @@ def test_the_benchmark_runs():
     (row,) = json.loads(stdout[stdout.index("{") :])["rows"]
     assert (row["model"], row["batch"], row["wrong"]) == ("deep", 2, 0)
     assert min(row["samples_s"], row["peer_samples_s"]) > 0
+
+
+def test_torchs_private_names_stand_in_one_file():
+    files = [path for path in (ROOT / "ringreduce/torch").glob("*.py") if path.stem != "internals"]
+    ours = {
+        name
+        for path in files
+        for name in re.findall(r"(?:def|class|self\.) ?(_\w+)", path.read_text())
+    }
+    used = {
+        name for path in files for name in re.findall(r"[\w)\]]\.(_[A-Za-z]\w*)", path.read_text())
+    }
+    assert used - ours - {"_native", "_running", "_writes"} == set()
+
+
+def test_a_private_name_that_torch_has_dropped_is_named():
+    source = "import torch; del torch._C._storage_Use_Count; import ringreduce.torch"
+    stderr = run([sys.executable, "-c", source]).failed().stderr
+    assert re.search(r"ImportError: PyTorch \S+ has no torch\._C\._storage_Use_Count", stderr)

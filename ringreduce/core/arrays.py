@@ -61,7 +61,7 @@ def _as_array(tensor: Any, what: str, in_place: bool) -> Array:
             raise TypeError(f"{what} is neither in host memory nor on a CUDA GPU. Copy it to one.")
         try:
             return np.from_dlpack(tensor)
-        except BufferError as error:
+        except (BufferError, RuntimeError) as error:
             advice = f" For such tensors, use {name}." if (name := front_end_of(tensor)) else ""
             raise TypeError(f"NumPy cannot view {what}: {error}.{advice}") from error
     if not in_place:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ringreduce.core.checks import whole_number
 from ringreduce.core.errors import MismatchError, RingReduceError
@@ -42,6 +42,10 @@ class UpdatePolicy:
         self._drift_reported = False
         self.schedule = Schedule()
         self.restart(skipped_steps=0)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy gets a schedule of its own. Pickles of format 1 hold none."""
+        vars(self).update(state, schedule=Schedule())
 
     def restart(self, skipped_steps: int) -> None:
         self.skipped_steps = skipped_steps

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +12,10 @@ from torch.optim.lr_scheduler import StepLR
 
 import ringreduce as rr
 import ringreduce.torch as hvd
+from ringreduce.torch import internals
 
 from support import RANK, SIZE
-from torch_support import assert_close, backward, sgd, weight
+from torch_support import DEVICE, assert_close, backward, sgd, weight
 
 
 def stepped(opt, times=1):
@@ -96,6 +98,21 @@ def test_a_copy_trains_on_its_own(clone):
     assert RANK or kept_by_one_rank.global_step == 1
 
 
+def test_an_optimizer_that_was_pickled_in_format_1_carries_on():
+    """It has float16 compression, a predivide factor, momentum and a scheduler."""
+    path = Path(__file__).parents[2] / "stored/format1_torch.pt"
+    stored = torch.load(path, map_location=DEVICE, weights_only=False)
+    opt, (w,) = stored["optimizer"], stored["optimizer"].param_groups[0]["params"]
+    for _ in range(2):
+        backward((w, [0.5, 1]))
+    opt.step()
+    assert (w.tolist(), opt.param_groups[0]["lr"]) == ([-2.5, -5], 0.5)
+    assert opt._stepper.how.compression is rr.Compression.fp16
+    assert (opt.global_step, opt.skipped_steps, opt.backward_passes_per_step) == (2, 1, 2)
+    opt.load_state_dict(stored["state"])
+    assert (opt.global_step, opt.param_groups[0]["lr"]) == (1, 1)
+
+
 def test_lazy_modules():
     torch.manual_seed(0)
     model = nn.LazyLinear(1, bias=False)
@@ -158,3 +175,41 @@ def test_the_wrong_front_end_names_the_right_one():
         TypeError, match=r"not ringreduce\.optim\.SGD\. Try the wrapper in ringreduce"
     ):
         hvd.DistributedOptimizer(rr.optim.SGD([], lr=1))
+
+
+def test_a_share_of_a_data_set_reads_only_when_asked():
+    class Counting(torch.utils.data.Dataset):
+        reads = 0
+
+        def __len__(self):
+            return 1000
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return index, self.reads
+
+    share = hvd.shard(data := Counting())
+    assert (len(share), len(share[:7]), data.reads) == (len(range(RANK, 1000, SIZE)), 7, 0)
+    assert [share[1], share[1]] == [(RANK + SIZE, 1), (RANK + SIZE, 2)]
+    indices, _ = next(iter(torch.utils.data.DataLoader(share, batch_size=2)))
+    assert (indices.tolist(), data.reads) == ([RANK, RANK + SIZE], 4)
+
+
+def test_an_iterable_data_set_is_told_how_to_get_its_share():
+    class Stream(torch.utils.data.IterableDataset):
+        def __len__(self):
+            return 3
+
+        def __iter__(self):
+            return iter(range(3))
+
+    with pytest.raises(TypeError, match=r"not Stream\. For a stream, .*islice"):
+        hvd.shard(Stream())
+
+
+def test_torch_still_uses_the_private_attributes_that_we_expect():
+    plain = torch.optim.SGD([weight()], lr=1, fused=True)
+    StepLR(plain, 1)
+    plain.step()
+    for name in (internals.HANDLES_SCALING, internals.WAS_STEPPED, internals.STEP_HOOKS):
+        assert hasattr(plain, name), f"PyTorch's optimizers no longer have {name}"

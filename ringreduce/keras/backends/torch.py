@@ -7,7 +7,7 @@ import torch
 
 import ringreduce.torch
 from ringreduce.core.arrays import Array
-from ringreduce.core.compression import Compressor
+from ringreduce.core.compression import Cast, Compressor
 from ringreduce.core.devices import is_on_gpu
 from ringreduce.keras.backends.base import Backend, Function
 from ringreduce.torch import bridge, operations
@@ -38,6 +38,12 @@ class _Torch(Backend):
 
     def compressor_for_arrays(self, compression: Any) -> Compressor:
         return array_compressor(compression)
+
+    def compressor_for_front_end(self, compression: Any) -> Any:
+        """Keras's choices are the core's, which know only arrays."""
+        if isinstance(compression, Cast):
+            return getattr(ringreduce.torch.Compression, compression._name)
+        return compression
 
 
 BACKEND = _Torch()

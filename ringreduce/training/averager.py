@@ -9,7 +9,6 @@ from ringreduce.core.calls import Kind
 from ringreduce.core.checks import whole_number
 from ringreduce.core.errors import MismatchError
 from ringreduce.core.group import Group
-from ringreduce.core.objects import gather_objects
 from ringreduce.core.process_sets import ProcessSet, group_of
 from ringreduce.core.staging import Arithmetic
 from ringreduce.training import joining
@@ -61,6 +60,9 @@ class Averager:
         grace: the number of updates before ranks must have equal steps and parameters.
     """
 
+    # The steps and skips after this rank's latest update, if it has made one since its join.
+    reached: tuple[int, ...] = ()
+
     def __init__(
         self,
         model: str,
@@ -75,8 +77,6 @@ class Averager:
         self.window = Window()
         self.counter = counter or SimpleNamespace(global_step=0)
         self.grace = grace
-        # The steps and skips after this rank's latest update, if it has made one since its join.
-        self.reached: tuple[int, ...] = ()
         self._process_set = options.process_set
         self._name = name
         self._calls = 0  # of step(), since the last update
@@ -143,15 +143,9 @@ class Averager:
 
         if self.reached[:1] > (self.global_step,):  # An earlier state has been loaded since.
             self.reached = ()
-        last = joining.join_and_sync(self._process_set, State([]), next_update, flush)
-        # After another optimizer's join all ranks come at once, so the last may be out of date.
-        group = self.group
-        everyone = gather_objects(group, self.reached, "the updates made")
-        reached = dict(zip(group.roster.job_ranks, everyone, strict=True))
-        source = max(reached, key=lambda rank: (reached[rank], rank == last))
-        if reached[source] > (counts := self._counts())[:2]:
-            self._set_counts(joining.Counts._make([*reached[source], *counts[2:]]))
-        state.sync(group, source)
+        last = joining.join_and_sync(
+            self._process_set, state, lambda: self.reached, next_update, flush
+        )
         flush()  # Passes may be left, after which no rank made an update.
         self.reached = ()
         return last

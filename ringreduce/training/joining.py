@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from ringreduce.core.calls import Kind
 from ringreduce.core.errors import RankLostError
 from ringreduce.core.group import Group
-from ringreduce.core.objects import spread_object
+from ringreduce.core.objects import gather_objects, spread_object
 from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.core.submit import ASYNC, signal
 from ringreduce.training.stateful import State
@@ -95,19 +95,27 @@ def join(*, process_set: ProcessSet = global_process_set) -> int:
 def join_and_sync(
     process_set: ProcessSet,
     state: State,
+    reached: Callable[[], tuple[int, ...]] = tuple,
     recall_for: Callable[[], str] = lambda: "",
     serve: Callable[[], object] = lambda: None,
 ) -> int:
     """Wait until every rank is here, take over `state` from the last to come, and return that rank.
 
-    While this rank still has gradients to hand over, `recall_for` gives the detail of the operation
-    that can take them. When the others begin one, `serve` is called to take part in it.
+    Args:
+        reached: gives the steps and skips after this rank's latest update of the optimizer. After
+            another optimizer's join all ranks come at once, so the furthest counts as the last.
+        recall_for: while this rank still has gradients to hand over, it gives the detail of the
+            operation that can take them.
+        serve: is called to take part in that operation, when the others begin it.
     """
     group = group_of(process_set)
     while (last := _wait_for_all(group, recall_for())) is None:
         serve()
-    _equalize_steps(process_set, last)
-    state.sync(group, last)
+    everyone = gather_objects(group, reached(), "the updates made")
+    by_rank = dict(zip(group.roster.job_ranks, everyone, strict=True))
+    source = max(by_rank, key=lambda rank: (by_rank[rank], rank == last))
+    _equalize_steps(process_set, source)
+    state.sync(group, source)
     return last
 
 

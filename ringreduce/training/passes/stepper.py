@@ -66,6 +66,7 @@ class Stepper(Account):
         self.reducers: dict[Stepper, int] = {}
         self.model = ""  # equal on all ranks, and tells it from optimizers that only some have made
         self.is_relaxed = False
+        self._reached: tuple[int, ...] = ()  # by its latest step since a join or a load
         self._was_finite: dict[int, list[object]] = {}  # by bit, for each time that it was sent
         self._unstepped: list[list[int]] = []  # the parameters' checksums since the last step
 
@@ -188,6 +189,7 @@ class Stepper(Account):
 
     def stepped(self) -> None:
         """The update has been applied or skipped."""
+        self._reached = self.global_step, self.policy.skipped_steps
         for each, mask in self._masks().items():
             each.book.stepped(self.key, mask, ends_window=mask == each.gradients.owned)
             each._was_finite = {}
@@ -199,9 +201,11 @@ class Stepper(Account):
 
     def join(self, state: State) -> int:
         peers = Peers(group_of(self._process_set))
+        reached, self._reached = self._reached, ()
         return joining.join_and_sync(
             self._process_set,
             state,
+            lambda: reached,
             lambda: RULE * self.tracker.has_passes_to_give(peers),
             lambda: self.tracker.serve(peers),
         )
@@ -209,6 +213,7 @@ class Stepper(Account):
     def restart(self, global_step: int, skipped_steps: int) -> None:
         skipped_steps = whole_number(skipped_steps, "skipped_steps")
         self._set_counts(joining.Counts(global_step, skipped_steps, 0, None))
+        self._reached = ()
 
     def _counts(self) -> joining.Counts:
         self._catch_up()

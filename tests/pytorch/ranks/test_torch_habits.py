@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import io
+import time
 
 import numpy as np
 import pytest
@@ -246,6 +247,23 @@ def test_a_rank_that_joins_between_passes_leaves_its_part_behind(samples):
         opt.step()
     opt.join()
     assert_close(w, -7 / 2 if samples else -7)
+
+
+@several_ranks
+@pytest.mark.parametrize("busiest", [0, 1])
+def test_optimizers_that_join_one_after_the_other(busiest):
+    a, b = weight(), weight()
+    optimizers = sgd([a], op=hvd.Sum), sgd([b], op=hvd.Sum)
+    for _ in range(2 * (busiest == RANK)):
+        backward((a, 1), (b, 1))
+        for opt in optimizers:
+            opt.step()
+            opt.zero_grad()
+    optimizers[0].join()
+    if busiest != RANK:  # It comes last to the second join.
+        time.sleep(0.05)
+    optimizers[1].join()
+    assert (a.item(), b.item(), optimizers[1].global_step) == (-2, -2, 2)
 
 
 @several_ranks

@@ -86,8 +86,8 @@ class Peers:
     def name(self, ranks):
         return f"ranks {list(ranks)}"
 
-    def tell(self, note, wait):
-        return self.job.post(self.rank, "round", note)
+    def tell(self, note, more, wait):
+        return self.job.post(self.rank, "round", (self.rank, note, more))
 
     def has_heard(self, told):
         """The first rank always waits, so that it sends early what the others send late."""
@@ -96,11 +96,14 @@ class Peers:
         return "ended" in told
 
     def hear(self, told):
-        self.job.wait_until(lambda: "ended" in told)
-        return told["ended"]
+        return list(self.result(told).values())
+
+    def result(self, call):
+        self.job.wait_until(lambda: "ended" in call)
+        return call["ended"]
 
     def gather(self, thing, purpose):
-        return self.hear(self.job.post(self.rank, purpose, thing))
+        return self.result(self.job.post(self.rank, purpose, thing))
 
     def averaging(self, how, share):
         return Averaging(self, 1 / (1 if how.op is Sum else self.size) if share is None else share)
@@ -119,7 +122,7 @@ class Averaging:
         call = self.peers.job.post(self.peers.rank, name, [self.weight * each for each in sent])
 
         def finish():
-            parts = zip(*self.peers.hear(call).values(), strict=True)
+            parts = zip(*self.peers.hear(call), strict=True)
             for grad, before, by_rank in zip(grads, sent, parts, strict=True):
                 assert grad == before, "a gradient was changed while it was being sent"
                 grad[...] = sum(by_rank)
@@ -151,7 +154,7 @@ class Gradients:
         """Each fills a bucket."""
         return {bit: Parameter(str(bit), 1 << 30, False) for bit in self.bits if bit & mask}
 
-    def stream(self):
+    def stream(self, mask=-1):
         return contextlib.nullcontext()
 
     def look(self, after_pass=False, for_zeros=False):

@@ -222,9 +222,9 @@ class Rank:
                 account.book.samples.announced = samples(time, rank)
         for name in PASSES[event][rank > 0]:
             account, bit = self.accounts[PLACES[name][0]], PLACES[name][1]
-            weight = (
-                1 if bit & account.quiet else self.tracker.gradient_ready(self.peers, account, bit)
-            )
+            weight = 1
+            if bit & account.watched:
+                weight = self.tracker.gradient_ready(self.peers, account, bit)
             account.gradients.add(bit, weight * gradient(time, rank, name))
         self.tracker.pass_ended(self.peers)
         for account in self.accounts:

@@ -18,7 +18,7 @@ from ringreduce.torch import internals
 from ringreduce.training.rows import Rows
 
 _ON_THE_CPU = nullcontext()
-_DTYPE, _SHAPE, _IS_CUDA = map(operator.attrgetter, ("dtype", "shape", "is_cuda"))
+_DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 
 def is_cuda(tensor: Tensor) -> bool:
@@ -72,8 +72,8 @@ def host_array_of(tensor: Tensor) -> Array:
 
 
 def arrays_of(tensors: list[Tensor]) -> list[Array]:
-    """On the CPU, this makes no Python call for each."""
-    if tensors and (is_cuda(tensors[0]) or any(map(_IS_CUDA, tensors))):
+    """Of tensors on one device, with no Python call for each."""
+    if is_cuda(tensors[0]):
         return list(map(array_of, tensors))
     addresses, dtypes = map(Tensor.data_ptr, tensors), map(numpy_dtype, map(_DTYPE, tensors))
     shapes, strides = map(_SHAPE, tensors), map(Tensor.stride, tensors)

@@ -90,9 +90,9 @@ def _hook(stepper: Stepper, bit: int, param: Tensor) -> RemovableHandle:
     # It runs just before autograd adds to param.grad. A second hook, for afterwards, would slow a
     # model of small layers down.
     def on_gradient(grad: Tensor | None) -> Tensor | None:
-        if bit & stepper.quiet or grad is None:
-            return None
-        return before_accumulating(stepper, bit, param, grad)
+        if bit & stepper.watched and grad is not None:
+            return before_accumulating(stepper, bit, param, grad)
+        return None
 
     internals.never_trace(on_gradient)
     # A frozen parameter takes no hook, but keeps one, and may be thawed at any time.

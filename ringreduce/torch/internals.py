@@ -57,11 +57,11 @@ def users_of(tensors: Iterable[Tensor]) -> Iterator[int]:
 
 def will_accumulate(param: Tensor) -> bool:
     """In a parameter's hook: is this `backward()`, and not `torch.autograd.grad`?"""
-    try:
+    if (node := current_node()) is None:  # Compiled autograd has none.
         with torch.enable_grad():
-            return bool(
-                _will_run(current_node() or torch.autograd.graph.get_gradient_edge(param)[0])
-            )
+            node = torch.autograd.graph.get_gradient_edge(param).node
+    try:
+        return bool(_will_run(node))
     except RuntimeError:  # It refuses to answer for a leaf under autograd.grad, and only there.
         return False
 

@@ -24,18 +24,19 @@ class Account:
         self.buckets = Buckets(0, {})
         self.share: float | None = None  # this rank's part of the samples in the last reduction
         self.pass_schedule = Schedule()
+        self.has_stepped = False  # since the last pass; a step has checks of its own
         self._notices: set[str] = set()
         self.end_pass()
 
     def parameters_changed(self) -> None:
         self.buckets = Buckets(0, {})
-        self.quiet = ~self.gradients.owned
+        self.watched = self.gradients.owned
 
     def end_pass(self) -> None:
         self.book.is_reached = False
         self.ready = self.sent = self.late = 0
-        # The front end need not report these gradients. That saves time on many small layers.
-        self.quiet = ~self.gradients.owned
+        # The front end need report only these gradients. That saves time on many small layers.
+        self.watched = self.gradients.owned
 
     def look(self, applied: int) -> None:
         book, gradients = self.book, self.gradients
@@ -44,8 +45,10 @@ class Account:
 
     def look_after_pass(self) -> None:
         seen, sent = self.gradients.look(after_pass=True), self.sent
-        sparse = {bit: dims for bit, dims in seen.sparse.items() if not bit & sent}
-        self.book.found(seen._replace(present=seen.present | sent, sparse=sparse))
+        if sent:  # A gradient that is on its way may be parked.
+            sparse = {bit: dims for bit, dims in seen.sparse.items() if not bit & sent}
+            seen = seen._replace(present=seen.present | sent, sparse=sparse)
+        self.book.found(seen)
 
     def rescale(self, decision: Rescale | None) -> None:
         if decision and decision.keep:
@@ -59,8 +62,19 @@ class Account:
         self.book.gave_up(mask)
 
     def entry(self, applied: int = 0) -> Entry:
-        terms, facts = (self.global_step, self.gradients.summary()), self.book.facts(applied)
-        return Entry(terms, self.buckets.mask, self.late, self.pass_schedule.is_due, facts)
+        wants_check = not self.has_stepped and self.pass_schedule.is_due
+        return Entry(self.key, self.buckets.mask, self.late, wants_check, self.book.facts(applied))
+
+    def terms(self) -> tuple[int, str]:
+        """Ranks must agree on these to reduce together."""
+        return self.global_step, self.gradients.summary()
+
+    def pass_reduced(self, peers: Peers, wants_check: bool) -> None:
+        self.pass_schedule.events += 1
+        self.has_stepped = False
+        if wants_check:
+            self.pass_schedule.checked()
+            self.check_after_pass(peers)
 
     def notice_once(self, peers: Peers, reporter: int, text: str) -> None:
         if text not in self._notices and peers.rank == reporter:

@@ -35,12 +35,13 @@ class Facts(NamedTuple):
     """What a rank tells the others. The fields are those of `Book` and `Samples`."""
 
     present: int
-    sparse: dict[int, int]
+    sparse: tuple[tuple[int, int], ...]
     reduced: int
     doubtful: int
     holders: int
     passes: int
     period: int  # the passes between reductions, or 0 under no_sync
+    is_due: bool
     is_reached: bool
     has_local: bool
     has_news: bool  # it has more to give than a copy of what the other ranks hold
@@ -141,6 +142,17 @@ class Book:
         self.kept, self.reduced = self.kept | keep, 0
         return Rescale(keep, self._present, weight)
 
+    @property
+    def is_due(self) -> bool:
+        """By this rank's count, is a pass that reaches the optimizer to be reduced?"""
+        return self.syncs and self.passes + 1 >= self.period
+
+    def pass_counted(self, passes: int, was_reduced: bool) -> None:
+        """The ranks have found that a pass reached the optimizer on one of them at least."""
+        self.passes = passes
+        self.ran_reduction |= was_reduced
+        self.samples.use(elsewhere=True)
+
     def reached(self) -> None:
         """The running pass has its first gradient for this optimizer."""
         self.is_reached = self.has_local = self.has_content = True
@@ -167,12 +179,13 @@ class Book:
         samples = self.samples
         return Facts(
             self._present,
-            self._sparse,
+            tuple(self._sparse.items()),
             self.reduced,
             doubtful,
             self._holders,
             self.passes,
             self.period * self.syncs,
+            self.is_due,
             self.is_reached,
             self.has_local,
             bool(self.has_local or has_own),

@@ -26,8 +26,8 @@ class Gradients(Protocol):
 
     def parameters(self) -> dict[str, Array]: ...
 
-    def stream(self) -> AbstractContextManager[object]:
-        """Within it, work on the arrays is in order with the framework's own."""
+    def stream(self, mask: int = -1) -> AbstractContextManager[object]:
+        """Within it, work on these arrays is in order with the framework's own."""
 
     def look(self, after_pass: bool = False, for_zeros: bool = False) -> Seen:
         """With `for_zeros`, it finds out whether a change has left nothing but zeros."""

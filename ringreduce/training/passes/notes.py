@@ -1,12 +1,14 @@
 """What ranks tell each other in a round, and what follows from it.
 
-Every function here takes the notes of all ranks and nothing else, so all ranks decide alike.
+Everything here takes the notes of all ranks and nothing else, so all ranks decide alike. A steady
+loop writes the same notes at every step, and then the decisions are made only once.
 """
 
 import enum
-from functools import reduce
+import functools
+from collections.abc import Iterable
 from operator import and_, or_
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ringreduce.training.passes.book import Facts
 
@@ -24,7 +26,7 @@ class Role(enum.IntEnum):
 class Entry(NamedTuple):
     """One optimizer in a note."""
 
-    terms: tuple[int, str]  # its global step and its parameters, on which ranks must agree
+    key: str
     layout: int  # the parameters that it has buckets for
     late: int  # gradients that were added to after they had been sent
     wants_check: bool
@@ -33,132 +35,84 @@ class Entry(NamedTuple):
 
 class Note(NamedTuple):
     role: Role
-    entries: dict[str, Entry]
+    entries: tuple[Entry, ...]
     settles: tuple[str, ...] = ()  # the optimizer that steps, then those that reduce for it
     is_short: bool = False  # it ran fewer passes than another rank
     is_thorough: bool = False  # it asks to compare the gradients that seem unchanged too
-    report: Any = None
 
 
-Notes = dict[int, Note]  # by rank, without those that have joined
-
-
-def passing_ranks(notes: Notes) -> list[int]:
-    return [rank for rank, note in notes.items() if note.role < Role.SETTLING]
-
-
-def is_due(facts: Facts) -> bool:
-    """By this rank's count, would a pass that reaches the optimizer be reduced?"""
-    return 0 < facts.period <= facts.passes + 1
-
-
-class Tally:
-    """The notes on the optimizers that all ranks have. A rank may have dropped another sooner."""
-
-    def __init__(self, notes: Notes) -> None:
-        self.notes, self.passing = notes, passing_ranks(notes)
-        self.keys = sorted(set.intersection(*(set(note.entries) for note in notes.values())))
-
-    def _of_passes(self, key: str) -> list[Facts]:
-        return [self.notes[rank].entries[key].facts for rank in self.passing]
-
-    def is_due(self, key: str) -> bool:
-        return all(map(is_due, self._of_passes(key)))
-
-    def is_reached(self, key: str) -> bool:
-        return any(each.is_reached and each.period for each in self._of_passes(key))
-
-    def passes_after(self, key: str) -> int:
-        """A pass counts for every optimizer that it has reached on any rank."""
-        return 0 if self.is_due(key) else 1 + min(each.passes for each in self._of_passes(key))
-
-    def keys_to_reduce(self) -> list[str]:
-        if not self.passing:
-            settled = {key for note in self.notes.values() for key in note.settles}
-            return [key for key in self.keys if key in settled]
-        due = [key for key in self.keys if self.is_reached(key) and self.is_due(key)]
-        periods = {self._of_passes(key)[0].period for key in due}
-
-        def is_left_behind(key: str) -> bool:
-            """Earlier passes have reached it, and the program may clip after this one."""
-            facts = self._of_passes(key)
-            is_alike = all(each.period in periods for each in facts)
-            return is_alike and any(each.has_local for each in facts) and self.is_agreed(key)
-
-        return [key for key in self.keys if key in due or is_left_behind(key)]
-
-    def is_agreed(self, key: str) -> bool:
-        return len(set(self.terms(key).values())) == 1
-
-    def terms(self, key: str) -> dict[int, tuple[int, str] | None]:
-        """By rank. One that has joined has missed steps, unless it still has passes to give."""
-        entries = {rank: note.entries.get(key) for rank, note in self.notes.items()}
-        return {
-            rank: entry and entry.terms
-            for rank, entry in entries.items()
-            if self.notes[rank].role != Role.LEAVING or not entry or entry.facts.has_local
-        }
+def _union(masks: Iterable[int]) -> int:
+    return functools.reduce(or_, masks, 0)
 
 
 class Plan:
     """The reduction of one optimizer's gradients."""
 
-    def __init__(self, notes: Notes, key: str) -> None:
-        self.is_settling = not passing_ranks(notes)
-        roles = (Role.SETTLING,) if self.is_settling else (Role.OPENING, Role.PASSING)
+    def __init__(self, notes: dict[int, Note], entries: dict[int, Entry]) -> None:
+        roles = {rank: note.role for rank, note in notes.items()}
+        self.is_settling = min(roles.values()) == Role.SETTLING
+        staying = (Role.SETTLING,) if self.is_settling else (Role.OPENING, Role.PASSING)
         # Only these go on as the program expects, and so will clip or clear the result with it.
-        self.holders = [rank for rank, note in notes.items() if note.role in roles]
-        self.entries = {rank: note.entries[key] for rank, note in notes.items()}
+        self.holders = [rank for rank, role in roles.items() if role in staying]
+        self.present = {rank: entry.facts.present for rank, entry in entries.items()}
 
-        def gives(note: Note, facts: Facts) -> bool:
-            if note.role == Role.LEAVING:
+        def gives(role: Role, facts: Facts) -> bool:
+            if role == Role.LEAVING:
                 return facts.has_local
-            return note.role != Role.SETTLING or self.is_settling or facts.has_news
+            return role != Role.SETTLING or self.is_settling or facts.has_news
 
-        self.facts = {r: e.facts for r, e in self.entries.items() if gives(notes[r], e.facts)}
-        self.carriers = [rank for rank, facts in self.facts.items() if facts.holders]
-        self.is_weighted = any(facts.samples is not None for facts in self.facts.values())
-        self.earlier_holders = max(facts.holders for facts in self.facts.values())
+        self.givers = {r: each.facts for r, each in entries.items() if gives(roles[r], each.facts)}
+        facts = self.givers.values()
+        # Of the ranks that held the last result, these still have a part in this one.
+        self.carriers = [rank for rank, each in self.givers.items() if each.holders]
+        self.earlier_holders = max(each.holders for each in facts)
+        self.has_lost_holders = len(self.carriers) < self.earlier_holders
+        self.is_weighted = any(each.samples is not None for each in facts)
 
-    def union(self, field: str) -> Any:
-        return reduce(or_, (getattr(facts, field) for facts in self.facts.values()))
+        # A gradient is needed if some rank has a part of its own in it, or some holder lacks it.
+        everywhere = functools.reduce(and_, (self.givers[r].reduced for r in self.holders), -1)
+        self.needed = _union(each.present & ~(each.reduced & everywhere) for each in facts)
+        self.doubtful = _union(each.doubtful for each in facts)
+        is_thorough = self.is_settling and any(note.is_thorough for note in notes.values())
+        self.compared = self.doubtful | _union(each.reduced for each in facts) * is_thorough
+        self.late = _union(entry.late for entry in entries.values())
+        dense = _union(each.present & ~sum(bit for bit, _ in each.sparse) for each in facts)
+        sparse = sorted(pair for each in facts for pair in each.sparse)
+        self.sparse = {bit: dims for bit, dims in sparse if not bit & dense}
 
-    @property
-    def needed(self) -> int:
-        """The gradients that some rank has a part of its own in, or that some holder lacks."""
-        own = reduce(or_, (each.present & ~each.reduced for each in self.facts.values()))
-        everywhere = reduce(and_, (self.facts[rank].reduced for rank in self.holders), -1)
-        return own | int(self.union("present")) & ~everywhere
-
-    @property
-    def late(self) -> int:
-        return reduce(or_, (entry.late for entry in self.entries.values()))
-
-    def sparse(self, mask: int) -> dict[int, int]:
-        """Those in `mask` that are dense on no rank."""
-        dense = reduce(or_, (each.present & ~sum(each.sparse) for each in self.facts.values()))
-        found = sorted(self.union("sparse").items())
-        return {bit: dims for bit, dims in found if bit & mask & ~dense}
+        # A rank that had joined has missed changes to the buckets, and has no part in checks.
+        self.has_same_buckets = len({entry.layout for entry in entries.values()}) == 1
+        self.wants_check = any(
+            e.wants_check for r, e in entries.items() if roles[r] != Role.LEAVING
+        )
+        self.unweighted = [
+            r for r, each in self.givers.items() if each.unweighted and self.is_weighted
+        ]
+        self.has_lost_track = self.has_lost_holders and any(each.changed_kept for each in facts)
+        self.changed_early = self.is_settling and any(each.changed_local for each in facts)
+        is_as_before = self.carriers == self.holders == list(notes) and not self.has_lost_holders
+        has_work = self.needed or self.compared or any(each.has_news for each in facts)
+        self.is_idle = is_as_before and not has_work
 
     def inheritance(self, rank: int, divisor: int) -> float:
         """The weight of the last result that this rank takes over from holders that have left."""
-        if rank not in self.carriers or len(self.carriers) >= self.earlier_holders:
+        if not self.has_lost_holders or rank not in self.carriers:
             return 0
         if not self.is_weighted:
             return divisor / len(self.carriers) - divisor / self.earlier_holders
-        everyone = max(each.reduced_samples for each in self.facts.values())
-        return (everyone - sum(each.held for each in self.facts.values())) / len(self.carriers)
+        everyone = max(each.reduced_samples for each in self.givers.values())
+        return (everyone - sum(each.held for each in self.givers.values())) / len(self.carriers)
 
-    def samples(self) -> dict[int, float]:
+    @functools.cached_property
+    def _samples(self) -> dict[int, float]:
         """By rank, with what each inherits."""
-        return {r: (f.samples or 0) + self.inheritance(r, 0) for r, f in self.facts.items()}
+        return {r: (each.samples or 0) + self.inheritance(r, 0) for r, each in self.givers.items()}
 
     def share(self, rank: int, ranks: int) -> float | None:
         """This rank's part of all samples, or None if the ranks count equally."""
         if not self.is_weighted:
             return None
-        samples = self.samples()
-        total = sum(samples.values())
+        samples, total = self._samples, sum(self._samples.values())
         if total and len(samples) == ranks and len(set(samples.values())) == 1:
             return None
         return samples.get(rank, 0) / (total or 1)
@@ -167,6 +121,49 @@ class Plan:
         """Afterwards, a holder's samples and everyone's. Holders divide up those of the others."""
         if not self.is_weighted:
             return None
-        samples = self.samples()
-        others = sum(count for each, count in samples.items() if each not in self.holders)
-        return samples[rank] + others / len(self.holders), sum(samples.values())
+        total, held = sum(self._samples.values()), sum(map(self._samples.__getitem__, self.holders))
+        return self._samples[rank] + (total - held) / len(self.holders), total
+
+
+class Tally:
+    """It covers the optimizers that all ranks have. A rank may have dropped another one sooner."""
+
+    def __init__(self, by_rank: tuple[tuple[int, Note], ...]) -> None:
+        self.notes = notes = dict(by_rank)
+        passing = [rank for rank, note in by_rank if note.role < Role.SETTLING]
+        self.has_passes = bool(passing)
+        entries: dict[str, dict[int, Entry]] = {}
+        for rank, note in by_rank:
+            for entry in note.entries:
+                entries.setdefault(entry.key, {})[rank] = entry
+        self.entries = {
+            key: entries[key] for key in sorted(entries) if len(entries[key]) == len(notes)
+        }
+        facts = {key: [each[rank].facts for rank in passing] for key, each in self.entries.items()}
+
+        self.due = {key for key, each in facts.items() if all(one.is_due for one in each)}
+        # A pass counts for every optimizer that it has reached on any rank.
+        self.passes = {
+            key: 0 if key in self.due else 1 + min(one.passes for one in each)
+            for key, each in facts.items()
+            if any(one.is_reached and one.period for one in each)
+        }
+        self.needs_second_notes = bool(self.due) and Role.OPENING in (
+            n.role for n in notes.values()
+        )
+        self.stepping = {rank: note.settles[0] for rank, note in by_rank if note.settles}
+        self.short = [rank for rank, note in by_rank if note.is_short]
+
+        settled = {key for note in notes.values() for key in note.settles}
+        self.asked = self.due & (self.passes.keys() if passing else settled)
+        # Others that earlier passes have reached go along, since the program may clip next.
+        periods = {each[0].period for key, each in facts.items() if each and key in self.asked}
+        self.plans = {
+            key: Plan(notes, self.entries[key])
+            for key, each in facts.items()
+            if key in self.asked
+            or (all(one.period in periods for one in each) and any(one.has_local for one in each))
+        }
+
+
+tally_of = functools.lru_cache(maxsize=16)(Tally)

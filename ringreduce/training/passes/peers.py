@@ -1,5 +1,7 @@
 """The other ranks, as the rounds see them. Those that have joined are left out."""
 
+import functools
+import pickle
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +14,13 @@ from ringreduce.core.objects import gather_from_active, gather_objects
 from ringreduce.core.staging import Arithmetic
 from ringreduce.core.submit import ASYNC, JOINABLE
 from ringreduce.training.averaging import Averaging
-from ringreduce.training.passes.notes import Note, Notes
+from ringreduce.training.passes.notes import Note
 
 # It is the detail of a round's first exchange, so stall messages show it.
 RULE = "ranks must run the same number of backward passes outside optimizer.no_sync()"
+# Most notes are the same on every rank and at every step.
+_packed = functools.lru_cache(maxsize=16)(pickle.dumps)
+_unpacked = functools.lru_cache(maxsize=64)(pickle.loads)
 
 
 @dataclass(frozen=True)
@@ -33,16 +38,18 @@ class Peers:
     def name(self, ranks: Iterable[int]) -> str:
         return self.group.roster.name(ranks)
 
-    def tell(self, note: Note, wait: bool) -> Any:
+    def tell(self, note: Note, more: object, wait: bool) -> Any:
         """Open a round. The result is for `has_heard` and `hear`."""
-        mode = JOINABLE | ASYNC * (not wait)
-        return gather_objects(self.group, (self.rank, note), RULE, "gradients", mode)
+        message, mode = (self.rank, _packed(note), more), JOINABLE | ASYNC * (not wait)
+        return gather_objects(self.group, message, RULE, "gradients", mode)
 
     def has_heard(self, told: Any) -> bool:
         return type(told) is not Ticket or poll(told)
 
-    def hear(self, told: Any) -> Notes:
-        return dict(synchronize(told) if type(told) is Ticket else told)
+    def hear(self, told: Any) -> list[tuple[int, Note, Any]]:
+        """What each rank has told, after its number."""
+        messages = synchronize(told) if type(told) is Ticket else told
+        return [(rank, _unpacked(note), more) for rank, note, more in messages]
 
     def gather(self, thing: Any, purpose: str) -> dict[int, Any]:
         return gather_from_active(self.group, thing, purpose, purpose)

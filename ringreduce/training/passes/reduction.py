@@ -35,9 +35,8 @@ class Reduction:
             total = (self._book.samples.total or 0) + self._inheritance
             self._inheritance /= total
             self._own_weight -= self._inheritance
-        # A rank that had joined has missed changes to the buckets.
-        self._has_buckets = len({entry.layout for entry in plan.entries.values()}) == 1
-        self._transfers: list[Callable[[], None]] = []
+        self._has_buckets = plan.has_same_buckets
+        self._transfers: list[tuple[int, Callable[[], None]]] = []  # each with one of its bits
 
     def send_early(self, bucket: int) -> None:
         """The other ranks will send the whole of it too, sooner or later."""
@@ -45,13 +44,13 @@ class Reduction:
             self._prepare(bucket)
             self._send(bucket, self._account.buckets.names[bucket], wait=False)
 
-    def send_rest(self, plan: Plan, is_thorough: bool, applied: int, is_last: bool) -> None:
+    def send_rest(self, plan: Plan, applied: int, is_last: bool) -> None:
         """`applied` has the gradients that are left from the last step of the one that settles."""
         account, rank = self._account, self._peers.rank
-        if rank not in plan.facts:
-            account.give_up(plan.entries[rank].facts.present)
-        self._mask = mask = self._what_to_send(plan, is_thorough, applied)
-        self._sparse = plan.sparse(mask) if mask else {}
+        if rank not in plan.givers:
+            account.give_up(plan.present[rank])
+        self._mask = mask = self._what_to_send(plan, applied)
+        self._sparse = {bit: dims for bit, dims in plan.sparse.items() if bit & mask}
         self._prepare(mask & ~account.sent)
         buckets = self._buckets_for(mask & ~sum(self._sparse) & ~account.sent)
         for place, (bucket, name) in enumerate(buckets.items(), 1):
@@ -80,7 +79,7 @@ class Reduction:
             holders, samples = len(plan.holders), plan.samples_held(rank)
             self._book.reduction_ended(mask, self._sparse, holders, samples)
         else:
-            account.give_up(mask | plan.entries[rank].facts.present)
+            account.give_up(mask | plan.present[rank])
         if plan.is_settling and self._book.hollow:
             gradients.drop(self._book.hollow)
             self._book.hollow = 0
@@ -91,22 +90,19 @@ class Reduction:
         if mask and (layout != account.buckets.mask or not self._has_buckets):
             account.buckets = Buckets(layout, gradients.describe(layout))
 
-    def _what_to_send(self, plan: Plan, is_thorough: bool, applied: int) -> int:
+    def _what_to_send(self, plan: Plan, applied: int) -> int:
         """A change that all ranks have made alike, such as clipping, needs no second reduction."""
-        peers, needed, doubtful = self._peers, plan.needed, plan.union("doubtful")
+        peers, reporter = self._peers, min(plan.present)
+        needed = plan.needed if plan.is_settling else plan.needed | plan.doubtful
+        # Otherwise a gradient that is a rank's own has another weight than one that is reduced.
         is_even = plan.is_weighted or plan.earlier_holders == self._book.divisor(peers.size)
-        if not plan.is_settling:
-            needed |= doubtful
-        compared = doubtful | plan.union("reduced") * is_thorough
-        compared &= ~needed if is_even else -1
-        unequal = self._unequal(compared) if compared and len(plan.carriers) > 1 else 0
-        self._book.found_unequal(unequal, bool(unequal & ~doubtful), applied)
-
-        reporter = min(plan.entries)
-        has_lost_track = len(plan.carriers) < plan.earlier_holders and plan.union("changed_kept")
-        if has_lost_track or (unequal & ~applied and not is_even):
+        compared, unequal = plan.compared & ~needed if is_even else plan.compared, 0
+        if compared and len(plan.carriers) > 1:
+            unequal = self._unequal(compared)
+            self._book.found_unequal(unequal, bool(unequal & ~plan.doubtful), applied)
+        if plan.has_lost_track or (unequal & ~applied and not is_even):
             self._account.notice_once(peers, reporter, _AMBIGUOUS)
-        if plan.is_settling and plan.union("changed_local") and peers.size > 1:
+        if plan.changed_early and peers.size > 1:
             self._account.notice_once(peers, reporter, _CHANGED_EARLY)
         return needed | unequal
 
@@ -140,18 +136,18 @@ class Reduction:
         return whole | Buckets(left, self._gradients.describe(left)).names if left else whole
 
     def _send(self, bucket: int, name: str, wait: bool) -> None:
-        account = self._account
+        account, first = self._account, bucket & -bucket  # A bucket lies on one device.
         account.sent |= bucket
-        with self._gradients.stream():
+        with self._gradients.stream(first):
             arrays = self._gradients.dense(bucket)
             account.watch_transfer(bucket, arrays)
             name = f"gradients of {account.key}, from {name}"
-            self._transfers.append(self._averaging.start_in_place(arrays, name, wait))
+            self._transfers.append((first, self._averaging.start_in_place(arrays, name, wait)))
 
     def _wait(self) -> None:
         transfers, self._transfers = self._transfers, []
-        with self._gradients.stream():
-            for finish in transfers:
+        for first, finish in transfers:
+            with self._gradients.stream(first):
                 finish()
 
     def _reduce_sparse(self) -> None:

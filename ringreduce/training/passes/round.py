@@ -9,86 +9,90 @@ from typing import Any
 
 from ringreduce.core.errors import MismatchError
 from ringreduce.training.passes.account import Account
-from ringreduce.training.passes.notes import Note, Notes, Plan, Role, Tally
+from ringreduce.training.passes.notes import Note, Plan, Role, Tally, tally_of
 from ringreduce.training.passes.peers import RULE, Peers
 from ringreduce.training.passes.reduction import Reduction
 
 
 class Round:
-    def __init__(self, peers: Peers, accounts: dict[str, Account], note: Note, wait: bool) -> None:
+    def __init__(
+        self, peers: Peers, accounts: dict[str, Account], note: Note, wait: bool, report: Any = None
+    ) -> None:
         self.peers, self.accounts, self._note = peers, accounts, note
-        self._told: Any = peers.tell(note, wait)
-        self._tally: Tally | None = None
+        self.reports: dict[int, Any] = {}  # by rank, once it is open
+        self._terms: dict[int, dict[str, tuple[int, str] | None]] = {}
+        # A rank that has joined has missed steps, unless it still has passes to give.
+        terms = {
+            key: each.terms() if note.role != Role.LEAVING or each.book.has_local else None
+            for key, each in accounts.items()
+        }
+        self._told: Any = peers.tell(note, (terms, report), wait)
+        self._opening: Tally | None = None
         self._reductions: dict[str, Reduction] = {}
 
     def is_open(self) -> bool:
         """Have all ranks begun it?"""
-        return bool(self._tally) or self.peers.has_heard(self._told)
+        return bool(self._opening) or self.peers.has_heard(self._told)
 
     @property
     def opening(self) -> Tally:
-        self._tally = self._tally or Tally(self.peers.hear(self._told))
-        return self._tally
+        if self._opening is None:
+            heard = self.peers.hear(self._told)
+            self._terms = {rank: terms for rank, _, (terms, _) in heard}
+            self.reports = {rank: report for rank, _, (_, report) in heard}
+            self._opening = tally_of(tuple(message[:2] for message in heard))
+        return self._opening
 
     def send_early(self, account: Account, bucket: int) -> None:
         tally, key = self.opening, account.key
-        if key not in self._reductions and tally.is_agreed(key) and tally.is_due(key):
-            self._reductions[key] = Reduction(account, self.peers, Plan(tally.notes, key))
+        if key not in self._reductions and key in tally.due and not self._disagreement(key):
+            plan = Plan(tally.notes, tally.entries[key])
+            self._reductions[key] = Reduction(account, self.peers, plan)
         if key in self._reductions:
             self._reductions[key].send_early(bucket)
 
-    def close(self, last_note: Note | None = None) -> list[Account]:
-        """`last_note` replaces one from amid a pass. Returns the optimizers that were reduced."""
+    def close(self, last_note: Note | None = None) -> dict[str, Plan]:
+        """`last_note` replaces one from amid a pass. Returns the plans that were carried out."""
         tally, note = self.opening, last_note or self._note
-        is_early = any(each.role == Role.OPENING for each in tally.notes.values())
-        if is_early and any(map(tally.is_due, tally.keys)):
-            tally = Tally(self.peers.gather(note, "gradients of the whole pass"))
-        if not tally.passing:
-            self._check_same_optimizer(tally.notes)
+        if tally.needs_second_notes:
+            tally = tally_of(tuple(self.peers.gather(note, "gradients of the whole pass").items()))
+        if not tally.has_passes:
+            self._check_same_optimizer(tally)
 
-        keys = tally.keys_to_reduce()
-        errors = dict(zip(keys, map(self._disagreement, keys), strict=True))
-        plans = {key: Plan(tally.notes, key) for key in keys if not errors[key]}
-        self._reduce(plans, tally.notes)
-        for key in filter(tally.is_reached, tally.keys):
-            book = self.accounts[key].book
-            book.passes = tally.passes_after(key)
-            book.ran_reduction |= key in plans and self.peers.rank in plans[key].holders
-            book.samples.use(elsewhere=True)
-        for error in [*errors.values(), *map(self._missing_samples, plans.values())]:
-            if error:
-                raise error
-        for key, plan in plans.items() if tally.passing else ():
-            self._count_pass(self.accounts[key], plan, note.role)
-        return [self.accounts[key] for key in plans]
+        plans, errors = {}, []
+        for key, plan in tally.plans.items():
+            if not (error := self._disagreement(key)):
+                plans[key] = plan
+            elif key in tally.asked:
+                errors.append(error)
+        self._reduce(plans, next(iter(tally.stepping.values()), ""))
+        for key, passes in tally.passes.items():
+            was_reduced = key in plans and self.peers.rank in plans[key].holders
+            self.accounts[key].book.pass_counted(passes, was_reduced)
+        errors += (self._missing_samples(plan) for plan in plans.values() if plan.unweighted)
+        if errors:
+            raise errors[0]
+        for key, plan in plans.items() if tally.has_passes and note.role != Role.LEAVING else ():
+            self.accounts[key].pass_reduced(self.peers, plan.wants_check)
+        return plans
 
-    def _reduce(self, plans: dict[str, Plan], notes: Notes) -> None:
-        is_thorough = any(note.is_thorough for note in notes.values())
-        stepping = next((note.settles[0] for note in notes.values() if note.settles), "")
-        for place, (key, plan) in enumerate(plans.items(), 1):
-            account = self.accounts[key]
+    def _reduce(self, plans: dict[str, Plan], stepping: str) -> None:
+        busy = [key for key, plan in plans.items() if not plan.is_idle]
+        for key in busy:
+            account, plan = self.accounts[key], plans[key]
             if key not in self._reductions:
                 self._reductions[key] = Reduction(account, self.peers, plan)
-            applied = account.book.applied_by(stepping) * plan.is_settling
-            thorough = is_thorough and plan.is_settling
-            self._reductions[key].send_rest(plan, thorough, applied, is_last=place == len(plans))
-        for key, plan in plans.items():
-            self._reductions[key].finish(plan)
-        for account in self.accounts.values() if plans else ():
+            applied = account.book.applied_by(stepping) if plan.is_settling else 0
+            self._reductions[key].send_rest(plan, applied, is_last=key == busy[-1])
+        for key in busy:
+            self._reductions[key].finish(plans[key])
+        for account in self.accounts.values() if busy else ():
             account.gradients.end_round()
 
-    def _count_pass(self, account: Account, plan: Plan, role: Role) -> None:
-        account.pass_schedule.events += 1
-        # A rank that has joined is left out of comparisons, and does not move its schedule on.
-        staying = (r for r in plan.entries if self.opening.notes[r].role != Role.LEAVING)
-        if role != Role.LEAVING and any(plan.entries[rank].wants_check for rank in staying):
-            account.pass_schedule.checked()
-            account.check_after_pass(self.peers)
-
     def _disagreement(self, key: str) -> MismatchError | None:
-        if self.opening.is_agreed(key):
+        found = {r: terms.get(key) for r, terms in self._terms.items() if terms.get(key, True)}
+        if len(set(found.values())) == 1:
             return None
-        found = self.opening.terms(key)
         lines = [
             f"  {self.peers.name(rank for rank in found if found[rank] == each)}: "
             + (f"at global step {each[0]} with {each[1]}" if each else "no such optimizer")
@@ -101,27 +105,23 @@ class Round:
         )
         return MismatchError("\n".join(["Mismatched optimizers:", *lines, advice]))
 
-    def _check_same_optimizer(self, notes: Notes) -> None:
-        stepping = {rank: note.settles[0] for rank, note in notes.items() if note.settles}
-        first = next(iter(stepping.values()))
-        if error := self._disagreement(first):
+    def _check_same_optimizer(self, tally: Tally) -> None:
+        first, *others = dict.fromkeys(tally.stepping.values())
+        if (others or first not in tally.plans) and (error := self._disagreement(first)):
             raise error
-        if odd := [rank for rank, key in stepping.items() if key != first]:
+        if others:
+            odd = self.peers.name(rank for rank, key in tally.stepping.items() if key != first)
             raise MismatchError(
-                f"Mismatched optimizers: {self.peers.name(odd)} is stepping another one. Every "
-                "rank must step its optimizers in the same order."
+                f"Mismatched optimizers: {odd} is stepping another one. Every rank must step its "
+                "optimizers in the same order."
             )
-        if short := [rank for rank, note in notes.items() if note.is_short]:
-            # Some pass was paired with another rank's next, perhaps of a different loss.
+        if tally.short:  # Some pass was paired with another rank's next, perhaps of another loss.
             raise MismatchError(
-                f"{self.peers.name(short)} ran fewer backward passes than others: {RULE}"
+                f"{self.peers.name(tally.short)} ran fewer backward passes than others: {RULE}"
             )
 
-    def _missing_samples(self, plan: Plan) -> MismatchError | None:
-        ranks = [rank for rank, facts in plan.facts.items() if facts.unweighted]
-        if not ranks or not plan.is_weighted:
-            return None
+    def _missing_samples(self, plan: Plan) -> MismatchError:
         return MismatchError(
-            f"{self.peers.name(ranks)} did not call set_samples for a backward pass, and other "
-            "passes of this step had it. Call it for every batch on every rank, or for none."
+            f"{self.peers.name(plan.unweighted)} did not call set_samples for a backward pass, and "
+            "other passes of this step had it. Call it for every batch on every rank, or for none."
         )

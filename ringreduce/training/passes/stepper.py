@@ -192,7 +192,7 @@ class Stepper(Account):
         self._reached = self.global_step, self.policy.skipped_steps
         for each, mask in self._masks().items():
             each.book.stepped(self.key, mask, ends_window=mask == each.gradients.owned)
-            each._was_finite = {}
+            each._was_finite, each.has_stepped = {}, True
             each.expect_change()
 
     def expect_change(self) -> None:

@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 from ringreduce.training.passes.account import Account
-from ringreduce.training.passes.notes import Note, Role, is_due
+from ringreduce.training.passes.notes import Note, Plan, Role
 from ringreduce.training.passes.peers import Peers
 from ringreduce.training.passes.round import Round
 
@@ -46,9 +46,9 @@ class Tracker:
             self._send_full_buckets(peers)
         if not book.is_reached:
             book.reached()
-            early = account.buckets.early_mask if is_due(book.facts()) else 0
+            early = account.buckets.early_mask if book.is_due else 0
             if book.samples.weight == 1:
-                account.quiet |= ~(book.reduced | early)
+                account.watched &= book.reduced | early
         if bit & account.sent:  # Activation checkpointing can reach a parameter twice.
             account.gradients.park(bit)
             account.late |= bit
@@ -56,7 +56,7 @@ class Tracker:
             account.rescale(book.made_own(bit, peers.size))
         bucket = account.buckets.early.get(bit, 0) if not bit & account.ready else 0
         account.ready |= bit
-        if bucket and account.ready & bucket == bucket and is_due(book.facts()):
+        if bucket and account.ready & bucket == bucket and book.is_due:
             self._full.append((account, bucket, threading.get_ident()))
         return book.samples.weight
 
@@ -74,7 +74,7 @@ class Tracker:
     def pass_interrupted(self) -> None:
         """The pass has raised. The next gradient must be reported, so that it can be ended."""
         for account in self._in_pass.values():
-            account.quiet = ~account.gradients.owned
+            account.watched = account.gradients.owned
 
     def pass_ended(self, peers: Peers, has_failed: bool = False) -> None:
         """A pass that has raised still counts, since the other ranks may be waiting for it."""
@@ -89,7 +89,7 @@ class Tracker:
                 round.close(note)
             elif any(account.book.syncs for account in reached):
                 # If nothing can be due, the ranks' counts are not needed before the next event.
-                wait = any(is_due(entry.facts) for entry in note.entries.values())
+                wait = any(entry.facts.is_due for entry in note.entries)
                 self._round = Round(peers, accounts, note, wait)
                 if wait:
                     self.catch_up(peers)
@@ -107,17 +107,17 @@ class Tracker:
         settles, is_short = tuple(account.key for account in accounts), False
         everyone = self._begin(peers, Role.SETTLING, settles)
         while True:
-            entries = {
-                key: each.entry(each.book.applied_by(settles[0]) * (key in settles))
+            entries = tuple(
+                each.entry(each.book.applied_by(settles[0]) * (key in settles))
                 for key, each in everyone.items()
-            }
-            note = Note(Role.SETTLING, entries, settles, is_short, is_thorough, report)
-            had_run = [account for account in accounts if account.book.ran_reduction]
-            round = Round(peers, everyone, note, wait=True)
-            reduced = _close(round)
-            if not round.opening.passing:
-                return {r: n.report for r, n in round.opening.notes.items() if n.settles}
-            is_short |= any(account in reduced for account in had_run)
+            )
+            note = Note(Role.SETTLING, entries, settles, is_short, is_thorough)
+            had_run = [account.key for account in accounts if account.book.ran_reduction]
+            round = Round(peers, everyone, note, wait=True, report=report)
+            plans = _close(round)
+            if not round.opening.has_passes:
+                return {rank: round.reports[rank] for rank in round.opening.stepping}
+            is_short |= any(key in plans for key in had_run)
 
     def has_passes_to_give(self, peers: Peers) -> bool:
         """For a rank that has run out of data. If so, it must `serve` the next round."""
@@ -130,10 +130,10 @@ class Tracker:
 
 
 def _note(role: Role, accounts: dict[str, Account]) -> Note:
-    return Note(role, {key: account.entry() for key, account in accounts.items()})
+    return Note(role, tuple(account.entry() for account in accounts.values()))
 
 
-def _close(round: Round) -> list[Account]:
+def _close(round: Round) -> dict[str, Plan]:
     try:
         return round.close()
     finally:

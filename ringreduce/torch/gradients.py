@@ -4,8 +4,6 @@ import math
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from itertools import repeat
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +11,8 @@ from torch.nn.parameter import is_lazy
 
 from ringreduce.core.arrays import Array
 from ringreduce.torch import bridge
-from ringreduce.torch.watch import GRAD, IS_SPARSE, Author, Watch
+from ringreduce.torch.slots import GRAD, IS_SPARSE, Slots
+from ringreduce.torch.watch import Author, Watch
 from ringreduce.training.passes.book import Seen
 from ringreduce.training.passes.gradients import Parameter
 from ringreduce.training.rows import Gradient, Rows
@@ -25,39 +24,17 @@ class TorchGradients:
 
     def __init__(self, all_parameters: Callable[[], Iterable[Tensor]]) -> None:
         """`all_parameters` gives those of every optimizer."""
-        self._all_parameters = all_parameters
-        self.params: dict[int, Tensor] = {}  # by bit
+        self._watch = Watch(all_parameters)
         self._kept: dict[int, Tensor] = {}
         self._parked: dict[int, Tensor] = {}
-        self._watch = Watch({}, all_parameters)
         self.set_parameters([], [], 0)
 
     def set_parameters(self, params: list[Tensor], names: list[str], owned: int) -> None:
-        bits = [1 << place for place in range(len(params))]
-        self.params = dict(zip(bits, params, strict=True))
-        self._names = dict(zip(bits, names, strict=True))
+        self.params = {1 << place: param for place, param in enumerate(params)}
+        self._slots, self._names = Slots(self.params), dict(zip(self.params, names, strict=True))
         self.owned, self._summary = owned, ""
-        # The order of the axes in memory, where that is unusual.
-        self._orders: dict[int, tuple[int, ...]] = {}
-        self._selections: dict[int, tuple[list[int], list[Tensor]]] = {}
-        watch = Watch(dict(zip(*self._select(owned), strict=True)), self._all_parameters)
-        watch.carry_on_from(self._watch)
-        self._watch = watch
-
-    def _select(self, mask: int) -> tuple[list[int], list[Tensor]]:
-        if mask not in self._selections:
-            if len(self._selections) > 8 + 2 * len(self.params):  # Branches give ever new ones.
-                self._selections.clear()
-            bits = list(filter(mask.__and__, self.params))
-            self._selections[mask] = bits, list(map(self.params.__getitem__, bits))
-        return self._selections[mask]
-
-    def _grads(self, mask: int) -> list[Any]:
-        return list(map(GRAD, self._select(mask)[1]))
-
-    def _existing(self, mask: int) -> dict[int, Tensor]:
-        pairs = zip(self._select(mask)[0], self._grads(mask), strict=True)
-        return {bit: grad for bit, grad in pairs if grad is not None}
+        self._orders: dict[int, tuple[int, ...]] = {}  # of the axes in memory, if it is unusual
+        self._watch.follow(self._slots, owned)
 
     def summary(self) -> str:
         """It is made late, after any model.to(...)."""
@@ -72,7 +49,7 @@ class TorchGradients:
         return summary
 
     def describe(self, mask: int) -> dict[int, Parameter]:
-        pairs = zip(*self._select(mask), strict=True)
+        pairs = self._slots.items(mask)
         return {bit: Parameter(self._names[bit], p.nbytes, bridge.is_cuda(p)) for bit, p in pairs}
 
     def parameters(self) -> dict[str, Array]:
@@ -80,7 +57,7 @@ class TorchGradients:
         return {self._names[bit]: bridge.array_of(param) for bit, param in made}
 
     def stream(self, mask: int = -1) -> AbstractContextManager[object]:
-        return bridge.stream_of(self._select(mask)[1])
+        return bridge.stream_of(self._slots.params(mask))
 
     def look(self, after_pass: bool = False, for_zeros: bool = False) -> Seen:
         self._writes_seen = TorchGradients._writes
@@ -100,28 +77,31 @@ class TorchGradients:
 
     def scale(self, mask: int, factor: float) -> None:
         with torch.no_grad():
-            for grad in self._existing(mask).values():
+            for grad in self._slots.existing(mask).values():
                 TorchGradients._writes += 1
                 grad.mul_(factor) if factor else grad.zero_()
 
     def drop(self, mask: int) -> None:
         TorchGradients._writes += 1
-        for param in self._select(mask)[1]:
+        for param in self._slots.params(mask):
             param.grad = None
 
     def keep(self, mask: int) -> None:
-        self._kept |= {bit: grad.detach().clone() for bit, grad in self._existing(mask).items()}
+        self._kept |= {
+            bit: grad.detach().clone() for bit, grad in self._slots.existing(mask).items()
+        }
 
     def add_kept(self, mask: int, factor: float) -> None:
         with torch.no_grad():
-            for bit, grad in self._existing(mask).items():
+            for bit, grad in self._slots.existing(mask).items():
                 grad.add_(self._kept[bit], alpha=factor)
 
     def free_kept(self, still_kept: int) -> None:
         self._kept = {bit: grad for bit, grad in self._kept.items() if bit & still_kept}
 
     def park(self, mask: int) -> None:
-        for bit, grad in self._existing(mask & ~sum(self._parked)).items():
+        self._watch.taken &= ~mask
+        for bit, grad in self._slots.existing(mask & ~sum(self._parked)).items():
             self._parked[bit], self.params[bit].grad = grad, None
 
     def unpark(self) -> None:
@@ -132,23 +112,21 @@ class TorchGradients:
         TorchGradients._writes += 1
 
     def read(self, mask: int, kept: int = 0) -> list[Gradient]:
-        grads = self._grads(mask)
+        grads = self._slots.grads(mask)
         if mask & kept:
-            grads = list(map(self._kept.get, self._select(mask)[0], grads))
+            grads = list(map(self._kept.get, self._slots.bits(mask), grads))
         if any(map(IS_SPARSE, grads)) or any(map(bridge.is_cuda, grads)):
             return [_rows_of(grad) if grad.is_sparse else bridge.array_of(grad) for grad in grads]
         return [*bridge.arrays_of(grads)] if grads else []
 
     def dense(self, mask: int) -> list[Array]:
-        (bits, params), grads = self._select(mask), self._grads(mask)
-        if any(map(getattr, grads, repeat("is_sparse"), repeat(True))):
-            for param, grad in zip(params, grads, strict=True):
-                if grad is None or grad.is_sparse:
-                    param.grad = _densified(param)
-            grads = self._grads(mask)
-            TorchGradients._writes += 1
+        for param in self._slots.params(mask & ~self._watch.dense | mask & sum(self._parked)):
+            if param.grad is None or param.grad.is_sparse:
+                param.grad = _densified(param)
+                TorchGradients._writes += 1
+        grads = self._slots.grads(mask)
         if mask & sum(self._orders):  # In their own order, channels-last tensors need no copy.
-            orders = map(self._orders.get, bits)
+            orders = map(self._orders.get, self._slots.bits(mask))
             grads = [
                 g.permute(order) if order else g for g, order in zip(grads, orders, strict=True)
             ]

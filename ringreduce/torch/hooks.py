@@ -45,10 +45,9 @@ class Hooks:
 
     def follow(self, params: list[Tensor]) -> None:
         """The program may have added or removed parameters, or made or swapped their tensors."""
-        attributes = list(map(vars, params))
         is_same = len(params) == len(self._attributes) and all(map(is_lazy, self._lazy))
-        if not (is_same and all(map(operator.is_, attributes, self._attributes))):
-            self._attributes = attributes
+        if not (is_same and all(map(operator.is_, map(vars, params), self._attributes))):
+            self._attributes = list(map(vars, params))
             self._attach(list({id(param): param for param in params}.values()))
         # Both happen with no call to the optimizer, but before a forward pass ends.
         watches = self._lazy or torch.__future__.get_swap_module_params_on_conversion()

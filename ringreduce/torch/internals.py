@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -34,8 +33,10 @@ _will_run = _private("_C._will_engine_execute_node")
 _skip_code = _private("_dynamo.eval_frame.skip_code")
 _storage_of, _users_of = _private("_C._storage_address"), _private("_C._storage_Use_Count")
 _private("_dynamo.compiled_autograd.in_compiled_autograd_region")
-_private("Tensor._version")
 _private("Tensor._backward_hooks")
+_private("Tensor._version")
+# A tensor's version rises with each change in place, unless that goes through `.data`.
+version_of = operator.attrgetter("_version")
 
 # With this attribute, an optimizer is stepped by GradScaler after an overflow too.
 HANDLES_SCALING = "_step_supports_amp_scaling"
@@ -43,11 +44,6 @@ HANDLES_SCALING = "_step_supports_amp_scaling"
 WAS_STEPPED = "_opt_called"
 # An optimizer that has called its base class's __init__ has this, and so takes hooks.
 STEP_HOOKS = "_optimizer_step_post_hooks"
-
-
-def versions_of(tensors: Iterable[Tensor | None]) -> Iterator[int | None]:
-    """A version rises with each change in place, unless that goes through `.data`."""
-    return map(getattr, tensors, repeat("_version"), repeat(None))
 
 
 def users_of(tensors: Iterable[Tensor]) -> Iterator[int]:

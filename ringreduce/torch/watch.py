@@ -1,9 +1,10 @@
 """Finds out what has happened to some parameters' gradients since it last looked."""
 
 import enum
-import operator
 from collections.abc import Callable, Iterable
-from itertools import compress, repeat
+from itertools import compress, count, repeat
+from operator import is_, is_not, ne
+from types import NoneType
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ from torch.nn.parameter import is_lazy
 
 from ringreduce.core.arrays import overlapping
 from ringreduce.torch import internals
+from ringreduce.torch.slots import GRAD, IS_SPARSE, Slots
 from ringreduce.training.passes.book import Seen
 
-GRAD, IS_SPARSE = operator.attrgetter("grad"), operator.attrgetter("is_sparse")
 # A small gradient is known again by a reference to it. That would keep a large one's memory, and
 # a weak one would make `swap_tensors` raise, so a large one carries a token in this attribute.
 _TOKEN, _LARGE_BYTES = "_ringreduce_token", 32 << 10
@@ -31,108 +32,102 @@ class Author(enum.Enum):
 class Watch:
     """A model may have hundreds of small parameters, so the usual paths use no Python loop."""
 
-    def __init__(self, params: dict[int, Tensor], everyone: Callable[[], Iterable[Tensor]]) -> None:
-        """`params` are by bit, and `everyone` gives those of all optimizers."""
-        self._bits, self._params, self._everyone = list(params), list(params.values()), everyone
-        self._large = [
-            i for i, p in enumerate(self._params) if is_lazy(p) or p.nbytes >= _LARGE_BYTES
-        ]
-        # Only their gradients can be conjugated or negated views when autograd stores them.
-        self._odd = [
-            i for i, p in enumerate(self._params) if is_lazy(p) or p.is_complex() or p.numel() == 1
-        ]
-        self._tokens: list[Any] = [None] * len(params)
-        self._versions: list[int | None] = [None] * len(params)
-        self._last, self._is_current = Seen(0, {}, 0), False  # Does it go with the tokens?
+    def __init__(self, everyone: Callable[[], Iterable[Tensor]]) -> None:
+        """`everyone` gives the parameters of all optimizers."""
+        self._everyone = everyone
+        self._last = Seen(0, {}, 0)
+        # For the gradients that there were at the last look.
+        self._bits, self._tokens, self._versions = list[int](), list[Any](), list[int]()
+        self.taken = 0  # the gradients that have been taken for a transfer since then
         # By address, a gradient that autograd made of shared memory, and the parameters it gave it.
         self._twins: dict[int, tuple[Tensor, list[Tensor]]] = {}
+        self.follow(Slots({}), 0)
 
-    def carry_on_from(self, earlier: "Watch") -> None:
-        """For the parameters that both have in the same place."""
-        for place, (old, new) in enumerate(zip(earlier._params, self._params, strict=False)):
-            if old is new and earlier._bits[place] == self._bits[place]:
-                self._tokens[place] = earlier._tokens[place]
-                self._versions[place] = earlier._versions[place]
-        self._last = earlier._last
+    def follow(self, slots: Slots, mask: int) -> None:
+        self._slots, self._mask = slots, mask
+        self._large = slots.mask_where(lambda p: is_lazy(p) or p.nbytes >= _LARGE_BYTES)
+        # Only their gradients can be conjugated or negated views when autograd stores them.
+        self._odd = slots.mask_where(lambda p: is_lazy(p) or p.is_complex() or p.numel() == 1)
 
     def look(self, author: Author, for_zeros: bool = False) -> Seen:
         if author is Author.PROGRAM:
             self._twins = {}
-        grads, before = list(map(GRAD, self._params)), self._last
-        tokens = self._tokens_of(grads)
-        if self._is_current and all(map(operator.is_, tokens, self._tokens)):
-            present, sparse, new = before.present, before.sparse, 0
-        else:
-            present, sparse, new = self._survey(grads, tokens, author)
-        versions = list(internals.versions_of(grads) if present else repeat(None, len(grads)))
-        changed = before.present & (new | ~present)
-        if before.present & ~changed and versions != self._versions:
-            changed |= before.present & self._mask(map(operator.ne, versions, self._versions))
-        self._versions = versions
-        existing = (grad for grad in grads if grad is not None)
-        is_cleared = for_zeros and changed and not (present and any(map(_has_values, existing)))
+        before, (present, grads) = self._last, self._existing()
+        bits, tokens = self._slots.bits(present), self._tokens_of(present, grads)
+        sparse, new = before.sparse, self._new(present, bits, tokens)
+        if new or present != before.present:
+            places = compress(count(), map(IS_SPARSE, grads))
+            sparse = {bits[place]: grads[place].sparse_dim() for place in places}
+            fresh = 0 if author is Author.RINGREDUCE else new & ~sum(sparse) & ~self.taken
+            if fresh and self._adopt(fresh, grads if fresh == present else None, author):
+                grads = self._slots.grads(present)
+                tokens = self._tokens_of(present, grads)
+
+        versions, changed = (
+            list(map(internals.version_of, grads)),
+            before.present & (new | ~present),
+        )
+        if before.present & ~changed and (bits, versions) != (self._bits, self._versions):
+            earlier = dict(zip(self._bits, self._versions, strict=True))
+            changed |= before.present & sum(
+                compress(bits, map(ne, map(earlier.get, bits), versions))
+            )
+        is_cleared = for_zeros and changed and not any(map(_has_values, grads))
+        self._bits, self._tokens, self._versions, self.taken = bits, tokens, versions, 0
         self._last = Seen(present, sparse, changed, new, bool(is_cleared))
         return self._last
 
-    def _mask(self, flags: Iterable[object]) -> int:
-        return sum(compress(self._bits, flags))
+    @property
+    def dense(self) -> int:
+        """The gradients that were there at the last look, and not sparse."""
+        return self._last.present & ~sum(self._last.sparse)
 
-    def _tokens_of(self, grads: list[Any]) -> list[Any]:
-        tokens = grads.copy()
-        for place in self._large:
-            if grads[place] is not None:
-                tokens[place] = vars(grads[place]).setdefault(_TOKEN, [])
-        return tokens
+    def _existing(self) -> tuple[int, list[Tensor]]:
+        grads = self._slots.grads(self._mask)
+        kinds = set(map(type, grads))
+        if NoneType not in kinds or len(kinds) == 1:
+            return (0, []) if NoneType in kinds else (self._mask, grads)
+        exist = list(map(is_not, grads, repeat(None)))
+        return sum(compress(self._slots.bits(self._mask), exist)), list(compress(grads, exist))
 
-    def _survey(
-        self, grads: list[Any], tokens: list[Any], author: Author
-    ) -> tuple[int, dict[int, int], int]:
-        """Returns the gradients that are present, sparse and new. It may replace new ones."""
-        exist = list(map(operator.is_not, grads, repeat(None)))
-        is_new = exist
-        if self._last.present:
-            is_new = list(map(operator.and_, exist, map(operator.is_not, tokens, self._tokens)))
-        present, new, sparse = self._mask(exist), self._mask(is_new), {}
-        if any(map(IS_SPARSE, compress(grads, exist))):
-            found = compress(zip(self._bits, grads, strict=True), exist)
-            sparse = {bit: grad.sparse_dim() for bit, grad in found if grad.is_sparse}
-            is_new = [bool(bit & new) and bit not in sparse for bit in self._bits]
-        if new and author is not Author.RINGREDUCE and self._adopt(grads, is_new, author):
-            grads[:] = map(GRAD, self._params)
-            tokens = self._tokens_of(grads)
-        self._tokens, self._is_current = tokens, True
-        return present, sparse, new
+    def _tokens_of(self, mask: int, grads: list[Tensor]) -> list[Any]:
+        if not mask & self._large:
+            return grads
+        pairs = zip(self._slots.bits(mask), grads, strict=True)
+        return [vars(g).setdefault(_TOKEN, []) if bit & self._large else g for bit, g in pairs]
+
+    def _new(self, mask: int, bits: list[int], tokens: list[Any]) -> int:
+        if not mask & self._last.present:
+            return mask
+        if mask == self._last.present and all(map(is_, tokens, self._tokens)):
+            return 0
+        earlier = dict(zip(self._bits, self._tokens, strict=True))
+        return sum(compress(bits, map(is_not, map(earlier.get, bits), tokens)))
 
     def take_early(self, mask: int) -> bool:
         """Amid a pass. The look at its end must not replace what is being sent."""
-        places = [place for place, bit in enumerate(self._bits) if bit & mask]
-        grads: list[Any] = [None] * len(self._bits)
-        for place in places:
-            grads[place] = self._params[place].grad
-            if grads[place] is None or grads[place].is_sparse:
-                return False
-        tokens, is_new = self._tokens_of(grads), [False] * len(grads)
-        for place in places:
-            is_new[place] = tokens[place] is not self._tokens[place]
-        if self._adopt(grads, is_new, Author.AUTOGRAD):
-            tokens = self._tokens_of(list(map(GRAD, self._params)))
-        for place in places:
-            self._tokens[place] = tokens[place]
-        self._last, self._is_current = self._last._replace(present=self._last.present | mask), False
+        grads = self._slots.grads(mask)
+        if any(grad is None or grad.is_sparse for grad in grads):
+            return False
+        new = self._new(mask, self._slots.bits(mask), self._tokens_of(mask, grads))
+        self._adopt(new, None, Author.AUTOGRAD)
+        self.taken |= mask
         return True
 
-    def _adopt(self, grads: list[Any], is_new: list[bool], author: Author) -> bool:
+    def _adopt(self, mask: int, grads: list[Tensor] | None, author: Author) -> bool:
         """New dense gradients are reduced where they lie, so each must have memory of its own."""
-        params = list(compress(self._params, is_new))
-        if author is Author.AUTOGRAD:  # It may have made one a view of any other gradient.
-            users = internals.users_of(compress(grads, is_new))
-            unfit = list(compress(params, map((1).__lt__, users)))
+        slots, unfit = self._slots, []
+        if author is Author.PROGRAM:  # Views of one flat buffer are fine, and must stay.
+            unfit = _overlapping(self._everyone())
+        elif max(users := list(internals.users_of(grads or slots.grads(mask))), default=1) > 1:
+            # Autograd may have made one a view of any other gradient that it has computed.
+            unfit = [
+                param for param, each in zip(slots.params(mask), users, strict=True) if each > 1
+            ]
             for param, grad in zip(unfit, map(GRAD, unfit), strict=True):
                 self._twins.setdefault(grad.data_ptr(), (grad, []))[1].append(param)
-            params = [self._params[place] for place in self._odd if is_new[place]]
-        else:  # Views of one flat buffer are fine, and must stay.
-            unfit = _overlapping(self._everyone())
-        unfit += (param for param in params if _is_unwritable(param.grad))
+        suspects = slots.params(mask if author is Author.PROGRAM else mask & self._odd)
+        unfit += (param for param in suspects if _is_unwritable(param.grad))
         for param in unfit:
             param.grad = torch.empty_like(param).copy_(GRAD(param))
         return bool(unfit)

@@ -82,8 +82,11 @@ class Tracker:
         self._in_pass, self._round, self._full = {}, None, []
         try:
             reached = [account for account in accounts.values() if account.book.is_reached]
-            for account in reached if has_failed else accounts.values():
-                account.look_after_pass()
+            for account in accounts.values():
+                if has_failed and account not in reached:  # The program has had its turn since.
+                    account.look(applied=0)
+                else:
+                    account.look_after_pass()
             note = _note(Role.FAILED if has_failed else Role.PASSING, accounts)
             if round:
                 round.close(note)

@@ -62,6 +62,8 @@ class OneProcess:
         self.updates, self.promised = [], {}  # the gradients at each step, and after some events
         self.may_warn = self.may_differ = False
         self.is_left_over = self.is_uneven = False
+        self.has_zeros = False  # some rank may have nothing but zeros for an optimizer
+        self.has_own_zeros = False  # and the other ranks may lack those gradients
         self.awaits = None  # only these events can come next
         self.unreported = set()  # what the program has done to gradients since it last called us
         self.end_window()
@@ -100,6 +102,7 @@ class OneProcess:
                 self.grads[name] = self.grads.get(name, 0) + added
                 reached.add(PLACES[name][0])
         self.is_local = True
+        self.has_zeros = "without" in event or (self.has_zeros and PASSES[event] != PASSES["pass"])
         self.has_branched |= event not in ("pass", "local pass")
         for optimizer in reached if "local" not in event else ():
             self.passes[optimizer] = (self.passes[optimizer] + 1) % self.period
@@ -111,7 +114,7 @@ class OneProcess:
 
     def reduce(self, time):
         self.may_differ |= self.has_changed_local and len(self.active) < self.size
-        self.is_local, self.awaits = False, None
+        self.is_local, self.awaits, self.has_own_zeros = False, None, False
         self.is_uneven = self.mode == "Sum" or len(self.active) < self.size
         self.promised[time] = dict(self.grads)
 
@@ -121,6 +124,9 @@ class OneProcess:
     def halve(self, time):
         # A change to what a step has left makes that each rank's own.
         if self.is_left_over and (self.is_uneven or len(self.active) < self.size):
+            raise UndefinedError
+        # A change that leaves nothing but zeros looks the same as clearing.
+        if self.has_zeros and self.samples:
             raise UndefinedError
         self.has_changed_left_over |= self.is_left_over
         self.may_warn |= self.is_local
@@ -143,7 +149,7 @@ class OneProcess:
 
     def clear(self, time):
         self.clear_in_place(time)
-        self.grads = {}
+        self.grads, self.has_zeros, self.has_own_zeros = {}, False, False
 
     def clear_in_place(self, time):
         # A rank cannot see that an optimizer's gradients were cleared if it had none of them.
@@ -151,12 +157,15 @@ class OneProcess:
             raise UndefinedError
         if not self.unreported & {"clear", "clear in place"}:
             self.was_accumulating = self.is_local or self.has_reduced or any(self.passes)
+        self.has_zeros = True
+        self.has_own_zeros |= self.is_local and self.has_branched
         self.scale(0)
         self.end_window()
         self.is_left_over = False
 
     def zero_grad(self, time):
         self.grads, self.is_left_over = {}, False
+        self.has_zeros = self.has_own_zeros = False
         self.end_window()
 
     def synchronize(self, time):
@@ -172,7 +181,7 @@ class OneProcess:
         # Of gradients that were changed by hand, only new ones are sure to be handed over.
         is_new = self.unreported == {"clear", "add by hand"} and not self.was_accumulating
         is_changed = "add by hand" in self.unreported or self.has_changed_left_over
-        if len(self.active) == 1 or (is_changed and not is_new):
+        if len(self.active) == 1 or (is_changed and not is_new) or self.has_own_zeros:
             raise UndefinedError
         self.active.pop()
         if self.is_local or is_new:  # These go into the next reduction, whatever comes before it.

@@ -153,7 +153,8 @@ class Stepper(Account):
                 "Mismatched loss scales. If a step follows passes that were not reduced, call "
                 "optimizer.synchronize() before the scaler sees them. Pass the scaler to join()."
             )
-        if len({round(each.book.samples.reduced) for each in involved} - {0}) > 1:
+        counted = {round(each.book.samples.reduced) for each in involved if each.gradients.owned}
+        if len(counted - {0}) > 1:
             raise ValueError(
                 "a newer DistributedOptimizer has some of these parameters too, and has counted "
                 "other samples. Call set_samples, step and zero_grad on both alike."

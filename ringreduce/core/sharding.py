@@ -1,6 +1,8 @@
 """Divides a data set among the ranks."""
 
+import array
 import numbers
+from collections import UserList, deque
 from collections.abc import Iterable, Iterator, Mapping, MutableSequence
 from typing import Any
 
@@ -8,6 +10,9 @@ import numpy as np
 
 from ringreduce.core.checks import whole_number
 from ringreduce.core.world import world
+
+# Their samples are in memory already, so nothing is saved by reading them late.
+_IN_MEMORY = (list, tuple, range, deque, UserList, array.array, bytes, bytearray)
 
 
 def shard(data: Any, *, shuffle: bool = False, epoch: int = 0, seed: int = 0) -> Any:
@@ -55,7 +60,7 @@ def shard(data: Any, *, shuffle: bool = False, epoch: int = 0, seed: int = 0) ->
     if hasattr(data, "__dlpack__"):
         return data[indices]
     share = Share(data, indices)
-    return list(share) if isinstance(data, list | tuple | range) else share
+    return list(share) if isinstance(data, _IN_MEMORY) else share
 
 
 def _is_stream(data: object) -> bool:
@@ -66,7 +71,7 @@ def _is_stream(data: object) -> bool:
 
 
 class Share(MutableSequence[Any]):
-    """Some samples of a data set. It can be used as a list, but changing it reads them all."""
+    """Some samples of a data set. It has a list's methods, and changing it reads them all."""
 
     def __init__(self, data: Any, indices: Any) -> None:
         self._data, self._indices = data, indices
@@ -93,6 +98,12 @@ class Share(MutableSequence[Any]):
 
     def __radd__(self, other: Iterable[Any]) -> list[Any]:
         return [*other, *self]
+
+    def __mul__(self, times: int) -> list[Any]:
+        return list(self) * times
+
+    def copy(self) -> list[Any]:
+        return list(self)
 
     def __setitem__(self, place: Any, value: Any) -> None:
         self._as_list()[place] = value

@@ -158,13 +158,21 @@ def _with_own_passes(theirs: Tree, own: Tree) -> Tree:
     return theirs._replace(acc_grads=kept, inner_opt_state=inner)
 
 
-def _is_called_conditionally() -> bool:
-    """Is an Optax wrapper around this call deciding by this rank's gradients whether to make it?"""
-    return any(
-        frame.f_globals.get("__name__", "").startswith("optax.")
-        and ("notfinite_count" in frame.f_locals or frame.f_locals.get("skip_state"))
-        for frame, _ in traceback.walk_stack(None)
-    )
+def _harm_from_outside(has_samples: bool) -> str | None:
+    """What an Optax wrapper around this call does wrong. Only its variables show which it is."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").startswith("optax."):
+            if "notfinite_count" in frame.f_locals or frame.f_locals.get("skip_state"):
+                return (
+                    "skips updates by each rank's own gradients, so a rank can fall a batch out of "
+                    "step with the others. Put the wrapper inside."
+                )
+            if has_samples and "skip_state" in frame.f_locals:
+                return (
+                    "accumulates gradients without regard to their samples, so only the last "
+                    "batch's are counted. Use backward_passes_per_step in its place."
+                )
+    return None
 
 
 class _Wrapper:
@@ -188,14 +196,11 @@ class _Wrapper:
         samples: Any = None,
         **extra: Any,
     ) -> tuple[Tree, DistributedState]:
-        if not self._has_warned and is_traced(grads) and _is_called_conditionally():
+        may_warn = not self._has_warned and is_traced(grads)
+        if may_warn and (harm := _harm_from_outside(has_samples=samples is not None)):
             self._has_warned = True
             if self._shared.averager.group.roster.rank == 0:
-                logger.warning(
-                    "an Optax wrapper around the DistributedOptimizer skips updates by each rank's "
-                    "own gradients, so a rank can fall a batch out of step with the others. Put "
-                    "the wrapper inside, or pass skip_nonfinite=True in its place."
-                )
+                logger.warning("an Optax wrapper around the DistributedOptimizer %s", harm)
         return self.advance(grads, state, params, samples, extra)
 
     def advance(

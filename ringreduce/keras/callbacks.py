@@ -38,8 +38,13 @@ class _Collective(keras.callbacks.Callback):  # type: ignore[misc]
         super().set_model(model)
         if not all(wrapper.has_stepped for wrapper in wrappers_in(model)):
             model.train_function = None  # one that was compiled before wrapping would not average
-        if held := next(callers(keras.callbacks.CallbackList), None):
+        if self._needs_other_ranks() and (
+            held := next(callers(keras.callbacks.CallbackList), None)
+        ):
             self._enlist(Fit.around(held, self.model))
+
+    def _needs_other_ranks(self) -> bool:
+        return True
 
     def _enlist(self, fit: Fit) -> None:
         fit.harmless.append(self)
@@ -77,6 +82,10 @@ class BroadcastGlobalVariablesCallback(_Collective):
             self._broadcast(team)
             for wrapper in team.wrappers:
                 wrapper.averager.grace = 0
+
+    def _needs_other_ranks(self) -> bool:
+        """Once it is done, one rank alone may use it again for a model that is not distributed."""
+        return not self.broadcast_done or bool(wrappers_in(self.model))
 
     def _enlist(self, fit: Fit) -> None:
         super()._enlist(fit)

@@ -84,7 +84,8 @@ class _Outcome(NamedTuple):
     stops: bool
     initial_epoch: int | None
     fingerprints: list[list[int]]
-    changed: list[bool]
+    earlier: list[list[int]]  # the fingerprints before them
+    is_replica: bool  # the model is meant to be equal on all ranks
 
 
 class Fit(keras.callbacks.Callback):  # type: ignore[misc]
@@ -207,20 +208,22 @@ class Fit(keras.callbacks.Callback):  # type: ignore[misc]
         if not (team := self._team):
             return
         model, now = team.model, team.fingerprints()
-        changed = [after != before for after, before in zip(now, self._before, strict=True)]
-        stops, epoch = (
-            getattr(model, "stop_training", False),
-            getattr(model, "_initial_epoch", None),
-        )
-        own = _Outcome(bool(stops), epoch, now, changed)
+        stops = bool(getattr(model, "stop_training", False))
+        is_replica = bool(team.wrappers) or self.root_rank is not None
+        own = _Outcome(stops, getattr(model, "_initial_epoch", None), now, self._before, is_replica)
         everyone = gather_objects(team.group, own, "what the callbacks have done")
         by_rank = dict(zip(team.group.roster.job_ranks, everyone, strict=True))
         ranks = sorted(by_rank, key=lambda rank: rank != self.root_rank)
 
         model.stop_training = any(each.stops for each in everyone)
         model._initial_epoch = next(filter(None, (by_rank[r].initial_epoch for r in ranks)), None)
+        were_equal = all(each.earlier == own.earlier for each in everyone)
+        if not were_equal and not any(each.is_replica for each in everyone):
+            return  # Each rank trains a model of its own.
         for part in range(len(now)):
-            sources = [rank for rank in ranks if by_rank[rank].changed[part]]
+            sources = [
+                r for r in ranks if by_rank[r].fingerprints[part] != by_rank[r].earlier[part]
+            ]
             if sources and any(each.fingerprints[part] != now[part] for each in everyone):
                 team.spread_part(part, sources[0])
 

@@ -79,6 +79,14 @@ class Hooks:
         self.stepper.parameters_changed()
 
 
+def run_ours_last() -> None:
+    """Ours weight a gradient by its samples, and the program's hooks must see it as it came."""
+    for hooks in list(_live.values()):
+        for handle in hooks._handles:
+            if (table := handle.hooks_dict_ref()) and len(table) > 1:
+                table[handle.id] = table.pop(handle.id)
+
+
 @eager
 def _follow_after_forward(reference: "weakref.ref[Hooks]", *_: object) -> None:
     if hooks := reference():

@@ -17,7 +17,7 @@ from ringreduce.torch import internals
 from ringreduce.torch.arguments import checked_names, checked_scheduler, checked_settings
 from ringreduce.torch.broadcasts import parts_of
 from ringreduce.torch.compression import Compression
-from ringreduce.torch.hooks import Hooks
+from ringreduce.torch.hooks import Hooks, run_ours_last
 from ringreduce.torch.operations import eager
 from ringreduce.torch.passes import end_last_pass, is_in_backward
 from ringreduce.torch.relaxed import TorchMember
@@ -183,6 +183,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """
         self._prepare("set_samples")
         self._stepper.set_samples(samples)
+        run_ours_last()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -72,7 +72,8 @@ class Watch:
             changed |= before.present & sum(
                 compress(bits, map(ne, map(earlier.get, bits), versions))
             )
-        is_cleared = for_zeros and changed and not any(map(_has_values, grads))
+        may_be_cleared = for_zeros and (changed or author is Author.AUTOGRAD)
+        is_cleared = may_be_cleared and not any(map(_has_values, grads))
         self._bits, self._tokens, self._versions, self.taken = bits, tokens, versions, 0
         self._last = Seen(present, sparse, changed, new, bool(is_cleared))
         return self._last

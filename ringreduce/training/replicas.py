@@ -1,5 +1,6 @@
 """Compares the ranks' copies of the model, which data-parallel training assumes to be equal."""
 
+import math
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -23,6 +24,13 @@ class Schedule:
 
     def restart(self) -> None:
         self.events, self._next = 0, 1
+        self._last_broadcast = -math.inf
+
+    def after_broadcast(self) -> None:
+        """A loop that broadcasts at every step must not be checked at every step."""
+        if self.events > self._last_broadcast + 1:
+            self.restart()
+        self._last_broadcast = self.events
 
     @property
     def is_due(self) -> bool:
@@ -39,7 +47,7 @@ _schedules: "weakref.WeakSet[Schedule]" = weakref.WeakSet()
 def restart_schedules() -> None:
     """Call this after a broadcast, since whatever it has left out shows in the next updates."""
     for schedule in list(_schedules):
-        schedule.restart()
+        schedule.after_broadcast()
 
 
 class Fingerprint(NamedTuple):

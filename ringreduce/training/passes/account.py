@@ -23,8 +23,9 @@ class Account:
         self.global_step = 0
         self.buckets = Buckets(0, {})
         self.share: float | None = None  # this rank's part of the samples in the last reduction
+        self.was_weighted = False  # the last reduction was by samples, equal or not
         self.pass_schedule = Schedule()
-        self.has_stepped = False  # since the last pass; a step has checks of its own
+        self.skips_check = False  # after the next pass that is reduced
         self._notices: set[str] = set()
         self.end_pass()
 
@@ -50,6 +51,12 @@ class Account:
             seen = seen._replace(present=seen.present | sent, sparse=sparse)
         self.book.found(seen)
 
+    def look_after_failure(self) -> None:
+        """The program has had the gradients since. If it has cleared them, the pass is gone."""
+        seen = self.gradients.look(after_pass=True, for_zeros=True)
+        self.book.touched(seen, applied=0)
+        self.book.is_reached = not seen.all_zero
+
     def rescale(self, decision: Rescale | None) -> None:
         if decision and decision.keep:
             self.gradients.keep(decision.keep)
@@ -62,7 +69,7 @@ class Account:
         self.book.gave_up(mask)
 
     def entry(self, applied: int = 0) -> Entry:
-        wants_check = not self.has_stepped and self.pass_schedule.is_due
+        wants_check = not self.skips_check and self.pass_schedule.is_due
         return Entry(self.key, self.buckets.mask, self.late, wants_check, self.book.facts(applied))
 
     def terms(self) -> tuple[int, str]:
@@ -71,7 +78,7 @@ class Account:
 
     def pass_reduced(self, peers: Peers, wants_check: bool) -> None:
         self.pass_schedule.events += 1
-        self.has_stepped = False
+        self.skips_check = False
         if wants_check:
             self.pass_schedule.checked()
             self.check_after_pass(peers)

@@ -51,6 +51,8 @@ class Facts(NamedTuple):
     held: float
     reduced_samples: float
     unweighted: bool
+    has_new_batch: bool
+    has_old_batch: bool
 
 
 class Book:
@@ -100,20 +102,21 @@ class Book:
 
     def touched(self, seen: Seen, applied: int) -> None:
         """The program has had its turn. A change to an `applied` gradient makes that its own."""
-        if seen.all_zero or (
-            seen.changed and not seen.present
-        ):  # Clearing a model does not tell its optimizer.
+        # Clearing a model does not tell its optimizer.
+        if seen.all_zero or (seen.changed and not seen.present):
             self.zeroed()
         self.found(seen)
-        self._changed_local |= self.has_local and 0 != self._present == seen.changed
+        all_changed = bool(self._present) and seen.changed == self._present  # as by clipping
+        self._changed_local |= self.has_local and all_changed
         self._changed_kept |= bool(seen.changed & self.kept)
         self._changed |= seen.changed & self.reduced
         self.reduced &= ~(self._changed & applied)
         self._changed &= self.reduced | self.kept
         # Reading what a step has left often counts as a change, so there only a new tensor does.
         left = self.applied_by(None)
-        made = seen.new & left | (seen.changed | seen.new) & self._own & ~left
-        self._is_by_hand |= bool(made) and not seen.all_zero
+        replaced = seen.new & left
+        written = (seen.changed | seen.new) & self._own & ~left
+        self._is_by_hand |= bool(replaced or written) and not seen.all_zero
 
     @property
     def _own(self) -> int:
@@ -163,10 +166,11 @@ class Book:
         """These gradients are about to be added to, or sent."""
         mask &= self.reduced
         self.reduced &= ~mask
-        self.kept |= mask * keep
+        copied = mask if keep else 0
+        self.kept |= copied
         is_weighted = self.samples.total is not None  # Then its samples are the rank's share.
         factor = 1 if is_weighted or not mask else self.divisor(ranks) / self._holders
-        return Rescale(mask * keep, mask, factor)
+        return Rescale(copied, mask, factor)
 
     def divisor(self, ranks: int) -> int:
         """Without samples, one process would have the sum of the ranks' own gradients over this."""
@@ -195,6 +199,8 @@ class Book:
             samples.held,
             samples.reduced,
             samples.unweighted,
+            samples.is_new,
+            samples.is_old,
         )
 
     def found_unequal(self, mask: int, unseen: bool, applied: int) -> None:
@@ -215,7 +221,7 @@ class Book:
         self.has_local = self._changed_local = self._changed_kept = self._is_by_hand = False
         if samples:
             self.samples.held, self.samples.reduced = samples
-            self.samples.total = self.samples.held
+            self.samples.total, self.samples.is_new = self.samples.held, False
 
     def gave_up(self, mask: int) -> None:
         """The other ranks hold the result, and the gradients in `mask` have been set to zero."""

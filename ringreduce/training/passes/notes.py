@@ -85,8 +85,11 @@ class Plan:
         self.wants_check = any(
             e.wants_check for r, e in entries.items() if roles[r] != Role.LEAVING
         )
+        has_new_batch = any(each.has_new_batch for each in facts)
         self.unweighted = [
-            r for r, each in self.givers.items() if each.unweighted and self.is_weighted
+            rank
+            for rank, each in self.givers.items()
+            if (each.unweighted and self.is_weighted) or (each.has_old_batch and has_new_batch)
         ]
         self.has_lost_track = self.has_lost_holders and any(each.changed_kept for each in facts)
         self.changed_early = self.is_settling and any(each.changed_local for each in facts)
@@ -132,6 +135,7 @@ class Tally:
         self.notes = notes = dict(by_rank)
         passing = [rank for rank, note in by_rank if note.role < Role.SETTLING]
         self.has_passes = bool(passing)
+        self.all_failed = {notes[rank].role for rank in passing} == {Role.FAILED}
         entries: dict[str, dict[int, Entry]] = {}
         for rank, note in by_rank:
             for entry in note.entries:

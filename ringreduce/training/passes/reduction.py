@@ -85,7 +85,7 @@ class Reduction:
             self._book.hollow = 0
         gradients.free_kept(0)
         if mask:
-            account.share = self._share
+            account.share, account.was_weighted = self._share, plan.is_weighted
         layout = mask & ~sum(self._sparse) & ~late
         if mask and (layout != account.buckets.mask or not self._has_buckets):
             account.buckets = Buckets(layout, gradients.describe(layout))

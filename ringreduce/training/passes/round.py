@@ -13,6 +13,11 @@ from ringreduce.training.passes.notes import Note, Plan, Role, Tally, tally_of
 from ringreduce.training.passes.peers import RULE, Peers
 from ringreduce.training.passes.reduction import Reduction
 
+_DROPPED = (
+    "a backward pass raised after some of its gradients had been sent, so all gradients of this "
+    "step so far were dropped. Run the step's passes again, or go on without them."
+)
+
 
 class Round:
     def __init__(
@@ -60,12 +65,15 @@ class Round:
             self._check_same_optimizer(tally)
 
         plans, errors = {}, []
-        for key, plan in tally.plans.items():
+        # If the pass has raised everywhere before anything was sent, each rank keeps what it has.
+        for key, plan in () if self.opening.all_failed else tally.plans.items():
             if not (error := self._disagreement(key)):
                 plans[key] = plan
             elif key in tally.asked:
                 errors.append(error)
         self._reduce(plans, next(iter(tally.stepping.values()), ""))
+        for key in plans if tally.all_failed else ():
+            self.accounts[key].notice_once(self.peers, min(tally.notes), _DROPPED)
         for key, passes in tally.passes.items():
             was_reduced = key in plans and self.peers.rank in plans[key].holders
             self.accounts[key].book.pass_counted(passes, was_reduced)
@@ -75,6 +83,12 @@ class Round:
         for key, plan in plans.items() if tally.has_passes and note.role != Role.LEAVING else ():
             self.accounts[key].pass_reduced(self.peers, plan.wants_check)
         return plans
+
+    def abandon(self) -> None:
+        """The job has been started anew, so only this rank's own count of passes is left."""
+        for entry in self._note.entries:
+            if entry.facts.is_reached and entry.facts.period:
+                self.accounts[entry.key].book.pass_counted(entry.facts.passes + 1, False)
 
     def _reduce(self, plans: dict[str, Plan], stepping: str) -> None:
         busy = [key for key, plan in plans.items() if not plan.is_idle]
@@ -90,7 +104,8 @@ class Round:
             account.gradients.end_round()
 
     def _disagreement(self, key: str) -> MismatchError | None:
-        found = {r: terms.get(key) for r, terms in self._terms.items() if terms.get(key, True)}
+        excused = {rank for rank, terms in self._terms.items() if key in terms and not terms[key]}
+        found = {rank: terms.get(key) for rank, terms in self._terms.items() if rank not in excused}
         if len(set(found.values())) == 1:
             return None
         lines = [

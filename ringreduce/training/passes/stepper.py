@@ -31,6 +31,11 @@ BYPASSED = (
     "count, and gradients that no backward pass has reduced stay unaveraged. Keep what "
     "DistributedOptimizer(...) returns, and call step() on that."
 )
+_NO_SAMPLES = (
+    "the ranks' batches differed in size at the last step, but set_samples was not called for this "
+    "one, so all ranks count equally. It holds for one step: call it before each."
+)
+_MOST_STATES_IN_A_STEP = 4
 _IN_HOOKS = " Update them in step(), not during backward(), where gradients are not averaged yet."
 
 _trackers: "weakref.WeakKeyDictionary[ProcessSet, Tracker]" = weakref.WeakKeyDictionary()
@@ -65,7 +70,7 @@ class Stepper(Account):
         # The newer optimizers that reduce some of these parameters, each with its bits for them.
         self.reducers: dict[Stepper, int] = {}
         self.model = ""  # equal on all ranks, and tells it from optimizers that only some have made
-        self.is_relaxed = False
+        self.is_relaxed = self._had_unequal_batches = False
         self._reached: tuple[int, ...] = ()  # by its latest step since a join or a load
         self._was_finite: dict[int, list[object]] = {}  # by bit, for each time that it was sent
         self._unstepped: list[list[int]] = []  # the parameters' checksums since the last step
@@ -112,6 +117,9 @@ class Stepper(Account):
     @contextmanager
     def not_syncing(self) -> Iterator[None]:
         before = {each.book: each.book.syncs for each in (self, *self.reducers)}
+        # Ranks may move their parameters by their own gradients until the first step is due.
+        for each in (self, *self.reducers):
+            each.skips_check |= not each.pass_schedule.events
         try:
             for book in before:
                 book.syncs = False
@@ -153,12 +161,7 @@ class Stepper(Account):
                 "Mismatched loss scales. If a step follows passes that were not reduced, call "
                 "optimizer.synchronize() before the scaler sees them. Pass the scaler to join()."
             )
-        counted = {round(each.book.samples.reduced) for each in involved if each.gradients.owned}
-        if len(counted - {0}) > 1:
-            raise ValueError(
-                "a newer DistributedOptimizer has some of these parameters too, and has counted "
-                "other samples. Call set_samples, step and zero_grad on both alike."
-            )
+        self._check_samples(peers, involved, min(reports))
         if any(dues) or (may_check and len(set(rates)) > 1):
             self._compare_replicas(peers, learning_rate)
         if policy.schedule.is_due:
@@ -169,6 +172,19 @@ class Stepper(Account):
             return False
         policy.accept()
         return True
+
+    def _check_samples(self, peers: Peers, involved: list["Stepper"], reporter: int) -> None:
+        counts = [round(each.book.samples.reduced) for each in involved]
+        if not self.gradients.owned:  # It cannot see that the model was cleared, so it counts on.
+            counts[0] = min(counts)
+        if len(set(counts) - {0}) > 1:
+            raise ValueError(
+                "a newer DistributedOptimizer has some of these parameters too, and has counted "
+                "other samples. Call set_samples, step and zero_grad on both alike."
+            )
+        if self._had_unequal_batches and not any(each.was_weighted for each in involved):
+            self.notice_once(peers, reporter, _NO_SAMPLES)
+        self._had_unequal_batches = any(each.share is not None for each in involved)
 
     def unscale(self, factor: float) -> None:
         for each, mask in self._masks().items():
@@ -193,7 +209,7 @@ class Stepper(Account):
         self._reached = self.global_step, self.policy.skipped_steps
         for each, mask in self._masks().items():
             each.book.stepped(self.key, mask, ends_window=mask == each.gradients.owned)
-            each._was_finite, each.has_stepped = {}, True
+            each._was_finite, each.skips_check = {}, True  # The step has had its own check.
             each.expect_change()
 
     def expect_change(self) -> None:
@@ -207,7 +223,7 @@ class Stepper(Account):
             self._process_set,
             state,
             lambda: reached,
-            lambda: RULE * self.tracker.has_passes_to_give(peers),
+            lambda: RULE if self.tracker.has_passes_to_give(peers) else "",
             lambda: self.tracker.serve(peers),
         )
 
@@ -238,10 +254,10 @@ class Stepper(Account):
         if self.pass_schedule.events == 1:
             self.expect_change()
         checksums = self._compare_replicas(peers, None, _IN_HOOKS)
-        # One change proves nothing: some optimizers move the parameters between two passes.
+        # A few changes prove nothing: some methods move the parameters between a step's passes.
         if checksums not in self._unstepped[-1:]:
             self._unstepped.append(checksums)
-        if len(self._unstepped) > 2:
+        if len(self._unstepped) > _MOST_STATES_IN_A_STEP:
             self.notice_once(peers, 0, BYPASSED)
 
     def _compare_replicas(self, peers: Peers, rate: object, advice: str = "") -> list[int]:

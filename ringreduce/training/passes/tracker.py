@@ -22,8 +22,10 @@ class Tracker:
     def catch_up(self, peers: Peers) -> None:
         """Hear which optimizers the last pass reached on other ranks, if that is still open."""
         round, self._round = self._round, None
-        if round and round.peers == peers:  # If not, the job has been started anew.
+        if round and round.peers == peers:
             round.close()
+        elif round:
+            round.abandon()
 
     def _begin(self, peers: Peers, role: Role, settles: tuple[str, ...] = ()) -> dict[str, Account]:
         self.catch_up(peers)
@@ -85,6 +87,8 @@ class Tracker:
             for account in accounts.values():
                 if has_failed and account not in reached:  # The program has had its turn since.
                     account.look(applied=0)
+                elif has_failed and not round:
+                    account.look_after_failure()
                 else:
                     account.look_after_pass()
             note = _note(Role.FAILED if has_failed else Role.PASSING, accounts)

@@ -239,6 +239,13 @@ def test_a_wrapper_that_skips_updates(skipping):
     assert "Put the wrapper inside" in notice
 
 
+def test_samples_through_multi_steps_around_ours_get_a_notice():
+    whole, params = optax.MultiSteps(rj.DistributedOptimizer(optax.sgd(1)), 2), jnp.zeros(2)
+    with notices() as said:
+        jax.jit(whole.update)(jnp.ones(2), whole.init(params), params, samples=3)
+    assert ["without regard to their samples" in each for each in said] == [True]
+
+
 @several_ranks
 def test_a_leaf_takes_the_roots_shape_or_is_named():
     tree = {"a": 1.0, "table": jnp.full(2 + RANK, RANK)}

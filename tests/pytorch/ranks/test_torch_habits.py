@@ -78,6 +78,123 @@ def test_optimizers_that_share_a_parameter_and_count_samples():
 
 
 @only_on(2)
+def test_an_optimizer_that_steps_more_often_than_the_one_it_shares_with_is_refused():
+    s, v = weight(), weight()
+    older, newer = sgd([s]), sgd([s, v])
+    newer.set_samples(1)
+    backward((s, 1), (v, 1))
+    older.zero_grad()
+    older.set_samples(1)
+    backward((s, 1))
+    with pytest.raises(ValueError, match="has counted other samples"):
+        older.step()
+
+
+@only_on(2)
+@pytest.mark.parametrize("clear", ["optimizer", "model"])
+def test_a_batch_keeps_its_samples_when_its_first_gradients_are_cleared(clear):
+    opt = sgd([w := weight()])
+    opt.set_samples(mine(3, 1))
+    backward((w, 100))
+    opt.zero_grad() if clear == "optimizer" else setattr(w, "grad", None)
+    backward((w, mine(4, 0)))
+    assert w.grad.item() == 3
+
+
+@only_on(2)
+def test_a_cleared_batch_does_not_count_again_for_another_optimizers_pass():
+    ours, other = sgd([w := weight()]), sgd([v := weight()])
+    ours.set_samples(5)
+    backward((w, 100))
+    ours.zero_grad()
+    backward((v, 1))
+    other.step()
+    ours.set_samples(mine(3, 1))
+    backward((w, mine(4, 0)))
+    assert w.grad.item() == 3
+
+
+@only_on(2)
+@pytest.mark.parametrize("sizes", [(3, 1), (2, 2)])
+def test_a_step_without_samples_after_unequal_batches_gets_a_notice(sizes):
+    opt = sgd([w := weight()])
+    opt.set_samples(mine(*sizes))
+    with notices() as logged:
+        for _ in range(3):
+            opt.zero_grad()
+            backward((w, 1))
+            opt.step()
+    assert ["holds for one step" in each for each in logged] == [True] * (sizes == (3, 1))
+
+
+def test_the_programs_hook_sees_gradients_before_they_are_weighted():
+    opt, seen = sgd([w := weight()]), []
+    w.register_hook(lambda grad: seen.append(grad.item()))
+    for _ in range(3):
+        opt.set_samples(1)
+        backward((w, 6))
+    assert seen == [6, 6, 6]
+    assert_close(w.grad, 6)
+
+
+def failing_backward(*params):
+    """It raises after it has added 1 to each gradient."""
+
+    def fail(_):
+        raise MemoryError
+
+    early = torch.ones((), requires_grad=True) * 1
+    early.register_hook(fail)
+    loss = early
+    for param in params:
+        loss = loss + param.sum()
+    with pytest.raises(MemoryError):
+        loss.backward()
+
+
+@OPS
+@pytest.mark.parametrize(("then", "each_rank"), [("step", 11), ("set by hand", 3), ("retry", 5)])
+def test_a_pass_that_raises_on_all_ranks_loses_nothing(op, divisor, then, each_rank):
+    opt = sgd([w := weight()], op=op)
+    backward((w, 10))
+    failing_backward(w)
+    if then == "set by hand":
+        w.grad = torch.full_like(w, 3)
+    elif then == "retry":
+        w.grad = None
+        backward((w, 5))
+    opt.step()
+    assert_close(w, -each_rank * SIZE / divisor)
+
+
+def test_the_samples_of_a_pass_that_raised_go_with_its_gradients():
+    opt = sgd([w := weight()])
+    opt.set_samples(8)
+    failing_backward(w)
+    w.grad.zero_()
+    opt.set_samples(2)
+    backward((w, 5))
+    assert_close(w.grad, 5)
+
+
+@several_ranks
+def test_ranks_may_move_their_parameters_by_their_own_gradients_within_a_step():
+    opt = sgd([w := weight()])
+    with notices() as logged:
+        for _ in range(3):
+            with opt.no_sync():
+                backward((w, RANK))
+            shift = w.grad.clone()
+            w.data += shift
+            opt.zero_grad()
+            backward((w, 1))
+            w.data -= shift
+            opt.step()
+            opt.zero_grad()
+    assert (w.item(), logged) == (-3, [])
+
+
+@only_on(2)
 def test_a_conjugated_gradient_on_one_rank():
     w = nn.Parameter(torch.zeros((), dtype=torch.complex64))
     opt = sgd([w])
@@ -402,7 +519,7 @@ def test_an_update_that_bypasses_step_is_averaged_and_noticed(how):
         kept.clear()
         gc.collect()
     with notices() as logged:
-        for _ in range(steps := 4 if how == "by hand" else 1):
+        for _ in range(steps := 16 if how == "by hand" else 1):
             plain.zero_grad()
             backward((w, SIZE * (RANK == 0)))
             w.data.sub_(w.grad) if how == "by hand" else plain.step()
@@ -414,7 +531,7 @@ def test_moving_the_parameters_between_two_passes_is_no_bypass():
     opt = sgd([w := weight()])
     with notices() as logged:
         for _ in range(3):
-            for shift in (0, 1, 0, -1):
+            for shift in (1, 1, 1, 1, 1, 1, 1, -7):
                 opt.zero_grad()
                 backward((w, 1))
                 w.data += shift

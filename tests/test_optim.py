@@ -185,14 +185,27 @@ def test_shard_shuffles_by_epoch_and_seed():
         rr.shard(index for index in range(3))
 
 
+class Samples:
+    def __init__(self, items):
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, place):
+        return self.items[place]
+
+
 def test_a_lazy_share_serves_as_a_list():
-    share = rr.shard(data := collections.UserList([3, 1, 2]))
+    share = rr.shard(samples := Samples([3, 1, 2]))
+    assert (share.copy(), share * 2) == ([3, 1, 2], [3, 1, 2] * 2)
+    assert type(rr.shard(collections.deque([1]))) is list
     assert (share, share[1:] + [0], [0] + share[:1]) == ([3, 1, 2], [1, 2, 0], [0, 3])  # noqa: RUF005
     assert np.array(pickle.loads(pickle.dumps(share))).tolist() == [3, 1, 2]
     share.append(0)
     share.sort()
     share[1] = share.pop()
-    assert (share, data) == ([0, 3, 2], [3, 1, 2])
+    assert (share, samples.items) == ([0, 3, 2], [3, 1, 2])
 
 
 def test_an_optimizer_that_was_pickled_in_format_1_carries_on():

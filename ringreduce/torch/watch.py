@@ -63,10 +63,8 @@ class Watch:
                 grads = self._slots.grads(present)
                 tokens = self._tokens_of(present, grads)
 
-        versions, changed = (
-            list(map(internals.version_of, grads)),
-            before.present & (new | ~present),
-        )
+        versions = list(map(internals.version_of, grads))
+        changed = before.present & (new | ~present)
         if before.present & ~changed and (bits, versions) != (self._bits, self._versions):
             earlier = dict(zip(self._bits, self._versions, strict=True))
             changed |= before.present & sum(
@@ -75,7 +73,9 @@ class Watch:
         may_be_cleared = for_zeros and (changed or author is Author.AUTOGRAD)
         is_cleared = may_be_cleared and not any(map(_has_values, grads))
         self._bits, self._tokens, self._versions, self.taken = bits, tokens, versions, 0
-        self._last = Seen(present, sparse, changed, new, bool(is_cleared))
+        is_edited = author is Author.PROGRAM and new == present and all(versions)
+        is_edited = is_edited and any(map(_has_values, grads))
+        self._last = Seen(present, sparse, changed, new, bool(is_cleared), is_edited)
         return self._last
 
     @property

@@ -23,7 +23,7 @@ class Account:
         self.global_step = 0
         self.buckets = Buckets(0, {})
         self.share: float | None = None  # this rank's part of the samples in the last reduction
-        self.was_weighted = False  # the last reduction was by samples, equal or not
+        self.lacked_samples = False  # the last reduction had a pass without set_samples
         self.pass_schedule = Schedule()
         self.skips_check = False  # after the next pass that is reduced
         self._notices: set[str] = set()

@@ -21,6 +21,7 @@ class Seen(NamedTuple):
     changed: int  # removed, replaced or written to since it last looked
     new: int = 0  # that were not there then
     all_zero: bool = False
+    all_edited: bool = False  # the program has made all of them, and then written to each
 
 
 class Rescale(NamedTuple):
@@ -107,7 +108,7 @@ class Book:
             self.zeroed()
         self.found(seen)
         all_changed = bool(self._present) and seen.changed == self._present  # as by clipping
-        self._changed_local |= self.has_local and all_changed
+        self._changed_local |= (self.has_local and all_changed) or seen.all_edited
         self._changed_kept |= bool(seen.changed & self.kept)
         self._changed |= seen.changed & self.reduced
         self.reduced &= ~(self._changed & applied)

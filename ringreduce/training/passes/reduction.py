@@ -15,9 +15,9 @@ _AMBIGUOUS = (
     "what is each rank's own in such a change. Make it before backward(), or add it to the loss."
 )
 _CHANGED_EARLY = (
-    "gradients were changed after a backward pass that was not reduced, so each rank changed only "
-    "its own. That is right for scaling and adding, but not for clipping. Call "
-    "optimizer.synchronize() before the change."
+    "gradients were changed before they had been reduced, so each rank changed only its own. That "
+    "is right for scaling and adding, but not for clipping. Call optimizer.synchronize() before "
+    "the change."
 )
 
 
@@ -58,12 +58,8 @@ class Reduction:
             self._send(bucket, name, wait=is_last and place == len(buckets))
 
     def finish(self, plan: Plan) -> None:
-        account, gradients, mask, rank = (
-            self._account,
-            self._gradients,
-            self._mask,
-            self._peers.rank,
-        )
+        account, gradients = self._account, self._gradients
+        mask, rank = self._mask, self._peers.rank
         if self._sparse:
             self._reduce_sparse()
         self._wait()
@@ -85,7 +81,7 @@ class Reduction:
             self._book.hollow = 0
         gradients.free_kept(0)
         if mask:
-            account.share, account.was_weighted = self._share, plan.is_weighted
+            account.share, account.lacked_samples = self._share, plan.lacks_samples
         layout = mask & ~sum(self._sparse) & ~late
         if mask and (layout != account.buckets.mask or not self._has_buckets):
             account.buckets = Buckets(layout, gradients.describe(layout))

@@ -182,7 +182,7 @@ class Stepper(Account):
                 "a newer DistributedOptimizer has some of these parameters too, and has counted "
                 "other samples. Call set_samples, step and zero_grad on both alike."
             )
-        if self._had_unequal_batches and not any(each.was_weighted for each in involved):
+        if self._had_unequal_batches and any(each.lacked_samples for each in involved):
             self.notice_once(peers, reporter, _NO_SAMPLES)
         self._had_unequal_batches = any(each.share is not None for each in involved)
 

@@ -60,6 +60,24 @@ def test_early_stopping_on_one_rank_stops_and_restores_all():
     assert (model.optimizer.global_step, weight_of(model)) == (6, -2)
 
 
+def test_models_that_the_ranks_train_apart_stay_apart():
+    model = one_weight(keras.optimizers.SGD(1.0 + RANK))
+    hooks = [callbacks.MetricAverageCallback()]
+    hooks += [stock.EarlyStopping("loss", mode="max", patience=9, restore_best_weights=True)]
+    model.fit(ONES[:1], ONES[:1], 1, 3, callbacks=hooks, **QUIETLY)
+    assert weight_of(model) == -1 - RANK
+
+
+def test_one_rank_can_use_a_finished_broadcast_callback_for_a_model_of_its_own():
+    hooks = [callbacks.BroadcastGlobalVariablesCallback(0)]
+    sgd_model().fit(ONES[:1], ONES[:1], callbacks=hooks, **QUIETLY)
+    if IS_LAST:
+        model = one_weight(keras.optimizers.SGD(1.0))
+        model.fit(ONES[:1], ONES[:1], callbacks=hooks, **QUIETLY)
+        assert weight_of(model) == -1
+    assert hvd.allgather_object(RANK) == list(range(SIZE))
+
+
 def test_a_plateau_on_one_rank_lowers_every_ranks_rate():
     model, plateau = sgd_model(), stock.ReduceLROnPlateau(factor=0.5, patience=1)
     fit(model, [plateau], 3, validation_data=(ONES, -ONES if IS_LAST else ONES))

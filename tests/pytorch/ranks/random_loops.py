@@ -137,7 +137,7 @@ class _Window:
         reached = {rank: rng.sample(names, rng.randint(0, len(names))) for rank in self.busy}
         way = rng.choice(["in place"] + ["replace"] * (not self.loop.is_flat))
         self.add("by_hand", reached, way, rng.random())
-        self.loop.may_warn |= self.has_local
+        self.loop.may_warn |= self.has_local or way == "in place"
         self.is_reduced, self.by_hand = False, True
 
     def scale(self):

@@ -15,6 +15,7 @@ import ringreduce as rr
 import ringreduce.torch as hvd
 from ringreduce.core.world import world
 from ringreduce.torch.broadcasts import parts_of
+from ringreduce.training.replicas import Schedule
 from ringreduce.training.stateful import State
 
 from support import RANK, SIZE, notices, only_on, several_ranks
@@ -135,6 +136,34 @@ def test_the_programs_hook_sees_gradients_before_they_are_weighted():
         backward((w, 6))
     assert seen == [6, 6, 6]
     assert_close(w.grad, 6)
+
+
+@several_ranks
+@pytest.mark.parametrize("synchronizes", [False, True])
+def test_clipping_gradients_that_were_set_by_hand(synchronizes):
+    opt = sgd([w := weight()])
+    with notices() as logged:
+        (w.grad,) = torch.autograd.grad(w * (3 + RANK), w)
+        if synchronizes:
+            opt.synchronize()
+        nn.utils.clip_grad_norm_(w, 1)
+        with opt.skip_synchronize() if synchronizes else contextlib.nullcontext():
+            opt.step()
+    assert ["not for clipping" in each for each in logged] == [True] * (not synchronizes)
+
+
+def test_a_broadcast_at_every_step_does_not_cause_a_check_at_every_step(monkeypatch):
+    opt, checked = sgd([w := weight()]), []
+    monkeypatch.setattr(Schedule, "checked", counting(Schedule.checked, checked))
+    for _ in range(20):
+        hvd.broadcast_parameters([("statistics", torch.zeros(1))], 0)
+        backward((w, 1))
+        opt.step()
+    assert len(checked) == 5 + (SIZE > 1)  # at steps 1, 2, 4, 8 and 16, and after the first pass
+
+
+def counting(function, calls):
+    return lambda *args: calls.append(function(*args))
 
 
 def failing_backward(*params):

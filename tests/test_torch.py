@@ -59,6 +59,19 @@ def test_compiled_models_and_data_loader_workers():
     run_torch(source).succeeded()
 
 
+def test_a_pass_still_counts_after_shutdown_and_init():
+    source = """
+        w = torch.nn.Parameter(torch.ones(1))
+        opt = hvd.DistributedOptimizer(torch.optim.SGD([w], 1), backward_passes_per_step=2)
+        (w * hvd.rank()).sum().backward()
+        hvd.shutdown()
+        hvd.init()
+        (w * hvd.rank()).sum().backward()
+        assert w.grad.item() == 1
+    """
+    run_torch(source).succeeded()
+
+
 def test_the_stall_message_gives_the_rule():
     source = """
         w = torch.nn.Parameter(torch.ones(1))

@@ -1,11 +1,14 @@
 """Relaxed updates for a torch optimizer. Gradients stay each rank's own, and go out in step()."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import OneCycleLR
 
 from ringreduce.core.arrays import Array
+from ringreduce.core.compression import is_cast
 from ringreduce.core.process_sets import group_of
 from ringreduce.torch import bridge
 from ringreduce.torch.hooks import Hooks
@@ -29,6 +32,10 @@ class TorchMember(Member):
             )
         self._hooks, self._stepping, stepper = hooks, stepping, hooks.stepper
         stepper.is_relaxed, stepper.book.syncs = True, False
+        how = stepper.policy.how
+        if not is_cast(how.compression):  # The agent works on the host, wherever the model is.
+            on_host = replace(how.compression, array_of=bridge.host_array_of)  # type: ignore[type-var]
+            stepper.policy.how = replace(how, compression=on_host)
         super().__init__(group_of(stepper.settings.process_set), rule, stepper, stepper.policy)
 
     def take_window(self) -> Window:

@@ -130,7 +130,8 @@ class Watch:
         suspects = slots.params(mask if author is Author.PROGRAM else mask & self._odd)
         unfit += (param for param in suspects if _is_unwritable(param.grad))
         for param in unfit:
-            param.grad = torch.empty_like(param).copy_(GRAD(param))
+            # Through `.data` its version starts at 0, so the copy does not look like an edit.
+            param.grad = torch.empty_like(param).copy_(GRAD(param)).data
         return bool(unfit)
 
     def share_again(self) -> None:

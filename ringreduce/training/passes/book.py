@@ -108,11 +108,12 @@ class Book:
             self.zeroed()
         self.found(seen)
         all_changed = bool(self._present) and seen.changed == self._present  # as by clipping
-        self._changed_local |= (self.has_local and all_changed) or seen.all_edited
+        self._changed_local |= self.has_local and all_changed
         self._changed_kept |= bool(seen.changed & self.kept)
         self._changed |= seen.changed & self.reduced
         self.reduced &= ~(self._changed & applied)
         self._changed &= self.reduced | self.kept
+        self._changed_local |= seen.all_edited and not self.reduced
         # Reading what a step has left often counts as a change, so there only a new tensor does.
         left = self.applied_by(None)
         replaced = seen.new & left
@@ -131,10 +132,18 @@ class Book:
         self.zeroed(seen.changed & ~seen.present)
 
     def applied_by(self, optimizer: str | None) -> int:
-        """The gradients that are left from its last step or, for None, from any optimizer's."""
-        if optimizer is None:
+        """The gradients that are left from its last step or, for None, from any optimizer's.
+
+        If it has had its turn with these gradients, so have the others that have stepped.
+        """
+        own = 0 if optimizer is None else self._stepped.get(optimizer, 0)
+        if optimizer is None or own & self.reduced:
             return reduce(or_, self._stepped.values(), 0)
-        return self._stepped.get(optimizer, 0)
+        return own
+
+    def settled(self, optimizer: str) -> None:
+        """What was left from its last step now stands for its next, and may be clipped for that."""
+        self._stepped.pop(optimizer, None)
 
     def batch_begun(self, for_pass: bool) -> Rescale | None:
         """A pass or a step begins, so an announced batch counts, with or without gradients."""

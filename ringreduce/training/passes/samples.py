@@ -45,7 +45,7 @@ class Samples:
     @property
     def is_old(self) -> bool:
         """Are the gradients from a batch that has been reduced and cleared before?"""
-        return self._is_repeated and self._is_used and not self.is_new
+        return self._is_repeated and self._is_counted and self._is_used and not self.is_new
 
     @property
     def weight(self) -> float:

@@ -123,6 +123,8 @@ class Tracker:
             round = Round(peers, everyone, note, wait=True, report=report)
             plans = _close(round)
             if not round.opening.has_passes:
+                for account in accounts:
+                    account.book.settled(settles[0])
                 return {rank: round.reports[rank] for rank in round.opening.stepping}
             is_short |= any(key in plans for key in had_run)
 

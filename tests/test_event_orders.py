@@ -62,8 +62,7 @@ class OneProcess:
         self.updates, self.promised = [], {}  # the gradients at each step, and after some events
         self.may_warn = self.may_differ = False
         self.is_left_over = self.is_uneven = False
-        self.has_zeros = False  # some rank may have nothing but zeros for an optimizer
-        self.has_own_zeros = False  # and the other ranks may lack those gradients
+        self.has_own_zeros = False  # a rank has cleared gradients that the others never had
         self.awaits = None  # only these events can come next
         self.unreported = set()  # what the program has done to gradients since it last called us
         self.end_window()
@@ -102,7 +101,6 @@ class OneProcess:
                 self.grads[name] = self.grads.get(name, 0) + added
                 reached.add(PLACES[name][0])
         self.is_local = True
-        self.has_zeros = "without" in event or (self.has_zeros and PASSES[event] != PASSES["pass"])
         self.has_branched |= event not in ("pass", "local pass")
         for optimizer in reached if "local" not in event else ():
             self.passes[optimizer] = (self.passes[optimizer] + 1) % self.period
@@ -125,9 +123,6 @@ class OneProcess:
         # A change to what a step has left makes that each rank's own.
         if self.is_left_over and (self.is_uneven or len(self.active) < self.size):
             raise UndefinedError
-        # A change that leaves nothing but zeros looks the same as clearing.
-        if self.has_zeros and self.samples:
-            raise UndefinedError
         self.has_changed_left_over |= self.is_left_over
         self.may_warn |= self.is_local
         self.has_changed_local |= self.is_local
@@ -149,7 +144,7 @@ class OneProcess:
 
     def clear(self, time):
         self.clear_in_place(time)
-        self.grads, self.has_zeros, self.has_own_zeros = {}, False, False
+        self.grads, self.has_own_zeros = {}, False
 
     def clear_in_place(self, time):
         # A rank cannot see that an optimizer's gradients were cleared if it had none of them.
@@ -157,7 +152,6 @@ class OneProcess:
             raise UndefinedError
         if not self.unreported & {"clear", "clear in place"}:
             self.was_accumulating = self.is_local or self.has_reduced or any(self.passes)
-        self.has_zeros = True
         self.has_own_zeros |= self.is_local and self.has_branched
         self.scale(0)
         self.end_window()
@@ -165,7 +159,7 @@ class OneProcess:
 
     def zero_grad(self, time):
         self.grads, self.is_left_over = {}, False
-        self.has_zeros = self.has_own_zeros = False
+        self.has_own_zeros = False
         self.end_window()
 
     def synchronize(self, time):

@@ -45,6 +45,7 @@ class Facts(NamedTuple):
     is_due: bool
     is_reached: bool
     has_local: bool
+    has_content: bool
     has_news: bool  # it has more to give than a copy of what the other ranks hold
     changed_local: bool
     changed_kept: bool
@@ -151,7 +152,7 @@ class Book:
         self.has_local |= weight is not None
         if weight is None or weight == 1:
             return None
-        keep = self.reduced
+        keep, self.has_content = self.reduced, self.has_content and weight > 0
         self.kept, self.reduced = self.kept | keep, 0
         return Rescale(keep, self._present, weight)
 
@@ -168,7 +169,8 @@ class Book:
 
     def reached(self) -> None:
         """The running pass has its first gradient for this optimizer."""
-        self.is_reached = self.has_local = self.has_content = True
+        self.is_reached = self.has_local = True
+        self.has_content |= self.samples.weight > 0
         self._changed_local = False
         self.samples.use()
 
@@ -202,6 +204,7 @@ class Book:
             self.is_due,
             self.is_reached,
             self.has_local,
+            self.has_content,
             bool(self.has_local or has_own),
             self._changed_local,
             self._changed_kept,
@@ -226,7 +229,6 @@ class Book:
         self._sparse = {bit: dims for bit, dims in self._sparse.items() if not bit & mask} | sparse
         self._holders, self.kept, self._changed = holders, 0, 0
         self.hollow &= ~mask
-        self.has_content |= bool(mask)
         self._stepped = {key: each & ~mask for key, each in self._stepped.items()}
         self.has_local = self._changed_local = self._changed_kept = self._is_by_hand = False
         if samples:

@@ -85,6 +85,7 @@ class Plan:
         self.wants_check = any(
             e.wants_check for r, e in entries.items() if roles[r] != Role.LEAVING
         )
+        self.has_content = not self.is_weighted or any(each.has_content for each in facts)
         self.lacks_samples = any(each.unweighted for each in facts)
         has_new_batch = any(each.has_new_batch for each in facts)
         self.unweighted = [

@@ -74,6 +74,7 @@ class Reduction:
         if rank in plan.holders:
             holders, samples = len(plan.holders), plan.samples_held(rank)
             self._book.reduction_ended(mask, self._sparse, holders, samples)
+            self._book.has_content |= bool(mask) and plan.has_content
         else:
             account.give_up(mask | plan.present[rank])
         if plan.is_settling and self._book.hollow:

@@ -23,9 +23,10 @@ def run_suite(ranks, selection, env):
         # The callbacks are the same on every back end, and TensorFlow is slow to trace each fit.
         ("tensorflow", 2, "not test_keras_callbacks or a_nan_on_one_rank or find_every"),
         thorough("tensorflow", 2, "test_keras_callbacks"),
-        ("jax", 2, ""),
+        ("jax", 2, "not test_keras_callbacks or a_nan_on_one_rank or find_every"),
+        thorough("jax", 2, "test_keras_callbacks"),
         ("torch", 2, ""),
-        ("tensorflow", 4, "posterior or one_batch_in_all or heavy_rank"),
+        thorough("tensorflow", 4, "posterior or one_batch_in_all or heavy_rank"),
         thorough(
             "jax", 4, "(JaxCompiled and one_batch_in_all) or heavy_rank or test_keras_callbacks"
         ),
@@ -40,7 +41,7 @@ def test_the_suite(backend, ranks, selection):
     ("backend", "selection"),
     [
         ("tensorflow", "(eager or KerasFunction or loss_scale) and not V1 and not joined_batch"),
-        ("jax", "(JaxCompiled and not joined_batch) or keeps_its_structure"),
+        thorough("jax", "(JaxCompiled and not joined_batch) or keeps_its_structure"),
     ],
 )
 def test_the_suite_on_the_gpu_double(backend, selection):

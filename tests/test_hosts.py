@@ -70,7 +70,8 @@ def last_lines(result):
 @pytest.mark.parametrize(
     ("mpi", "flags", "selection"),
     [
-        (
+        ("openmpi", ["-H", "a:2,b:2,c", "--mpi-args", "-map-by node"], "spreading or across_hosts"),
+        thorough(
             "openmpi",
             ["-H", "a:2,b:2,c", "--mpi-args", "-map-by node"],
             "not (huge or disagreement or properties)",

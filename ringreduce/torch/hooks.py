@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ _numbers = itertools.count()
 class Hooks:
     """Those of one optimizer. They go when it goes."""
 
+    has_orphans = False  # an optimizer has gone, and its parameters are still to be given to others
+
     def __init__(self, names: list[tuple[str, Tensor]], settings: Settings, period: int) -> None:
         self.names, self.params = names, list[Tensor]()
         self._handles: list[RemovableHandle] = []
@@ -40,11 +43,18 @@ class Hooks:
     def __del__(self) -> None:
         for handle in filter(None, [*self._handles, self._forward_hook]):
             handle.remove()
-        if self._handles:
+        # Garbage is collected at any time, and our own code must not see parameters change hands.
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        if any(name.startswith("ringreduce.") and name != __name__ for name in callers):
+            Hooks.has_orphans = True
+        elif self._handles:
             _assign_parameters(without=self)
 
     def follow(self, params: list[Tensor]) -> None:
         """The program may have added or removed parameters, or made or swapped their tensors."""
+        if Hooks.has_orphans:
+            Hooks.has_orphans = False
+            _assign_parameters()
         is_same = len(params) == len(self._attributes) and all(map(is_lazy, self._lazy))
         if not (is_same and all(map(operator.is_, map(vars, params), self._attributes))):
             self._attributes = list(map(vars, params))

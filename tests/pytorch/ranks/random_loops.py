@@ -144,7 +144,7 @@ class _Window:
         if self.only_passes or (self.may_be_reduced and not self.is_reduced):
             return
         self.add("scale", self.rng.choice(["in place"] + ["replace"] * (not self.loop.is_flat)))
-        self.loop.may_warn |= self.has_local
+        self.loop.may_warn |= self.has_local or self.by_hand
 
     def clip(self):
         if not self.is_reduced and self.busy == self.ranks:

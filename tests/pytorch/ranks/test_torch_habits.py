@@ -15,6 +15,7 @@ import ringreduce as rr
 import ringreduce.torch as hvd
 from ringreduce.core.world import world
 from ringreduce.torch.broadcasts import parts_of
+from ringreduce.torch.watch import Watch
 from ringreduce.training.replicas import Schedule
 from ringreduce.training.stateful import State
 
@@ -76,6 +77,26 @@ def test_optimizers_that_share_a_parameter_and_count_samples():
     backward((s, 1))
     with pytest.raises(ValueError, match="has counted other samples"):
         optimizers[0].step()
+
+
+def test_an_optimizer_that_is_collected_amid_our_own_work(monkeypatch):
+    s, v = weight(), weight()
+    older, newer = sgd([s, v]), [sgd([s])]
+    newer[0].step()
+    look = Watch.look
+
+    def look_and_collect(self, *args):
+        mask = self._mask
+        newer.clear()
+        gc.collect()
+        assert self._mask == mask
+        return look(self, *args)
+
+    monkeypatch.setattr(Watch, "look", look_and_collect)
+    older.step()
+    older.zero_grad()
+    backward((s, SIZE * (RANK == 0)))
+    assert s.grad.item() == 1
 
 
 @only_on(2)

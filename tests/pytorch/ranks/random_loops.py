@@ -94,7 +94,8 @@ class _Window:
     def clear(self):
         choices = CLEARINGS + ["never"] * (self.loop.mode != "samples")
         if self.last_ending != "step":  # Only the optimizer can tell a rank that has no gradients.
-            choices = CLEARINGS[: 4 if self.last_ending == "discard reduced" else 2]
+            is_visible = self.last_ending == "discard reduced" and self.loop.mode != "samples"
+            choices = CLEARINGS[: 4 if is_visible else 2]
         if self.loop.is_flat:
             choices = [each for each in choices if each not in ("optimizer", "model")]
         how = self.rng.choice(choices)

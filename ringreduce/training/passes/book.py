@@ -83,7 +83,7 @@ class Book:
 
     def stepped(self, optimizer: str, mask: int, ends_window: bool) -> None:
         """An optimizer has applied these gradients. It need not be the one that reduces them."""
-        self._stepped[optimizer] = mask
+        self._stepped[optimizer] = mask & self._present
         if ends_window:
             self.samples = Samples()
             self._begin_window()
@@ -138,7 +138,7 @@ class Book:
         If it has had its turn with these gradients, so have the others that have stepped.
         """
         own = 0 if optimizer is None else self._stepped.get(optimizer, 0)
-        if optimizer is None or own & self.reduced:
+        if optimizer is None or own:
             return reduce(or_, self._stepped.values(), 0)
         return own
 

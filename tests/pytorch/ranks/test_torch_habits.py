@@ -79,6 +79,19 @@ def test_optimizers_that_share_a_parameter_and_count_samples():
         optimizers[0].step()
 
 
+@only_on(2)
+def test_gradients_set_by_hand_for_a_shared_optimizer_that_one_rank_leaves_empty():
+    s, v = weight(), weight()
+    optimizers = sgd([s], op=hvd.Sum), sgd([s, v], op=hvd.Sum)
+    backward((s, 1), (v, 1))
+    for opt in optimizers:
+        opt.step()
+    s.grad, v.grad = mine(torch.ones_like(s), None), torch.full_like(v, 3)
+    for opt in optimizers:
+        opt.step()
+    assert (s.grad.item(), v.grad.item()) == (1, 6)
+
+
 def test_an_optimizer_that_is_collected_amid_our_own_work(monkeypatch):
     s, v = weight(), weight()
     older, newer = sgd([s, v]), [sgd([s])]

@@ -71,8 +71,8 @@ def test_models_that_the_ranks_train_apart_stay_apart():
 def test_one_rank_can_use_a_finished_broadcast_callback_for_a_model_of_its_own():
     hooks = [callbacks.BroadcastGlobalVariablesCallback(0)]
     sgd_model().fit(ONES[:1], ONES[:1], callbacks=hooks, **QUIETLY)
+    model = one_weight(keras.optimizers.SGD(1.0))  # on all ranks, so that later names agree
     if IS_LAST:
-        model = one_weight(keras.optimizers.SGD(1.0))
         model.fit(ONES[:1], ONES[:1], callbacks=hooks, **QUIETLY)
         assert weight_of(model) == -1
     assert hvd.allgather_object(RANK) == list(range(SIZE))

@@ -137,10 +137,9 @@ class Book:
 
         If it has had its turn with these gradients, so have the others that have stepped.
         """
-        own = 0 if optimizer is None else self._stepped.get(optimizer, 0)
-        if optimizer is None or own:
+        if optimizer is None or optimizer in self._stepped:
             return reduce(or_, self._stepped.values(), 0)
-        return own
+        return 0
 
     def settled(self, optimizer: str) -> None:
         """What was left from its last step now stands for its next, and may be clipped for that."""
@@ -229,7 +228,10 @@ class Book:
         self._sparse = {bit: dims for bit, dims in self._sparse.items() if not bit & mask} | sparse
         self._holders, self.kept, self._changed = holders, 0, 0
         self.hollow &= ~mask
-        self._stepped = {key: each & ~mask for key, each in self._stepped.items()}
+        if mask:
+            self._stepped = {
+                key: left & ~mask for key, left in self._stepped.items() if left & ~mask
+            }
         self.has_local = self._changed_local = self._changed_kept = self._is_by_hand = False
         if samples:
             self.samples.held, self.samples.reduced = samples

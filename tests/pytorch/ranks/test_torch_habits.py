@@ -308,6 +308,21 @@ def test_a_change_in_place_that_differs_between_ranks_is_averaged(through):
     assert (w.item(), logged) == (-12, [])
 
 
+@only_on(2)
+def test_an_optimizer_without_gradients_may_step_first_among_those_that_share():
+    w, v = weight(), weight()
+    idle, both = sgd([v], op=hvd.Sum), sgd([w, v], op=hvd.Sum)
+    with notices() as logged:
+        backward((w, 1))
+        both.step()
+        idle.step()
+        w.grad.zero_()
+        w.grad = w.grad + mine(0, 3)
+        idle.step()
+        both.step()
+    assert (w.item(), logged) == (-5, [])
+
+
 @several_ranks
 def test_clipping_causes_no_second_reduction():
     class Counting:

@@ -23,8 +23,8 @@ test test-all: .venv/.installed .venv/.tools build/mpi/mpich/.installed $(CUPYS)
 test-gpu:
 	@$(PYTHON) -c "import cupy; cupy.empty(1)" || { echo "make test-gpu needs a GPU" >&2; exit 1; }
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	REAL_GPU=1 $(PYTHON) -m pytest tests/test_gpu_jobs.py tests/test_gpu_failures.py \
-		tests/test_torch_on_gpu.py $(ARGS)
+	REAL_GPU=1 $(PYTHON) -m pytest tests/gpu/test_gpu_jobs.py tests/gpu/test_gpu_failures.py \
+		tests/torch/test_torch_on_gpu.py $(ARGS)
 
 lint: .venv/.installed .venv/.tools
 	$(BIN)/ruff check .
@@ -65,7 +65,7 @@ bench: .venv/.installed .venv/.tools .venv/.plots build/mpi/mpich/.installed bui
 # their cores, so Open MPI is told not to spin.
 bench-hosts: .venv/.installed build/mpi/mpich/.installed
 	for mpi in .venv build/mpi/mpich; do for hosts in a,b a:2,b:2; do \
-		MPI4PY_LIBMPI=$(CURDIR)/$$mpi/lib $(BIN)/python tests/namespaces.py --rate 1gbit -- \
+		MPI4PY_LIBMPI=$(CURDIR)/$$mpi/lib $(BIN)/python tests/helpers/namespaces.py --rate 1gbit -- \
 		$(BIN)/ringrun -x OMPI_MCA_mpi_yield_when_idle=1 --no-tags --tcp -p 2222 -i KEY -H $$hosts ringreduce bench network || exit; \
 	done; done
 

@@ -6,8 +6,10 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "kernels/kernels.h"
 #include "links/mpi_link.h"
 #include "links/shm_link.h"
+#include "operations/wire.h"
 #include "process/exit.h"
 #include "process/watchdog.h"
 #include "python/bound_engine.h"
@@ -42,8 +44,19 @@ nb::tuple describe(std::string_view encoded) {
     tensors.append(nb::make_tuple(info(dtype).name, nb::tuple(nb::cast(shape))));
   }
   const Request& request = signature.request;
+  nb::list terms;
+  for (Reader reader(request.terms); !reader.empty();) terms.append(reader.text());
   return nb::make_tuple(static_cast<int>(request.kind), static_cast<int>(request.op), request.root,
-                        request.detail, request.refused, request.on_gpu, nb::tuple(tensors));
+                        nb::tuple(terms), request.refusal, request.reason, request.on_gpu,
+                        nb::tuple(tensors));
+}
+
+// `terms` is a tuple of strings. If all are empty, so is the result.
+std::string encoded_terms(const nb::tuple& terms) {
+  std::string encoded;
+  for (nb::handle term : terms) put_text(encoded, nb::cast<std::string_view>(term));
+  if (encoded.size() == terms.size()) encoded.clear();
+  return encoded;
 }
 
 void bind_tickets(nb::module_& module) {
@@ -53,6 +66,11 @@ void bind_tickets(nb::module_& module) {
       .value("MISMATCH", Status::kMismatch)
       .value("RANK_LOST", Status::kRankLost)
       .value("FAILED", Status::kFailed);
+
+  nb::enum_<Refusal>(module, "Refusal")
+      .value("NONE", Refusal::kNone)
+      .value("ARGUMENTS", Refusal::kArguments)
+      .value("NAME", Refusal::kName);
 
   nb::class_<Ticket>(module, "Ticket")
       .def_prop_ro("status", [](Ticket& self) { return self.operation->status(); })
@@ -77,7 +95,8 @@ void bind_tickets(nb::module_& module) {
       .def_prop_ro("row_offsets",
                    [](Ticket& self) {
                      nb::list offsets;
-                     for (const Rows& rows : self.operation->rows) offsets.append(rows.offsets);
+                     for (const ResultRows& rows : self.operation->rows)
+                       offsets.append(rows.offsets);
                      return offsets;
                    })
       .def_rw("group", &Ticket::group)
@@ -105,9 +124,9 @@ void bind_tickets(nb::module_& module) {
 
 // `argument` is a reduction's op, a broadcast's root, or an alltoall's checked splits.
 std::optional<Request> request_of(BoundEngine& self, nb::handle kind, int mode, nb::handle argument,
-                                  std::string_view detail) {
+                                  std::string_view terms) {
   Request request{static_cast<Kind>(small_int(kind, kKindCount).value())};
-  request.detail = detail;
+  request.terms = terms;
   request.joinable =
       request.kind == Kind::kAllreduce || request.kind == Kind::kBarrier || (mode & kJoinable);
   if (reduces(request.kind)) {
@@ -128,16 +147,18 @@ std::vector<size_t> splits_of(const Request& request, nb::handle argument) {
 }
 
 nb::object submit(BoundEngine& self, nb::handle kind, nb::handle arrays, int mode, nb::handle name,
-                  nb::handle argument, std::string_view detail, nb::handle group) {
-  const std::optional<Request> request = request_of(self, kind, mode, argument, detail);
+                  nb::handle argument, const nb::tuple& terms, nb::handle group) {
+  const std::string encoded = encoded_terms(terms);
+  const std::optional<Request> request = request_of(self, kind, mode, argument, encoded);
   if (!request) return nb::none();
   return self.submit(*request, splits_of(*request, argument), arrays, mode, name, group);
 }
 
 Ticket submit_on_gpu(BoundEngine& self, nb::handle kind, nb::list tensors, int mode,
                      std::optional<std::string_view> name, nb::handle argument,
-                     std::string_view detail, uint64_t token) {
-  Request request = request_of(self, kind, mode, argument, detail).value();
+                     const nb::tuple& terms, uint64_t token) {
+  const std::string encoded = encoded_terms(terms);
+  Request request = request_of(self, kind, mode, argument, encoded).value();
   request.on_gpu = true;
   return self.submit_on_gpu(request, splits_of(request, argument), tensors, mode, name, token);
 }
@@ -150,38 +171,34 @@ struct SharedMemory {
   int ranks;
 };
 
-BoundEngine* engine_over_shared_memory(const SharedMemory& memory, int rank,
-                                       std::vector<pid_t> pids, const EngineOptions& options) {
-  return new BoundEngine(shared_memory_transport(memory.bytes, rank, memory.ranks, std::move(pids)),
-                         options);
+Transport over_shared_memory(const SharedMemory& memory, int rank, std::vector<pid_t> pids) {
+  return shared_memory_transport(memory.bytes, rank, memory.ranks, std::move(pids));
 }
 
-BoundEngine* engine_over_mpi(std::shared_ptr<MpiCommunicator> comm, int rank,
-                             const std::vector<int>& leaders, size_t packet_bytes,
-                             std::optional<SharedMemory> memory, const EngineOptions& options) {
+Transport over_mpi(std::shared_ptr<MpiCommunicator> comm, int rank, const std::vector<int>& leaders,
+                   size_t packet_bytes, std::optional<SharedMemory> memory) {
   const Hosts hosts(leaders);
   std::optional<Transport> own_host;
-  if (memory) {
-    own_host = shared_memory_transport(memory->bytes, hosts.local_rank(rank), memory->ranks, {});
-  }
-  return new BoundEngine(
-      mpi_transport(std::move(comm), rank, hosts, packet_bytes, std::move(own_host)), options);
+  if (memory) own_host = over_shared_memory(*memory, hosts.local_rank(rank), {});
+  return mpi_transport(std::move(comm), rank, hosts, packet_bytes, std::move(own_host));
 }
 
 void bind_engine(nb::module_& module) {
-  nb::class_<EngineOptions>(module, "EngineOptions")
-      .def("__init__", [](EngineOptions* self, bool crowded, std::shared_ptr<Timeline> timeline,
-                          bool carries_timeline, std::shared_ptr<Sequencer> sequencer, int set_id) {
-        new (self) EngineOptions{crowded, std::move(timeline), carries_timeline,
-                                 std::move(sequencer), set_id};
-      });
-
   nb::class_<SharedMemory>(module, "SharedMemory").def(nb::init<int, int>());
 
+  nb::class_<Transport>(module, "Transport")
+      .def_static("over_shared_memory", &over_shared_memory)
+      .def_static("over_mpi", &over_mpi, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+                  nb::arg().none());
+
   nb::class_<BoundEngine>(module, "Engine")
-      .def_static("over_shared_memory", &engine_over_shared_memory)
-      .def_static("over_mpi", &engine_over_mpi, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-                  nb::arg().none(), nb::arg())
+      .def(
+          "__init__",
+          [](BoundEngine* self, Transport& transport, bool crowded,
+             std::shared_ptr<Timeline> timeline, std::shared_ptr<Sequencer> sequencer, int set_id) {
+            new (self) BoundEngine(std::move(transport), {crowded, std::move(timeline), set_id == 0,
+                                                          std::move(sequencer), set_id});
+          })
       .def("submit", &submit, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
            nb::arg().none(), nb::arg(), nb::arg())
       .def("submit_on_gpu", &submit_on_gpu, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
@@ -200,10 +217,11 @@ void bind_engine(nb::module_& module) {
       .def(
           "refuse",
           [](BoundEngine& self, nb::handle kind, std::optional<std::string_view> name,
-             std::string_view reason) {
-            self.refuse(static_cast<Kind>(small_int(kind, kKindCount).value()), name, reason);
+             Refusal refusal, std::string_view reason) {
+            self.refuse(static_cast<Kind>(small_int(kind, kKindCount).value()), name, refusal,
+                        reason);
           },
-          nb::arg(), nb::arg().none(), nb::arg())
+          nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("wait", [](BoundEngine& self, Ticket& ticket,
                       double seconds) { return self.wait(*ticket.operation, seconds); })
       .def("map_array", &BoundEngine::map_array)
@@ -302,7 +320,6 @@ NB_MODULE(_native, module) {
   bind_sequencer(module);
   bind_engine(module);
   bind_process(module);
-  module.attr("BAD_NAME") = kBadName;
   module.attr("LONGEST_NAME") = kLongestName;
   module.def("array_over", &array_over);
   module.def("checksum", &checksum_of);

@@ -11,30 +11,12 @@ if not _util.find_spec("ringreduce._native"):
         "hides any installed copy. Run your script from another folder, or `pip install -e .`."
     )
 
-from ringreduce import optim
+from ringreduce import _former_names, optim  # noqa: F401
 from ringreduce._version import __version__
-from ringreduce.core.compression import Compression
-from ringreduce.core.empty import empty
-from ringreduce.core.errors import (
-    HorovodInternalError,
-    MismatchError,
-    RankLostError,
-    RingReduceError,
-    StallError,
-)
-from ringreduce.core.handles import poll, synchronize
-from ringreduce.core.lifecycle import (
-    add_process_set,
-    init,
-    remove_process_set,
-    shutdown,
-    start_timeline,
-    stop_timeline,
-)
-from ringreduce.core.objects import allgather_object, broadcast_object
-from ringreduce.core.ops import Average, Max, Min, Product, Sum
-from ringreduce.core.process_sets import ProcessSet, global_process_set
-from ringreduce.core.reductions import (
+from ringreduce.core.collectives.empty import empty
+from ringreduce.core.collectives.handles import poll, synchronize
+from ringreduce.core.collectives.objects import allgather_object, broadcast_object
+from ringreduce.core.collectives.reductions import (
     allreduce,
     allreduce_,
     allreduce_async,
@@ -48,8 +30,7 @@ from ringreduce.core.reductions import (
     reducescatter,
     reducescatter_async,
 )
-from ringreduce.core.sharding import shard
-from ringreduce.core.transfers import (
+from ringreduce.core.collectives.transfers import (
     allgather,
     allgather_async,
     alltoall,
@@ -62,7 +43,15 @@ from ringreduce.core.transfers import (
     grouped_allgather,
     grouped_allgather_async,
 )
-from ringreduce.core.world import (
+from ringreduce.core.errors import (
+    HorovodInternalError,
+    MismatchError,
+    RankLostError,
+    RingReduceError,
+    StallError,
+)
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set
+from ringreduce.core.groups.world import (
     cross_rank,
     cross_size,
     is_initialized,
@@ -71,8 +60,19 @@ from ringreduce.core.world import (
     rank,
     size,
 )
+from ringreduce.core.ops import Average, Max, Min, Product, Sum
+from ringreduce.core.tensors.compression import Compression
+from ringreduce.job.lifecycle import (
+    add_process_set,
+    init,
+    remove_process_set,
+    shutdown,
+    start_timeline,
+    stop_timeline,
+)
 from ringreduce.launch.function import run
 from ringreduce.training.broadcasts import broadcast_optimizer_state, broadcast_parameters
+from ringreduce.training.datasets import shard
 from ringreduce.training.distributed_optimizer import DistributedOptimizer
 from ringreduce.training.joining import join
 

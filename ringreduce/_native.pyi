@@ -3,11 +3,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-# Kind, op, root, detail, whether it was refused and whether it is on the GPU, and its tensors.
 _Tensor: TypeAlias = tuple[str, tuple[int, ...]]  # dtype and shape
-_Call: TypeAlias = tuple[int, int, int, str, bool, bool, tuple[_Tensor, ...]]
+# These are the fields of `Call` in core/groups/calls.py.
+_Call: TypeAlias = tuple[int, int, int, tuple[str, ...], Refusal, str, bool, tuple[_Tensor, ...]]
 
-BAD_NAME: str
 LONGEST_NAME: int
 
 class Status(enum.Enum):
@@ -16,6 +15,11 @@ class Status(enum.Enum):
     MISMATCH = ...
     RANK_LOST = ...
     FAILED = ...
+
+class Refusal(enum.Enum):
+    NONE = ...
+    ARGUMENTS = ...
+    NAME = ...
 
 class Ticket:
     """A submitted operation. Read why it failed only after its status has said so."""
@@ -62,26 +66,13 @@ class Sequencer:
     def take_dropped(self) -> list[int]:
         """The tokens of operations that failed to match."""
 
-class EngineOptions:
-    def __init__(
-        self,
-        crowded: bool,
-        timeline: Timeline,
-        carries_timeline: bool,
-        sequencer: Sequencer,
-        set_id: int,
-        /,
-    ) -> None: ...
-
 class SharedMemory:
     def __init__(self, fd: int, ranks: int, /) -> None:
         """Maps the file or, if `fd` is -1, private memory."""
 
-class Engine:
+class Transport:
     @staticmethod
-    def over_shared_memory(
-        memory: SharedMemory, rank: int, pids: list[int], options: EngineOptions, /
-    ) -> Engine: ...
+    def over_shared_memory(memory: SharedMemory, rank: int, pids: list[int], /) -> Transport: ...
     @staticmethod
     def over_mpi(
         comm: MpiCommunicator,
@@ -89,9 +80,20 @@ class Engine:
         leaders: list[int],
         packet_bytes: int,
         own_host: SharedMemory | None,
-        options: EngineOptions,
         /,
-    ) -> Engine: ...
+    ) -> Transport: ...
+
+class Engine:
+    def __init__(
+        self,
+        links: Transport,
+        crowded: bool,
+        timeline: Timeline,
+        sequencer: Sequencer,
+        set_id: int,
+        /,
+    ) -> None:
+        """It takes the links over, so they serve no second engine."""
     def submit(
         self,
         kind: int,
@@ -99,7 +101,7 @@ class Engine:
         mode: int,
         name: Any,
         argument: Any,
-        detail: str,
+        terms: tuple[str, ...],
         group: Any,
         /,
     ) -> Any:
@@ -111,7 +113,7 @@ class Engine:
         mode: int,
         name: str | None,
         argument: Any,
-        detail: str,
+        terms: tuple[str, ...],
         token: int,
         /,
     ) -> Ticket: ...
@@ -120,7 +122,7 @@ class Engine:
     def on_gpu_end(self, ticket: Ticket, /) -> None: ...
     def on_gpu_failure(self) -> None: ...
     def gpu_failures(self) -> list[int]: ...
-    def refuse(self, kind: int, name: str | None, reason: str, /) -> None: ...
+    def refuse(self, kind: int, name: str | None, refusal: Refusal, reason: str, /) -> None: ...
     def wait(self, ticket: Ticket, seconds: float, /) -> bool: ...
     def map_array(self, fd: int, size: int, rank: int, /) -> np.ndarray[Any, np.dtype[Any]]:
         """This rank's bytes in a file with `stride_for(size)` for each."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ringreduce.core.arrays import Array
 from ringreduce.core.checks import non_negative
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.training.gradients.parameters import Arrays
 from ringreduce.training.optimizer import LearningRate, Optimizer, Slots
-from ringreduce.training.parameters import Arrays
 
 __all__ = ["SGD", "Adam"]
 

@@ -1,8 +1,14 @@
-"""One of two workers first runs all tests that mostly wait. They share those that compute."""
+"""Shares the tests among two workers, and reports what the suites inside jobs have skipped.
+
+One worker first runs all tests that mostly wait. Both share those that compute.
+"""
 
 import os
+from collections import Counter
 
 import pytest
+
+from jobs import inner_skips
 
 COMPUTING = (
     "jobs",
@@ -35,3 +41,24 @@ def pytest_runtest_setup(item):
     # The waiting ones have short deadlines, so they must get a core when they want one.
     if "PYTEST_XDIST_WORKER" in os.environ and computes(item):
         os.setpriority(os.PRIO_PROCESS, 0, 10)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    inner_skips.clear()
+    try:
+        return (yield)
+    finally:
+        item.user_properties += [("inner skip", each) for each in inner_skips]
+
+
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.getreports("passed"):
+        skips = Counter()
+        for name, value in report.user_properties:
+            if name == "inner skip":
+                skips[value[0]] += value[1]
+        if skips:
+            terminalreporter.line(f"Skipped inside {report.nodeid}:")
+        for what, count in skips.items():
+            terminalreporter.line(f"  {count:.0f} in {what}")

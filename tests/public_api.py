@@ -13,14 +13,14 @@ import ringreduce
 from ringreduce.bench import command as bench
 from ringreduce.core.settings import Settings
 from ringreduce.doctor import command as doctor
-from ringreduce.launch import flags
+from ringreduce.launch.request import flags
 
 MODULES = ["", ".optim", ".torch", ".tensorflow", ".keras", ".keras.callbacks", ".jax"]
 ALIASES = {".tensorflow.keras": ".keras", ".tensorflow.keras.callbacks": ".keras.callbacks"}
 # Classes with no public name, of which functions return instances.
 RETURNED = {
     "a Keras optimizer": "ringreduce.keras.optimizer:_Distributed",
-    "a tf.compat.v1 optimizer": "ringreduce.tensorflow.optimizer:V1Optimizer",
+    "a tf.compat.v1 optimizer": "ringreduce.tensorflow.v1_optimizer:V1Optimizer",
 }
 
 

@@ -16,6 +16,7 @@ def copy_the_source(folder):
     shutil.copytree(ROOT / "ringreduce", folder / "ringreduce", ignore=uncompiled)
 
 
+@pytest.mark.thorough
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     # Every other test runs the optimized build, and this is far quicker.
     compiler = tmp_path / "c++"
@@ -29,7 +30,7 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
             "py.typed",
             "_native.pyi",
             "gpu/kernels.cu",
-            "launch/as_horovod/horovod/__init__.py",
+            "launch/rank/as_horovod/horovod/__init__.py",
         ]
         assert {f"ringreduce/{file}" for file in files} <= set(archive.namelist())
 
@@ -37,7 +38,7 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     run([sys.executable, "-m", "venv", "--without-pip", venv]).succeeded()
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
     run([*pip, "install", "--no-compile", f"{wheel}[mpich]"], timeout=900).succeeded()
-    (ssh,) = venv.glob("lib/*/site-packages/ringreduce/launch/startup/ringrun-ssh")
+    (ssh,) = venv.glob("lib/*/site-packages/ringreduce/launch/rank/startup/ringrun-ssh")
     assert os.access(ssh, os.X_OK)
     source = "import ringreduce as rr; rr.init(); assert rr.allreduce(1, op=rr.Sum) == 2"
     run([venv / "bin/ringrun", "-np", 2, "python", "-c", source], cwd=tmp_path).succeeded()

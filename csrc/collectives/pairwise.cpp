@@ -1,34 +1,79 @@
-#include "collectives/pairwise.h"
-
+// Sends blocks straight from rank to rank, as an alltoall must.
+//
+// A rank sends to the next rank first, then to the one after, and receives in the opposite
+// direction. So every pair is served in the same turn at both ends, and no rank is swamped.
+//
+// Where ranks can read each other's memory, only the address of a large block is sent. That
+// makes one copy instead of two. The reader then sends a receipt, which frees the sender.
 #include <algorithm>
 #include <cstring>
+
+#include "collectives/choose.h"
+#include "collectives/collective.h"
+#include "kernels/kernels.h"
 
 namespace ringreduce {
 namespace {
 
-// Below this, the system call and the receipt cost more than a second copy.
-constexpr size_t kSmallestOffer = 256 << 10;
 constexpr size_t kBytesPerStep = 4 << 20;
 // A block of this size would not stay in cache anyway.
 constexpr size_t kSmallestStreamed = 32 << 20;
 
-}  // namespace
+class Pairwise final : public Collective {
+ public:
+  explicit Pairwise(Link& link) : link_(link), outgoing_(link.size()), incoming_(link.size()) {}
 
-bool Pairwise::offers(size_t bytes) const {
-  return bytes >= kSmallestOffer && link_.can_read_peers();
-}
+  // The batch holds one operation with one tensor.
+  void start(const Batch& batch) override;
+  bool advance() override;
+  bool done() const override { return !running_; }
 
-void Pairwise::set_blocks(int peer, const std::byte* to_send, size_t bytes_sent, std::byte* to_fill,
-                          size_t bytes_received) {
-  const bool own = peer == link_.rank();
-  if (own && to_send == to_fill) bytes_sent = 0;  // the root of a broadcast in place
-  if (own) streams_own_ = bytes_sent >= kSmallestStreamed;
-  outgoing_[peer] = {to_send, bytes_sent, !own && offers(bytes_sent)};
-  incoming_[peer] = {to_fill, bytes_received, !own && offers(bytes_received)};
-  receipts_left_ += outgoing_[peer].receipt_due + incoming_[peer].receipt_due;
-}
+ private:
+  template <class Byte>
+  struct Block {
+    Byte* next;
+    size_t left;
+    bool receipt_due;
 
-void Pairwise::start() {
+    Byte* take(size_t bytes) {
+      left -= bytes;
+      next += bytes;
+      return next - bytes;
+    }
+  };
+
+  bool is_read(size_t bytes) const { return bytes >= kSmallestRead && link_.can_read_peers(); }
+  bool send();
+  bool receive();
+  bool copy_own();
+  bool exchange_receipts();
+
+  Link& link_;
+  const InstructionSet& isa_ = best_instruction_set();
+  std::vector<Block<const std::byte>> outgoing_;
+  std::vector<Block<std::byte>> incoming_;
+  int send_distance_ = 0, receive_distance_ = 0;
+  uintptr_t address_ = 0;  // This is where to read next in the current peer, once it has said.
+  int receipts_left_ = 0;
+  bool streams_own_ = false, running_ = false;
+};
+
+void Pairwise::start(const Batch& batch) {
+  const Operation& operation = *batch[0];
+  const bool splits = operation.kind == Kind::kAlltoall;
+  const std::byte* input = operation.tensors[0].input;
+  for (int peer = 0; peer < link_.size(); ++peer) {
+    const size_t sent = splits ? operation.splits[peer] * operation.rows[0].bytes_each
+                               : operation.contribution_of(link_.rank(), 0).bytes;
+    const auto [output, received] = operation.contribution_of(peer, 0);
+    const bool own = peer == link_.rank();
+    // The root of a broadcast in place has nothing to copy for itself.
+    outgoing_[peer] = {input, own && input == output ? 0 : sent, !own && is_read(sent)};
+    incoming_[peer] = {output, received, !own && is_read(received)};
+    receipts_left_ += outgoing_[peer].receipt_due + incoming_[peer].receipt_due;
+    if (splits) input += sent;
+  }
+  streams_own_ = outgoing_[link_.rank()].left >= kSmallestStreamed;
   send_distance_ = receive_distance_ = 1;
   running_ = true;
 }
@@ -70,16 +115,16 @@ bool Pairwise::receive() {
     const int peer = link_.neighbour(-receive_distance_);
     auto& block = incoming_[peer];
     if (block.left == 0) continue;
-    if (offered_ != 0) {
+    if (address_ != 0) {
       const size_t bytes = std::min(block.left, kBytesPerStep);
-      link_.read_peer(peer, offered_, block.take(bytes), bytes);
-      offered_ = block.left > 0 ? offered_ + bytes : 0;
+      link_.read_peer(peer, address_, block.take(bytes), bytes);
+      address_ = block.left > 0 ? address_ + bytes : 0;
       return true;
     }
     const std::optional<Packet> packet = link_.try_receive(peer);
     if (!packet) return false;
     if (block.receipt_due) {
-      std::memcpy(&offered_, packet->data, sizeof offered_);
+      std::memcpy(&address_, packet->data, sizeof address_);
     } else {
       isa_.copy(packet->data, block.take(packet->size), packet->size);
     }
@@ -118,6 +163,12 @@ bool Pairwise::copy_own() {
     std::memcpy(to, from.take(bytes), bytes);
   }
   return true;
+}
+
+}  // namespace
+
+std::unique_ptr<Collective> make_pairwise(const Transport& transport) {
+  return std::make_unique<Pairwise>(*transport.data);
 }
 
 }  // namespace ringreduce

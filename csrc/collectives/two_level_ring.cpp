@@ -1,4 +1,18 @@
-#include "collectives/two_level_ring.h"
+// The allreduce for several hosts, which sends each element over the network as seldom as if every
+// host had one rank.
+//
+// A tensor is cut into *blocks*, and a block into *lanes*: as many as the smallest host has ranks.
+// On each host, lane l belongs to local rank l. A block passes through three rings:
+//
+//   scatter   within each host, a reduction leaves the host's total of each lane with its owner
+//   cross     the owners of a lane, one on each host, reduce it over the network
+//   gather    within each host, the owners spread their lanes
+//
+// Blocks go in *waves*, so the network carries one wave while the hosts scatter the next and gather
+// the last. The totals wait in the output, so they need no other memory.
+#include "collectives/collective.h"
+#include "links/link_view.h"
+#include "ring/ring.h"
 
 namespace ringreduce {
 namespace {
@@ -18,7 +32,54 @@ std::vector<int> owners_of_own_lane(const Hosts& hosts, int rank) {
   return owners;
 }
 
-}  // namespace
+class TwoLevelRing final : public Collective {
+ public:
+  explicit TwoLevelRing(const Transport& transport);
+
+  void start(const Batch& batch) override;
+  bool advance() override;
+  bool done() const override { return !running_; }
+
+ private:
+  struct Block {
+    DType dtype;
+    Op op;
+    const std::byte* input;
+    std::byte* output;
+    size_t count;
+    // If this is set, the arrays hold float32. Each wave is converted to `dtype` and back while
+    // others travel.
+    std::byte* wide_output = nullptr;
+  };
+
+  struct Wave {
+    std::vector<Block> blocks;
+    size_t bytes = 0;
+    std::unique_ptr<std::byte[]> narrow_copies;
+  };
+
+  void add(const Tensor& tensor, Op op);
+  Block lane_of(const Block& block, int lane) const;
+  void narrow(Wave& wave);
+  void widen(Wave& wave);
+  bool scatter_is_next() const;
+  void fill_scatter(const Wave& wave);
+  void fill_cross(const Wave& wave);
+  void fill_gather(const Wave& wave);
+  bool advance_within_host();
+  bool advance_across_hosts();
+
+  const InstructionSet& isa_ = best_instruction_set();
+  const Hosts& hosts_;
+  const int lanes_, local_rank_, local_size_;
+  const size_t block_bytes_;
+  LinkView lane_link_;
+  Ring within_host_, across_hosts_;
+  std::vector<Wave> waves_;
+  size_t scattered_ = 0, crossed_ = 0, gathered_ = 0;  // waves
+  bool running_ = false;
+  std::vector<std::unique_ptr<std::byte[]>> spare_copies_;  // of a block's size each
+};
 
 TwoLevelRing::TwoLevelRing(const Transport& transport)
     : hosts_(transport.hosts),
@@ -30,15 +91,22 @@ TwoLevelRing::TwoLevelRing(const Transport& transport)
       within_host_(*transport.within_host),
       across_hosts_(lane_link_) {}
 
-void TwoLevelRing::add_reduction(DType dtype, Op op, const std::byte* input, std::byte* output,
-                                 size_t count, bool narrowed) {
-  const size_t element_bytes = info(dtype).bytes, full = block_bytes_ / element_bytes;
-  for (size_t first = 0; first < count; first += full) {
-    const size_t length = std::min(full, count - first), bytes = length * element_bytes;
-    const size_t offset = first * (narrowed ? sizeof(float) : element_bytes);
+void TwoLevelRing::start(const Batch& batch) {
+  for (const OperationPtr& operation : batch) {
+    for (const Tensor& tensor : operation->tensors) add(tensor, operation->op);
+  }
+  running_ = true;
+}
+
+void TwoLevelRing::add(const Tensor& tensor, Op op) {
+  const size_t element_bytes = info(tensor.dtype).bytes, full = block_bytes_ / element_bytes;
+  for (size_t first = 0; first < tensor.count; first += full) {
+    const size_t length = std::min(full, tensor.count - first), bytes = length * element_bytes;
+    const size_t offset = first * (tensor.narrowed ? sizeof(float) : element_bytes);
+    std::byte* output = tensor.output + offset;
     if (waves_.empty() || waves_.back().bytes + bytes > block_bytes_) waves_.emplace_back();
-    waves_.back().blocks.push_back(
-        {dtype, op, input + offset, output + offset, length, narrowed ? output + offset : nullptr});
+    waves_.back().blocks.push_back({tensor.dtype, op, tensor.input + offset, output, length,
+                                    tensor.narrowed ? output : nullptr});
     waves_.back().bytes += bytes;
   }
 }
@@ -154,33 +222,10 @@ bool TwoLevelRing::advance() {
   return true;
 }
 
-void TwoLevelRing::reduce_locally(DType dtype, Op op, const std::byte* const* inputs,
-                                  std::byte* output, size_t count) {
-  const StandardFloatMode float_mode;
-  const size_t element_bytes = info(dtype).bytes, bytes = count * element_bytes;
-  // Each host's total, then partial results, which can be twice as wide.
-  scratch_.resize(std::max(scratch_.size(), (hosts_.count() + 2) * bytes));
-  std::byte* partial = scratch_.data() + hosts_.count() * bytes;
-  std::vector<const std::byte*> totals(hosts_.count());
-  for (int owner = 0; owner < lanes_; ++owner) {
-    const Range lane = segment_of(count, owner, lanes_);
-    if (lane.count == 0) return;
-    const size_t offset = lane.first * element_bytes;
-    for (int host = 0; host < hosts_.count(); ++host) {
-      const std::vector<int>& ranks = hosts_.ranks_on(host);
-      const int size = static_cast<int>(ranks.size()), first = (owner + 1) % size;
-      std::byte* total = scratch_.data() + host * bytes;
-      totals[host] = size == 1 ? inputs[ranks[0]] + offset : total;
-      if (size == 1) continue;
-      const Reduction how = Reduction::within_host(dtype, op, size);
-      for (int position = 0; position < size; ++position) {
-        const std::byte* input = inputs[ranks[(first + position) % size]] + offset;
-        how.apply(first, position, input, partial, total, lane.count);
-      }
-    }
-    ringreduce::reduce_locally(Reduction::across(hosts_, dtype, op), totals.data(), hosts_.count(),
-                               partial, output + offset, lane.count);
-  }
+}  // namespace
+
+std::unique_ptr<Collective> make_two_level_ring(const Transport& transport) {
+  return std::make_unique<TwoLevelRing>(transport);
 }
 
 }  // namespace ringreduce

@@ -1,17 +1,10 @@
 // How a thread waits for other ranks: it spins, then yields its core, then sleeps.
 #pragma once
 
-#include <chrono>
-
 #include "links/doorbell.h"
+#include "process/clock.h"
 
 namespace ringreduce {
-
-using Clock = std::chrono::steady_clock;
-
-inline Clock::duration duration_of(double seconds) {
-  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
-}
 
 struct Patience {
   Clock::duration spin;

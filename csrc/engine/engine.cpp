@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/wire.h"
+#include "operations/wire.h"
 #include "process/threads.h"
 
 namespace ringreduce {
@@ -229,17 +229,17 @@ void Engine::finish_round() {
   posts_.end_round();
 }
 
-void Engine::on_match(const OperationPtr& own, const std::vector<Call>& calls) {
+void Engine::on_match(const OperationPtr& own, const std::vector<Announcement>& calls) {
   ++matches_;
-  const auto joined = [](const Call& call) { return is_join(call.key); };
+  const auto joined = [](const Announcement& call) { return is_join(call.key); };
   const std::string_view signature =
       std::find_if_not(calls.begin(), calls.end(), joined)->signature;
-  const auto agrees = [&](const Call& call) {
+  const auto agrees = [&](const Announcement& call) {
     return joined(call) ? Signature(signature).request.joinable : call.signature == signature;
   };
   if (!std::all_of(calls.begin(), calls.end(), agrees)) {
     if (!own) return;
-    for (const Call& call : calls) own->signatures_by_rank.emplace_back(call.signature);
+    for (const Announcement& call : calls) own->signatures_by_rank.emplace_back(call.signature);
     return finish(*own, Status::kMismatch);
   }
   if (!own) {
@@ -252,7 +252,7 @@ void Engine::on_match(const OperationPtr& own, const std::vector<Call>& calls) {
   execute(own, calls);
 }
 
-void Engine::execute(const OperationPtr& operation, const std::vector<Call>& calls) {
+void Engine::execute(const OperationPtr& operation, const std::vector<Announcement>& calls) {
   if (!operation->on_gpu) return executor_.add(operation, calls);
   count_result_rows(*operation, calls, transport_.control->rank());
   gpu_queue_.add(operation);

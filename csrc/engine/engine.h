@@ -10,12 +10,13 @@
 #include <mutex>
 #include <thread>
 
-#include "collectives/exchange.h"
 #include "engine/backoff.h"
+#include "engine/exchange.h"
 #include "engine/executor.h"
-#include "engine/gpu_queue.h"
+#include "engine/matcher.h"
 #include "engine/posts.h"
 #include "engine/timeline.h"
+#include "gpu/gpu_queue.h"
 
 namespace ringreduce {
 
@@ -95,9 +96,9 @@ class Engine final : private Matcher::Listener {
   bool has_news() const;
   void start_round();
   void finish_round();
-  void on_match(const OperationPtr& own, const std::vector<Call>& calls) override;
+  void on_match(const OperationPtr& own, const std::vector<Announcement>& calls) override;
   void on_join_end(Operation& join) override { finish(join, Status::kDone); }
-  void execute(const OperationPtr& operation, const std::vector<Call>& calls);
+  void execute(const OperationPtr& operation, const std::vector<Announcement>& calls);
   void finish(Operation& operation, Status status);
   void settle_after_end();
   void fail_all(const std::string& reason);

@@ -1,18 +1,18 @@
-// Moves the data of matched operations in host memory, in the order in which they matched.
+// Queues matched operations on host memory, fuses them into batches, and hands each batch to the
+// algorithm that is chosen for it. They end in the order in which they matched.
 #pragma once
 
 #include <deque>
 #include <functional>
 
-#include "collectives/direct.h"
-#include "collectives/pairwise.h"
-#include "collectives/two_level_ring.h"
-#include "engine/matcher.h"
+#include "collectives/choose.h"
+#include "collectives/collective.h"
+#include "collectives/payloads.h"
 
 namespace ringreduce {
 
-// Sets the offsets of a matched operation's Rows.
-void count_result_rows(Operation& operation, const std::vector<Call>& calls, int rank);
+// Sets the offsets of a matched operation's ResultRows.
+void count_result_rows(Operation& operation, const std::vector<Announcement>& calls, int rank);
 
 class Executor {
  public:
@@ -24,14 +24,14 @@ class Executor {
   bool wants_payload(const Operation& operation) const;
 
   // The calls' signatures must be equal. If they brought their payloads, it is done on return.
-  void add(const OperationPtr& operation, const std::vector<Call>& calls);
+  void add(const OperationPtr& operation, const std::vector<Announcement>& calls);
   // Keeps what was added so far from fusing with what follows. Ranks see rounds end at different
   // times, and must still build the same batches.
   void end_round() { batch_open_ = false; }
 
   // Does a bounded amount of work without blocking, and says whether there was any.
   bool advance();
-  bool idle() const { return batches_.empty(); }
+  bool idle() const { return queue_.empty(); }
   bool holds(const Operation& operation) const;
   uint64_t steps() const { return steps_; }
 
@@ -39,38 +39,24 @@ class Executor {
   std::vector<OperationPtr> take_unfinished();
 
  private:
-  struct Batch {
-    std::vector<OperationPtr> operations;
+  struct Queued {
+    Batch batch;
     size_t bytes = 0;
-    bool direct = false;
+    bool in_shared_arrays = false;
   };
 
-  Reduction reduction(const Operation& operation, const Tensor& tensor) const;
-  bool try_finish_from_payloads(Operation& operation, const std::vector<Call>& calls);
-  void enqueue(OperationPtr operation, bool direct);
-  void add_to_ring(const Operation& operation);
-  void add_scatter_to_ring(const Operation& operation, size_t index);
-  bool goes_pairwise(const Operation& operation) const;
-  void start(const Batch& batch);
-  void start_direct(const Batch& batch);
-  bool transferring() const;
-  bool advance_transfer();
+  void enqueue(OperationPtr operation, bool in_shared_arrays);
+  Collective& collective_for(const Queued& queued);
 
-  const int rank_, size_;
-  const bool shared_memory_;
-  const size_t largest_payload_;
+  const Transport& transport_;
+  const Layout layout_;
   Listener on_done_;
-  const Hosts& hosts_;
-  LinkView host_by_host_;  // in this order a ring crosses the network least
-  Ring ring_;
-  std::optional<TwoLevelRing> two_level_ring_;
-  Pairwise pairwise_;
-  Direct direct_;
-  std::deque<Batch> batches_;
+  Payloads payloads_;
+  std::unique_ptr<Collective> collectives_[kAlgorithmCount];  // Each is made on first use.
+  Collective* running_ = nullptr;
+  std::deque<Queued> queue_;
   bool batch_open_ = false;
   uint64_t steps_ = 0;
-  std::vector<const std::byte*> payloads_;
-  std::vector<std::byte> scratch_;
 };
 
 }  // namespace ringreduce

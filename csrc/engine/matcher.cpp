@@ -8,13 +8,13 @@ namespace {
 
 constexpr size_t kSpareEntries = 1024;
 
-Call read_call(Reader& reader) {
+Announcement read_announcement(Reader& reader) {
   return {reader.text(), reader.text(), reader.text(), reader.text()};  // braces fix the order
 }
 
-Call read_call(std::string_view announcement) {
+Announcement read_announcement(std::string_view announcement) {
   Reader reader(announcement);
-  return read_call(reader);
+  return read_announcement(reader);
 }
 
 }  // namespace
@@ -32,7 +32,7 @@ void Matcher::announce(const OperationPtr& operation, bool with_payload, std::st
   std::string rows = operation->location;
   for (const size_t split : operation->splits) put_number(rows, split);
   if (operation->kind == Kind::kAllgather) {
-    for (const Rows& each : operation->rows) put_number(rows, each.in_input);
+    for (const ResultRows& each : operation->rows) put_number(rows, each.in_input);
   }
   put_text(message, rows);
 
@@ -52,7 +52,7 @@ void Matcher::add_round(const std::vector<std::string_view>& messages) {
   for (int rank = 0; rank < size_; ++rank) {
     for (Reader& reader = readers_[rank]; !reader.empty();) {
       const std::string_view from_here = reader.rest();
-      const std::string_view key = read_call(reader).key;
+      const std::string_view key = read_announcement(reader).key;
       add(rank, key, from_here.substr(0, from_here.size() - reader.rest().size()),
           rank == rank_ ? announced_[next_own++] : nullptr);
     }
@@ -65,7 +65,7 @@ bool Matcher::next_are_in_step() {
   if (!table_.empty()) return false;
   for (int rank = 0; rank < size_; ++rank) {
     if (readers_[rank].empty()) return false;
-    calls_[rank] = read_call(readers_[rank].rest());
+    calls_[rank] = read_announcement(readers_[rank].rest());
     if (calls_[rank].key != calls_[0].key || is_join(calls_[rank].key)) return false;
   }
   for (int rank = 0; rank < size_; ++rank) readers_[rank].skip_past(calls_[rank].payload);
@@ -112,7 +112,7 @@ void Matcher::match_if_ready(Table::iterator position) {
   for (int rank = 0; rank < size_; ++rank) {
     if (awaits(entry, rank)) return;
     const bool absent = entry.announcements[rank].empty();
-    calls_[rank] = read_call(absent ? joins_[rank] : entry.announcements[rank]);
+    calls_[rank] = read_announcement(absent ? joins_[rank] : entry.announcements[rank]);
     if (!absent) signature = calls_[rank].signature;
   }
   if (entry.announced < size_ && recall_for(position->first, signature)) return;
@@ -128,7 +128,7 @@ void Matcher::match_if_ready(Table::iterator position) {
   Table::node_type node = table_.extract(position);
   if (spare_entries_.size() * size_ < 2 * kSpareEntries) spare_entries_.push_back(std::move(node));
   for (Repeat& repeat : repeats) {
-    add(repeat.rank, read_call(repeat.announcement).key, repeat.announcement,
+    add(repeat.rank, read_announcement(repeat.announcement).key, repeat.announcement,
         std::move(repeat.own));
   }
 }
@@ -136,12 +136,12 @@ void Matcher::match_if_ready(Table::iterator position) {
 // Recalls the joined ranks in calls_ that asked for this operation, and says if there were any.
 bool Matcher::recall_for(std::string_view key, std::string_view signature) {
   const std::optional<uint64_t> number = number_in(key);
-  const std::string_view detail = Signature(signature).request.detail;
-  if (detail.empty()) return false;
+  const std::string_view terms = Signature(signature).request.terms;
+  if (terms.empty()) return false;
   const int joined_before = joined_count_;
   for (int rank = 0; rank < size_; ++rank) {
-    const Call& call = calls_[rank];
-    if (!is_join(call.key) || Signature(call.signature).request.detail != detail) continue;
+    const Announcement& call = calls_[rank];
+    if (!is_join(call.key) || Signature(call.signature).request.terms != terms) continue;
     joins_[rank].clear();
     --joined_count_;
     if (rank == rank_) end_own_join(-1, number.value_or(unnamed_count_));
@@ -194,7 +194,7 @@ std::vector<OpenCall> Matcher::open_calls(const std::vector<int>& ranks) const {
       if (!earliest || entry.arrival < earliest->arrival) earliest = &entry;
     }
     if (!earliest) continue;
-    const Call call = read_call(earliest->announcements[rank]);
+    const Announcement call = read_announcement(earliest->announcements[rank]);
     open.push_back(
         {rank, std::optional<std::string>(name_in(call.key)), std::string(call.signature)});
   }

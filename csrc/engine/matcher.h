@@ -1,24 +1,16 @@
 // Pairs the calls that ranks announce. Every rank feeds its matcher the same announcements in the
 // same order, so all reach the same matches in the same order with no coordinator.
 //
-// A rank that has *joined* is not waited for, until all have joined. If its join has a detail, it
-// is *recalled* for the first operation with that detail, which it must then submit.
+// A rank that has *joined* is not waited for, until all have joined. If its join has terms, it is
+// *recalled* for the first operation with the same terms, which it must then submit.
 #pragma once
 
 #include <unordered_map>
 
-#include "engine/operation.h"
-#include "engine/wire.h"
+#include "operations/operation.h"
+#include "operations/wire.h"
 
 namespace ringreduce {
-
-// What one rank announced about one operation.
-struct Call {
-  std::string_view key;
-  std::string_view signature;
-  std::string_view rows;     // what may differ: first dimensions, splits, or its location
-  std::string_view payload;  // its data, if that was small enough to travel along
-};
 
 // A call that a rank is waiting in.
 struct OpenCall {
@@ -32,7 +24,7 @@ class Matcher {
   class Listener {
    public:
     // The calls are by rank. A rank that has joined shows its join, and has no `own` operation.
-    virtual void on_match(const OperationPtr& own, const std::vector<Call>& calls) = 0;
+    virtual void on_match(const OperationPtr& own, const std::vector<Announcement>& calls) = 0;
     virtual void on_join_end(Operation& join) = 0;
 
    protected:
@@ -99,7 +91,7 @@ class Matcher {
   // Reused, so that a steady stream of operations allocates nothing.
   std::vector<Table::node_type> spare_entries_;
   std::vector<Reader> readers_;
-  std::vector<Call> calls_;
+  std::vector<Announcement> calls_;
   std::string key_;
 };
 

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/wire.h"
+#include "operations/wire.h"
 
 namespace ringreduce {
 

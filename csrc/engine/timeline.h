@@ -8,7 +8,7 @@
 #include <set>
 
 #include "engine/backoff.h"
-#include "engine/operation.h"
+#include "operations/operation.h"
 
 namespace ringreduce {
 

@@ -50,7 +50,7 @@ class Link {
   virtual bool flush() = 0;
 
   // Some links can copy straight out of a peer's own memory. That throws if the peer has died, or
-  // has called forbid_reads(), as it must before it frees memory that it offered.
+  // has called forbid_reads(), as it must before it frees memory that a peer may read.
   virtual bool can_read_peers() const { return false; }
   virtual void read_peer(int /*peer*/, uintptr_t /*address*/, std::byte* /*to*/, size_t /*bytes*/) {
   }

@@ -27,9 +27,9 @@ struct Function<int(Arguments...)> {
 };
 
 template <class Handle>
-class Communicator final : public MpiCommunicator {
+class LoadedCommunicator final : public MpiCommunicator {
  public:
-  Communicator(void* library, const MpiAbi& abi, uintptr_t handle)
+  LoadedCommunicator(void* library, const MpiAbi& abi, uintptr_t handle)
       : library_(library),
         comm_(static_cast<Handle>(handle)),
         byte_(static_cast<Handle>(abi.byte_type)),
@@ -98,9 +98,9 @@ std::shared_ptr<MpiCommunicator> open_mpi_communicator(const MpiAbi& abi, uintpt
   void* library = dlopen(abi.library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   if (!library) throw std::runtime_error(abi.library + " is not loaded");
   if (abi.handle_bytes == sizeof(int)) {
-    return std::make_shared<Communicator<int>>(library, abi, handle);
+    return std::make_shared<LoadedCommunicator<int>>(library, abi, handle);
   }
-  return std::make_shared<Communicator<uintptr_t>>(library, abi, handle);
+  return std::make_shared<LoadedCommunicator<uintptr_t>>(library, abi, handle);
 }
 
 }  // namespace ringreduce

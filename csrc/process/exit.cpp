@@ -13,7 +13,7 @@
 namespace ringreduce {
 namespace {
 
-struct Job {
+struct OwnRank {
   std::shared_ptr<MpiCommunicator> world;
   std::string who;
   pid_t pid;
@@ -33,33 +33,33 @@ void let_launcher_read(int fd) {
 }
 
 void end_mpi(int status, void* argument) {
-  const Job& job = *static_cast<Job*>(argument);
-  if (getpid() != job.pid) return;
+  const OwnRank& own = *static_cast<OwnRank*>(argument);
+  if (getpid() != own.pid) return;
   status &= 0xFF;
-  const bool finalized = job.world->finalized();
+  const bool finalized = own.world->finalized();
   if (finalized || (status == 0 && !must_abort)) {
     if (report_fd >= 0) dprintf(report_fd, "left\n");
-    if (!finalized) job.world->finalize();
+    if (!finalized) own.world->finalize();
     return;
   }
   if (status == 0) status = 1;
-  std::fprintf(stderr, "ringreduce: %s failed with status %d; ending the job\n", job.who.c_str(),
+  std::fprintf(stderr, "ringreduce: %s failed with status %d; ending the job\n", own.who.c_str(),
                status);
   std::fflush(nullptr);
   if (report_fd >= 0 && dprintf(report_fd, "failed %d\n", status) > 0) sleep(kSecondsForRingrun);
   let_launcher_read(STDOUT_FILENO);
   let_launcher_read(STDERR_FILENO);
-  job.world->abort(status);
+  own.world->abort(status);
 }
 
 }  // namespace
 
 void end_mpi_at_exit(std::shared_ptr<MpiCommunicator> world, std::string who) {
-  static Job* const job = new Job{std::move(world), std::move(who), getpid()};
+  static OwnRank* const own = new OwnRank{std::move(world), std::move(who), getpid()};
 #if defined(__GLIBC__)
-  on_exit(end_mpi, job);
+  on_exit(end_mpi, own);
 #else
-  std::atexit([] { end_mpi(0, job); });  // only abort_job_at_exit() tells of a failure
+  std::atexit([] { end_mpi(0, own); });  // Only abort_job_at_exit() tells of a failure.
 #endif
 }
 

@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
-#include "engine/buffer.h"
 #include "kernels/checksum.h"
 #include "kernels/kernels.h"
+#include "operations/buffer.h"
 
 namespace nb = nanobind;
 
@@ -74,7 +74,7 @@ nb::object new_array(PyArray_Descr* descr, int ndim, const npy_intp* shape, void
   return nb::steal(array);
 }
 
-nb::object take_result(Rows& rows, PyArrayObject* input) {
+nb::object take_result(ResultRows& rows, PyArrayObject* input) {
   std::vector<npy_intp> shape(PyArray_DIMS(input), PyArray_DIMS(input) + PyArray_NDIM(input));
   shape.resize(std::max<size_t>(shape.size(), 1));
   shape[0] = rows.offsets.back();
@@ -185,7 +185,7 @@ bool Arrays::attach(Operation& operation, nb::handle arrays, bool grouped, bool 
 
 nb::object Arrays::result(Operation& operation) {
   for (size_t index = 0; index < operation.rows.size(); ++index) {
-    Rows& rows = operation.rows[index];
+    ResultRows& rows = operation.rows[index];
     if (!rows.result) continue;  // taken before
     if (grouped_) {
       outputs_[index] = take_result(rows, as_array(inputs_[index]));

@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "engine/operation.h"
+#include "operations/operation.h"
 
 namespace ringreduce {
 

@@ -25,13 +25,15 @@ DType dtype_named(nb::handle name) {
 }  // namespace
 
 Ticket::~Ticket() {
-  if (operation && operation->pending()) ledger->orphans.emplace_back(operation, std::move(arrays));
+  if (operation && operation->pending())
+    outstanding->orphans.emplace_back(operation, std::move(arrays));
 }
 
 void Ticket::free_name() {
   if (!operation->named) return;
-  const auto taken = ledger->names.find(operation->key);
-  if (taken != ledger->names.end() && taken->second == operation) ledger->names.erase(taken);
+  const auto taken = outstanding->names.find(operation->key);
+  if (taken != outstanding->names.end() && taken->second == operation)
+    outstanding->names.erase(taken);
 }
 
 nb::object Ticket::collect() {
@@ -40,7 +42,7 @@ nb::object Ticket::collect() {
   free_name();
   if (status != Status::kDone) return nb::none();
   if (operation->kind == Kind::kJoin) return nb::int_(operation->last_to_join);
-  if (operation->on_gpu) return nb::cast(Ticket(operation, ledger));
+  if (operation->on_gpu) return nb::cast(Ticket(operation, outstanding));
   return arrays.result(*operation);
 }
 
@@ -76,13 +78,13 @@ nb::object BoundEngine::submit(const Request& request, std::vector<size_t> split
       return nb::none();
     }
   } catch (const std::exception&) {
-    refuse(request.kind, name_text, "MemoryError: no room for the result");
+    refuse(request.kind, name_text, Refusal::kArguments, "MemoryError: no room for the result");
     throw;
   }
   shared_arrays_.locate(*operation);
   admit(operation);
 
-  Ticket ticket(operation, ledger_);
+  Ticket ticket(operation, outstanding_);
   ticket.arrays = std::move(attached);
   engine_->submit(operation, mode & kAsync);
   if (!(mode & kAsync)) {
@@ -114,24 +116,26 @@ Ticket BoundEngine::submit_on_gpu(const Request& request, std::vector<size_t> sp
   }
   admit(operation);
   engine_->submit(operation, mode & kAsync);
-  return Ticket(operation, ledger_);
+  return Ticket(operation, outstanding_);
 }
 
 // Checking and taking the name must be one step, so these two refusals are not left to Python.
 void BoundEngine::admit(const OperationPtr& operation) {
   const auto name = [&] { return operation->named ? name_in(operation->key) : std::nullopt; };
   const auto reject = [&](const std::string& reason) {
-    const bool taken = operation->named && ledger_->names.count(operation->key) > 0;
-    refuse(operation->kind, name(), (taken ? kBadName : "") + ("ValueError: " + reason));
+    const bool taken = operation->named && outstanding_->names.count(operation->key) > 0;
+    refuse(operation->kind, name(), taken ? Refusal::kName : Refusal::kArguments,
+           "ValueError: " + reason);
     throw nb::value_error(reason.c_str());
   };
   const bool carries_data = operation->kind < Kind::kBarrier;
-  if (carries_data && std::max(engine_->pending_count(), ledger_->names.size()) >= kMostInFlight) {
+  if (carries_data &&
+      std::max(engine_->pending_count(), outstanding_->names.size()) >= kMostInFlight) {
     reject(std::to_string(kMostInFlight) +
            " operations are in flight, which is the limit. Call synchronize on earlier handles "
            "first.");
   }
-  if (operation->named && !ledger_->names.emplace(operation->key, operation).second) {
+  if (operation->named && !outstanding_->names.emplace(operation->key, operation).second) {
     reject("'" + std::string(*name()) +
            "' has the same name as another tensor in flight. Call synchronize on that one's "
            "handle first, or use another name.");
@@ -156,10 +160,10 @@ void BoundEngine::let_go(Ticket& ticket) {
 }
 
 void BoundEngine::sweep_orphans() {
-  auto& orphans = ledger_->orphans;
+  auto& orphans = outstanding_->orphans;
   if (orphans.size() < orphans_at_next_sweep_) return;
   // Set aside first: freeing an array can run Python code that comes back here.
-  decltype(Ledger::orphans) finished;
+  decltype(Outstanding::orphans) finished;
   for (auto next = orphans.begin(); next != orphans.end();) {
     const auto orphan = next++;
     if (!orphan->first->pending()) finished.splice(finished.end(), orphans, orphan);
@@ -168,7 +172,7 @@ void BoundEngine::sweep_orphans() {
 }
 
 void BoundEngine::free_finished_names() {
-  auto& names = ledger_->names;
+  auto& names = outstanding_->names;
   for (auto taken = names.begin(); taken != names.end();) {
     taken = taken->second->pending() ? std::next(taken) : names.erase(taken);
   }
@@ -200,9 +204,12 @@ nb::list BoundEngine::listen(double seconds) {
   return posts;
 }
 
-void BoundEngine::refuse(Kind kind, std::optional<std::string_view> name, std::string_view reason) {
-  engine_->submit(std::make_shared<Operation>(Request{kind, Op::kSum, 0, reason, true}, name),
-                  true);
+void BoundEngine::refuse(Kind kind, std::optional<std::string_view> name, Refusal refusal,
+                         std::string_view reason) {
+  Request request{kind};
+  request.refusal = refusal;
+  request.reason = reason;
+  engine_->submit(std::make_shared<Operation>(request, name), true);
 }
 
 bool BoundEngine::wait(const Operation& operation, double seconds) {

@@ -5,17 +5,15 @@
 #include <unordered_map>
 
 #include "engine/engine.h"
-#include "engine/shared_arrays.h"
+#include "operations/shared_arrays.h"
 #include "python/arrays.h"
 
 namespace ringreduce {
 
 constexpr size_t kLongestName = 4096;  // in UTF-8 bytes
 constexpr size_t kMostInFlight = 250'000;
-// Starts the reason of a refusal for which it cannot be known what call the others meant.
-constexpr const char* kBadName = "a bad name, ";
 
-// How a call is made. ringreduce/core/submit.py has the same flags.
+// How a call is made. ringreduce/core/collectives/submit.py has the same flags.
 enum Mode : int {
   kGrouped = 1,
   kInPlace = 2,
@@ -26,7 +24,7 @@ enum Mode : int {
 };
 
 // What outlives a call. Only touched with the GIL.
-struct Ledger {
+struct Outstanding {
   // A name is taken until its result is collected or, once it has finished, until a barrier.
   std::unordered_map<std::string_view, OperationPtr> names;
   // The arrays of dropped tickets, which the engine may still be using.
@@ -35,8 +33,8 @@ struct Ledger {
 
 // An operation that has been submitted, and the arrays that it needs.
 struct Ticket {
-  Ticket(OperationPtr operation, std::shared_ptr<Ledger> ledger)
-      : operation(std::move(operation)), ledger(std::move(ledger)) {}
+  Ticket(OperationPtr operation, std::shared_ptr<Outstanding> outstanding)
+      : operation(std::move(operation)), outstanding(std::move(outstanding)) {}
   Ticket(Ticket&&) = default;
   ~Ticket();
 
@@ -46,7 +44,7 @@ struct Ticket {
   void free_name();
 
   OperationPtr operation;
-  std::shared_ptr<Ledger> ledger;
+  std::shared_ptr<Outstanding> outstanding;
   Arrays arrays;
   // For Python's use.
   nanobind::object group = nanobind::none();
@@ -71,7 +69,8 @@ class BoundEngine {
                        int mode, std::optional<std::string_view> name, uint64_t token);
 
   // Announces that this rank will not take part in a call, without waiting.
-  void refuse(Kind kind, std::optional<std::string_view> name, std::string_view reason);
+  void refuse(Kind kind, std::optional<std::string_view> name, Refusal refusal,
+              std::string_view reason);
 
   // This rank's bytes in a file with an array for each rank.
   nanobind::object map_array(int fd, size_t bytes, int rank);
@@ -91,7 +90,7 @@ class BoundEngine {
   void sweep_orphans();
 
   std::unique_ptr<Engine> engine_;
-  std::shared_ptr<Ledger> ledger_ = std::make_shared<Ledger>();
+  std::shared_ptr<Outstanding> outstanding_ = std::make_shared<Outstanding>();
   SharedArrays shared_arrays_;
   size_t orphans_at_next_sweep_ = 1;
   pid_t pid_;

@@ -19,14 +19,14 @@ import ringreduce as rr
 from ringreduce import _native
 from ringreduce.bench import measurements, report, straggler
 from ringreduce.bench.training import PERCEPTRONS
-from ringreduce.core import mpi
-from ringreduce.core.compression import dtype_named
-from ringreduce.core.launchers import HOW_TO_GET_MPI, was_launched
-from ringreduce.core.world import world
+from ringreduce.core.bootstrap.mpi import library
+from ringreduce.core.groups.world import world
+from ringreduce.core.process.environment import HOW_TO_GET_MPI, was_launched
+from ringreduce.core.tensors.compression import dtype_named
 from ringreduce.launch.errors import LaunchError
-from ringreduce.launch.flags import positive_integer
-from ringreduce.launch.mpiexec import find_launcher
 from ringreduce.launch.own_command import run_on_this_host
+from ringreduce.launch.request.flags import positive_integer
+from ringreduce.launch.spawn.mpiexec import find_mpiexec
 
 _DTYPES = ["float32", "float64", "float16", "bfloat16", "int8", "int32", "int64"]
 _TRANSFERS = ["broadcast", "allgather", "reducescatter", "alltoall"]
@@ -199,7 +199,7 @@ def _training(
 def _gpu_measurements() -> ModuleType:
     try:
         from ringreduce.bench import on_gpu
-        from ringreduce.gpu import cuda
+        from ringreduce.core.tensors import cuda
     except ImportError as error:
         raise ValueError(error) from None
     if not cuda.device_count():
@@ -224,14 +224,14 @@ def _measure(name: str, setup: dict[str, str], rows: Iterator[measurements.Row])
         "ranks": rr.size(),
         "link": route or world().link,
         "kernels": "cuda" if route else _native.instruction_set(),
-        "mpi": mpi.library_name(),
+        "mpi": library.name(),
         "jobs": 1,
         "rows": measured,
     }
 
 
 def _launch(arguments: argparse.Namespace, argv: Sequence[str]) -> report.Report:
-    if find_launcher(os.environ) is None:
+    if find_mpiexec(os.environ) is None:
         raise LaunchError(f"the benchmarks need an MPI, and none was found. {HOW_TO_GET_MPI}")
     ranks = arguments.num_proc or (4 if arguments.benchmark == "straggler" else 2)
     print(f"measuring on {ranks} ranks...", file=sys.stderr)

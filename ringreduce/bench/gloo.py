@@ -9,8 +9,8 @@ import torch.distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 import ringreduce as rr
-from ringreduce.core.arrays import Array
-from ringreduce.core.world import world
+from ringreduce.core.groups.world import world
+from ringreduce.core.tensors.arrays import Array
 from ringreduce.torch.bridge import tensor_of
 
 

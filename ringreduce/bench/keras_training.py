@@ -15,7 +15,7 @@ import tensorflow as tf
 import ringreduce.keras as hvd
 from ringreduce.bench.measurements import Row
 from ringreduce.bench.training import LEARNING_RATE, MOMENTUM, PERCEPTRONS, Step, compare
-from ringreduce.core.world import world
+from ringreduce.core.groups.world import world
 
 PEER = "MultiWorkerMirroredStrategy"
 _BATCH_SIZE = 32

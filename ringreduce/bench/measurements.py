@@ -9,9 +9,9 @@ import numpy as np
 import ringreduce as rr
 from ringreduce.bench.samples import Sample, fill, wrong_on_all_ranks
 from ringreduce.bench.timing import interleave, median_microseconds, median_ratio
-from ringreduce.core.arrays import Array
+from ringreduce.core.groups.world import world
 from ringreduce.core.ops import ReduceOp
-from ringreduce.core.world import world
+from ringreduce.core.tensors.arrays import Array
 
 Row: TypeAlias = dict[str, float | str | None]
 

@@ -9,9 +9,9 @@ import ringreduce as rr
 from ringreduce.bench.measurements import Row, bandwidth_row, comparison
 from ringreduce.bench.samples import Sample, wrong_on_all_ranks
 from ringreduce.bench.timing import interleave, median_microseconds
+from ringreduce.core.groups.world import world
 from ringreduce.core.ops import ReduceOp
-from ringreduce.core.world import world
-from ringreduce.gpu import cuda
+from ringreduce.core.tensors import cuda
 from ringreduce.gpu.over_nccl import OverNccl, codes_of, new_communicator
 
 

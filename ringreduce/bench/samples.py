@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import ringreduce as rr
-from ringreduce.core.arrays import Array
 from ringreduce.core.ops import ReduceOp
+from ringreduce.core.tensors.arrays import Array
 
 # A prime, so that data which lands in the wrong place shows.
 _PERIOD = 13

@@ -10,8 +10,8 @@ import numpy as np
 import ringreduce as rr
 from ringreduce.bench.measurements import Row
 from ringreduce.bench.timing import median_ratio
-from ringreduce.core.arrays import Array
-from ringreduce.training.replicas import checksums
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.training.checks.replicas import checksums
 
 _GOAL = 0.95  # of the test images
 _HIDDEN, _BATCH, _LEARNING_RATE = 64, 32, 0.5

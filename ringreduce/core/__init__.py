@@ -1,1 +1,1 @@
-"""Collectives on arrays: starting the job, checking arguments and explaining failures."""
+"""Collectives on arrays. The files here hold the words that all of its folders use."""

@@ -62,9 +62,8 @@ class Roster:
             self.pids,
         )
 
-    def own_host(self) -> "Roster":
-        own = self.leaders[self.rank]
-        return self.subset([rank for rank, leader in enumerate(self.leaders) if leader == own])
+    def on_own_host(self) -> list[int]:
+        return [rank for rank, each in enumerate(self.leaders) if each == self.leaders[self.rank]]
 
     def dead_ranks(self) -> list[int]:
         """Only those on this host can be known."""

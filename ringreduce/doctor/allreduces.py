@@ -10,8 +10,8 @@ import numpy as np
 
 import ringreduce as rr
 from ringreduce.bench.samples import Sample, wrong_on_all_ranks
-from ringreduce.core.devices import to_host
-from ringreduce.core.world import world
+from ringreduce.core.groups.world import world
+from ringreduce.core.tensors.devices import to_host
 from ringreduce.doctor.findings import Fault
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def _reduce(array: object) -> float:
 
 
 def _reduce_on_gpu(sample: Sample) -> float:
-    from ringreduce.gpu import cuda
+    from ringreduce.core.tensors import cuda
 
     array = cuda.from_host(sample.array)
     seconds = _reduce(array)

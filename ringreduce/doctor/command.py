@@ -5,14 +5,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ringreduce.core.launchers import HOW_TO_GET_MPI, was_launched
+from ringreduce.core.process.environment import HOW_TO_GET_MPI, was_launched
 from ringreduce.doctor.examination import Examination
-from ringreduce.doctor.facts import Facts, own_facts, table
+from ringreduce.doctor.facts import HostFacts, own_facts, table
 from ringreduce.doctor.findings import Fault, Finding, examine
 from ringreduce.launch.errors import LaunchError
-from ringreduce.launch.flags import positive_integer
-from ringreduce.launch.mpiexec import find_launcher
 from ringreduce.launch.own_command import run_on_this_host
+from ringreduce.launch.request.flags import positive_integer
+from ringreduce.launch.spawn.mpiexec import find_mpiexec
 
 _FAULT_FOUND = 3
 
@@ -44,8 +44,8 @@ def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     return 0 if findings is None else _conclude(findings)
 
 
-def _start_job(facts: Facts, argv: Sequence[str]) -> int:
-    if find_launcher(os.environ) is None:
+def _start_job(facts: HostFacts, argv: Sequence[str]) -> int:
+    if find_mpiexec(os.environ) is None:
         print(table([facts]))
         no_mpi = Finding("there is no MPI, so a job can have only one rank", HOW_TO_GET_MPI)
         return _conclude([*examine([facts]), no_mpi])

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
-from ringreduce import _native
-from ringreduce.core import mpi
+from ringreduce.core.bootstrap.mpi import library
 from ringreduce.core.errors import RingReduceError
-from ringreduce.core.launchers import HOW_TO_GET_MPI
-from ringreduce.core.lifecycle import shutdown
+from ringreduce.core.process.ending import kill_after
+from ringreduce.core.process.environment import HOW_TO_GET_MPI
 from ringreduce.doctor.allreduces import check_allreduce, job_of
-from ringreduce.doctor.facts import Facts, table
+from ringreduce.doctor.facts import HostFacts, table
 from ringreduce.doctor.findings import Fault, Finding, examine
 from ringreduce.doctor.links import check_links, hosts_out_of_reach
 from ringreduce.doctor.messages import CHECK_THE_NETWORK, consult
-from ringreduce.launch.hosts import some
-from ringreduce.launch.probe import this_machine
+from ringreduce.job.lifecycle import shutdown
+from ringreduce.launch.cluster.probe import this_machine
+from ringreduce.launch.request.hosts import some
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -30,11 +30,11 @@ _SECONDS_TO_CONNECT = 2
 class Examination:
     """Runs on every rank. Only rank 0 has the findings, and prints."""
 
-    def __init__(self, facts: Facts, seconds: float) -> None:
+    def __init__(self, facts: HostFacts, seconds: float) -> None:
         self._seconds = seconds
         self._findings: list[Finding] = []
         self._comm = self._start_mpi(facts)
-        self._facts = replace(facts, mpi=mpi.library_name())
+        self._facts = replace(facts, mpi=library.name())
 
     def run(self) -> list[Finding] | None:
         comm, seconds = self._comm, self._seconds
@@ -48,7 +48,7 @@ class Examination:
             self._check_allreduces(len(leaders) > 1, with_gpus)
         return self._findings if comm.rank == 0 else None
 
-    def _start_mpi(self, facts: Facts) -> "Intracomm":
+    def _start_mpi(self, facts: HostFacts) -> "Intracomm":
         barred, silent = hosts_out_of_reach(min(self._seconds, _SECONDS_TO_CONNECT))
         if barred and not this_machine().has_rdma:  # MPI would abort, in words of its own
             print(table([facts]))
@@ -60,14 +60,14 @@ class Examination:
         cause = f", and TCP does not pass between {facts.host} and {doubtful}" if doubtful else ""
         with self._step(f"starting MPI{cause}", 1 if doubtful else 3):
             try:
-                comm = mpi.start(before_finalize=shutdown)
+                comm = library.start(before_finalize=shutdown)
             except RingReduceError as error:
                 raise Fault(f"MPI does not start on {facts.host}", str(error)) from None
         if comm is None:
             raise Fault(f"there is no MPI on {facts.host}", HOW_TO_GET_MPI)
         return comm
 
-    def _compare_hosts(self, by_rank: list[Facts]) -> tuple[dict[int, str], bool]:
+    def _compare_hosts(self, by_rank: list[HostFacts]) -> tuple[dict[int, str], bool]:
         """Returns each host's lowest rank and its name, and whether all have GPUs."""
         places = [(facts.host, facts.addresses) for facts in by_rank]
         counts = {places.index(place): count for place, count in Counter(places).items()}
@@ -102,11 +102,9 @@ class Examination:
         """For when MPI itself blocks or fails, which the step's own deadlines cannot catch."""
         host, seconds = socket.gethostname(), timeouts * self._seconds + 5
         stuck = Finding(f"{host} has been stuck for {seconds} s in {what}", CHECK_THE_NETWORK)
-        watchdog = _native.Watchdog(0, "", seconds, f"ringreduce: {stuck}")
         try:
-            yield
+            with kill_after(seconds, f"ringreduce: {stuck}"):
+                yield
         except RuntimeError as error:  # as MPI's are
             cause = " ".join(str(error).split())[:300]
             raise Fault(f"{host} failed in {what} ({cause})", CHECK_THE_NETWORK) from None
-        finally:
-            watchdog.cancel()

@@ -12,15 +12,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ringreduce._version import __version__
-from ringreduce.launch.cores import usable_cores
-from ringreduce.launch.hosts import some
-from ringreduce.launch.probe import this_machine
+from ringreduce.launch.cluster.probe import this_machine
+from ringreduce.launch.rank.cores import usable_cores
+from ringreduce.launch.request.hosts import some
 
 NONE = "-"
 
 
 @dataclass(frozen=True)
-class Facts:
+class HostFacts:
     host: str
     addresses: tuple[str, ...]  # these tell apart hosts with one name
     python: str
@@ -54,12 +54,12 @@ class Facts:
         }
 
 
-def own_facts() -> Facts:
+def own_facts() -> HostFacts:
     """All but MPI, which has yet to be loaded."""
     machine, total, free = this_machine(), 0, 0
     with contextlib.suppress(OSError):
         total, _, free = shutil.disk_usage("/dev/shm")
-    facts = Facts(
+    facts = HostFacts(
         host=machine.hostname,
         addresses=tuple(map(str, machine.interfaces)),
         python=platform.python_version(),
@@ -85,12 +85,14 @@ def _driver_version() -> str:
     return NONE
 
 
-def _with_gpus(facts: Facts) -> Facts:
-    from ringreduce.gpu import cuda
+def _with_gpus(facts: HostFacts) -> HostFacts:
+    from ringreduce.core.tensors import cuda
 
     devices = range(cuda.device_count())
     peers = [cuda.can_reach(a, b) for a in devices for b in devices if a != b]
-    number = cuda.nccl_version()
+    from ringreduce.gpu.over_nccl import nccl_version
+
+    number = nccl_version()
     return replace(
         facts,
         cupy=sys.modules["cupy"].__version__,
@@ -100,7 +102,7 @@ def _with_gpus(facts: Facts) -> Facts:
     )
 
 
-def table(hosts: Sequence[Facts]) -> str:
+def table(hosts: Sequence[HostFacts]) -> str:
     """Hosts that are alike share a column."""
     alike: dict[tuple[str, ...], list[str]] = {}
     for facts in hosts:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ringreduce import _native
-from ringreduce.doctor.facts import NONE, Facts
-from ringreduce.launch.hosts import some
+from ringreduce.doctor.facts import NONE, HostFacts
+from ringreduce.launch.request.hosts import some
 
 _GET_CUPY = 'Run `pip install ".[cuda13]"` in the ringreduce source, or ".[cuda12]" for CUDA 12.'
 
@@ -27,13 +27,13 @@ class Fault(Exception):
         super().__init__(str(Finding(problem, fix)))
 
 
-def examine(hosts: Sequence[Facts]) -> list[Finding]:
+def examine(hosts: Sequence[HostFacts]) -> list[Finding]:
     return [*_differences(hosts), *_shortages(hosts)]
 
 
-def _differences(hosts: Sequence[Facts]) -> Iterator[Finding]:
+def _differences(hosts: Sequence[HostFacts]) -> Iterator[Finding]:
     with_gpus = [facts for facts in hosts if facts.gpus and facts.nccl != NONE]
-    must_agree: list[tuple[str, Sequence[Facts], Callable[[Facts], str]]] = [
+    must_agree: list[tuple[str, Sequence[HostFacts], Callable[[HostFacts], str]]] = [
         ("ringreduce", hosts, lambda facts: facts.ringreduce),
         ("MPI", hosts, lambda facts: facts.mpi),
         ("Python", hosts, lambda facts: facts.python.rpartition(".")[0]),
@@ -52,8 +52,8 @@ def _differences(hosts: Sequence[Facts]) -> Iterator[Finding]:
             yield Finding(problem, "Give each its own name.", is_fault=False)
 
 
-def _shortages(hosts: Sequence[Facts]) -> Iterator[Finding]:
-    def on(lacks: Callable[[Facts], object]) -> str:
+def _shortages(hosts: Sequence[HostFacts]) -> Iterator[Finding]:
+    def on(lacks: Callable[[HostFacts], object]) -> str:
         return some([facts.host for facts in hosts if lacks(facts)])
 
     if where := on(lambda facts: facts.shm_free < _native.shared_memory_bytes(max(2, facts.ranks))):

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ringreduce.core.arrays import Array
-from ringreduce.core.launchers import ADDRESSES_VARIABLE
+from ringreduce.core.process.environment import ADDRESSES_VARIABLE
+from ringreduce.core.tensors.arrays import Array
 from ringreduce.doctor.findings import Fault, Finding
 from ringreduce.doctor.messages import CHECK_THE_NETWORK, consult, within
 
@@ -27,7 +27,7 @@ _LINKS_SHOWN = 12
 _abandoned: list[Array] = []  # MPI may still use the buffer of a transfer that hangs
 
 
-class Link(NamedTuple):
+class LinkSpeed(NamedTuple):
     gigabits: float
     microseconds: float
     hosts: str
@@ -38,11 +38,11 @@ class Link(NamedTuple):
 
 
 def pairings(count: int) -> Iterator[dict[int, int]]:
-    """Rounds in which everyone has at most one partner, and all pairs meet once."""
+    """Turns in which everyone has at most one partner, and all pairs meet once."""
     for turn in range(count if count > 1 else 0):
         partners = {own: (turn - own) % count for own in range(count)}
-        if round_ := {own: other for own, other in partners.items() if own != other}:
-            yield round_
+        if pairs := {own: other for own, other in partners.items() if own != other}:
+            yield pairs
 
 
 def hosts_out_of_reach(seconds: float) -> tuple[list[str], list[str]]:
@@ -66,9 +66,9 @@ def hosts_out_of_reach(seconds: float) -> tuple[list[str], list[str]]:
 
 def check_links(comm: "Intracomm", leaders: dict[int, str], seconds: float) -> list[Finding]:
     """`leaders` has a rank for each host. Rank 0 prints results; a bad link's ends raise Fault."""
-    ranks, links = list(leaders), list[Link]()
+    ranks, links = list(leaders), list[LinkSpeed]()
 
-    def take(results: list[Link | None]) -> None:
+    def take(results: list[LinkSpeed | None]) -> None:
         for link in filter(None, results):
             links.append(link)
             if len(links) <= _LINKS_SHOWN:
@@ -92,7 +92,7 @@ def check_links(comm: "Intracomm", leaders: dict[int, str], seconds: float) -> l
     ]
 
 
-def _check(comm: "Intracomm", peer: int, hosts: str, seconds: float) -> Link:
+def _check(comm: "Intracomm", peer: int, hosts: str, seconds: float) -> LinkSpeed:
     deadline = time.monotonic() + seconds
     sent, expected = (_pattern(rank) for rank in (comm.rank, peer))
     received = np.empty_like(expected)
@@ -120,7 +120,7 @@ def _check(comm: "Intracomm", peer: int, hosts: str, seconds: float) -> Link:
         if not np.array_equal(received, expected):
             fix = "Check their network cards, cables and memory."
             raise Fault(f"data is corrupted between {hosts}", fix)
-    return Link(2 * 8 * sent.nbytes / min(long) / 1e9, min(short) * 1e6, hosts)
+    return LinkSpeed(2 * 8 * sent.nbytes / min(long) / 1e9, min(short) * 1e6, hosts)
 
 
 def _pattern(rank: int) -> Array:

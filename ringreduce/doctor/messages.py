@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ringreduce.doctor.findings import Fault
-from ringreduce.launch.hosts import some
+from ringreduce.launch.request.hosts import some
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

@@ -4,34 +4,35 @@ from contextlib import suppress
 from typing import Any
 
 from ringreduce._native import Ticket
-from ringreduce.core.arrays import overlapping
-from ringreduce.core.calls import UNEVEN, Kind, rows_of
-from ringreduce.core.compression import is_cast
-from ringreduce.core.devices import is_on_gpu
+from ringreduce.core.collectives.submit import ASYNC, GROUPED, IN_PLACE, check_has_rows
 from ringreduce.core.errors import RingReduceError
-from ringreduce.core.group import SLICE_SECONDS, Group
-from ringreduce.core.staging import Arithmetic, Staged, label_of
-from ringreduce.core.submit import ASYNC, GROUPED, IN_PLACE, check_has_rows
-from ringreduce.gpu import cuda
+from ringreduce.core.groups.calls import UNEVEN, Kind, rows_of
+from ringreduce.core.groups.group import SLICE_SECONDS, Group
+from ringreduce.core.tensors import cuda
+from ringreduce.core.tensors.arrays import overlapping
+from ringreduce.core.tensors.compression import is_cast
+from ringreduce.core.tensors.devices import is_on_gpu
+from ringreduce.core.tensors.staging import Arithmetic, Staged, label_of
+from ringreduce.core.terms import Terms
 from ringreduce.gpu.flight import Launch
 from ringreduce.gpu.forms import form_of
-from ringreduce.gpu.launcher import Launcher
+from ringreduce.gpu.nccl_thread import NcclThread
 from ringreduce.gpu.work import Work, addresses
 
 
 class GpuCall:
     def __init__(
-        self, launcher: Launcher, group: Group, kind: Kind, tensors: Any, mode: int, argument: Any
+        self, thread: NcclThread, group: Group, kind: Kind, tensors: Any, mode: int, argument: Any
     ) -> None:
         """Check and prepare the tensors. Any `argument` has been checked, and is a reduction's
         Arithmetic, a root's place in the set, or an alltoall's splits."""
-        launcher.flight.check()
-        self._launcher, self._group, self._mode = launcher, group, mode
+        thread.flight.check()
+        self._nccl_thread, self._group, self._mode = thread, group, mode
         self._staged: Staged | None = None
         self._foreign = False
         self._delivered: tuple[Any, cuda.Event] | None = None
         self._argument = argument.op if isinstance(argument, Arithmetic) else argument
-        with cuda.on_device(launcher.device):
+        with cuda.on_device(thread.device):
             self._work = work = self._prepare(kind, tensors, argument)
             self._allocate(work)
             work.ready = cuda.record(work.stream)
@@ -53,7 +54,7 @@ class GpuCall:
         given = list(tensors) if grouped else [tensors]
         # Our own compression happens in the kernel, with the scales.
         by_hand = arithmetic if arithmetic and not is_cast(arithmetic.compression) else None
-        if not by_hand and cuda.are_cupy_on(self._launcher.device, given):
+        if not by_hand and cuda.are_cupy_on(self._nccl_thread.device, given):
             work = work_on(given)
             overlaps = in_place and grouped and overlapping(work.sources, work.form.sizes)
             if work.form.contiguous and not overlaps:
@@ -77,10 +78,10 @@ class GpuCall:
                     f"{what} is in host memory, and others in this call are on the GPU. Make one "
                     "call for each."
                 )
-            if (device := cuda.device_of(tensor)) != self._launcher.device:
+            if (device := cuda.device_of(tensor)) != self._nccl_thread.device:
                 raise ValueError(
                     f"{what} is on GPU {device}, but this rank's collectives run on GPU "
-                    f"{self._launcher.device}, where its first did. Start one rank for each GPU."
+                    f"{self._nccl_thread.device}, where its first did. Start one rank for each GPU."
                 )
 
     def _allocate(self, work: Work) -> None:
@@ -98,17 +99,18 @@ class GpuCall:
                 work.results.append(cuda.empty(shape, dtype))
             work.targets = addresses(work.results)
 
-    def submit(self, name: str | None, detail: str) -> Any:
+    def submit(self, name: str | None, terms: Terms) -> Any:
         """Return the result, or a Ticket if the mode is ASYNC."""
-        work, group, launcher = self._work, self._group, self._launcher
-        details = [detail, *(self._staged.details if self._staged else ()), *work.form.details]
-        form, detail, token = work.form, "; ".join(filter(None, details)), launcher.enter(work)
+        work, group, thread = self._work, self._group, self._nccl_thread
+        if self._staged:
+            terms = terms.plus(self._staged.terms)
+        form, terms, token = work.form, terms.plus(work.form.terms), thread.enter(work)
         try:
             ticket = group.engine.submit_on_gpu(
-                form.kind, form.signature, self._mode, name, self._argument, detail, token
+                form.kind, form.signature, self._mode, name, self._argument, terms, token
             )
         except ValueError:
-            del launcher.waiting[token]
+            del thread.waiting[token]
             raise
         ticket.group = group
         if self._mode & ASYNC:
@@ -123,16 +125,16 @@ class GpuCall:
             raise
 
     def _wait_for_launch(self, match: Ticket) -> Launch:
-        work, launcher = self._work, self._launcher
+        work, thread = self._work, self._nccl_thread
         while not work.launched.acquire(timeout=SLICE_SECONDS):
-            launcher.flight.keep_deadline(launcher.lane_of(self._group), match)
+            thread.flight.keep_deadline(thread.lane_of(self._group), match)
         work.launched.release()
         assert work.launch
         return work.launch
 
     def _deliver(self, match: Ticket) -> Any:
-        work, flight, launch = self._work, self._launcher.flight, self._wait_for_launch(match)
-        with cuda.on_device(self._launcher.device):
+        work, flight, launch = self._work, self._nccl_thread.flight, self._wait_for_launch(match)
+        with cuda.on_device(self._nccl_thread.device):
             # DLPack does not tell which stream another framework will use next.
             if self._foreign:
                 flight.wait(launch.lane, match, lambda: cuda.has_fired(launch.done))
@@ -154,10 +156,10 @@ class GpuCall:
     def _let_go(self, token: int, ticket: Ticket) -> None:
         """For a blocking call that is interrupted. It still takes place for the other ranks, but
         the program's later work on its tensors neither changes it nor is changed by it."""
-        work, launcher = self._work, self._launcher
-        with cuda.on_device(launcher.device):
-            with launcher.taking:
-                if unlaunched := token in launcher.waiting:
+        work, thread = self._work, self._nccl_thread
+        with cuda.on_device(thread.device):
+            with thread.taking:
+                if unlaunched := token in thread.waiting:
                     originals = work.inputs
                     work.inputs = [array.copy() for array in originals]
                     work.sources = addresses(work.inputs)

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ringreduce.core.ops import ReduceOp
-from ringreduce.gpu import cuda
+from ringreduce.core.tensors import cuda
 from ringreduce.gpu.kernels import SIZES
 
 

@@ -4,11 +4,11 @@ import os
 from collections import Counter
 from collections.abc import Callable
 
-from ringreduce.core.group import Group
+from ringreduce.core.groups.group import Group
 from ringreduce.core.notices import logger
-from ringreduce.gpu import cuda
+from ringreduce.core.tensors import cuda
 from ringreduce.gpu.communicator import Alone, Communicator
-from ringreduce.gpu.over_nccl import OverNccl
+from ringreduce.gpu.over_nccl import OverNccl, binding
 from ringreduce.gpu.through_host import ThroughHost
 
 _NO_NCCL = (
@@ -32,11 +32,11 @@ class GpuConnector:
     def connect(self, group: Group) -> Communicator:
         """Collective."""
         roster = group.roster
-        if group.comm is None or roster.size == 1:
+        if roster.size == 1:
             return Alone(self._stream)
         # NCCL refuses ranks with the same host and bus id, and takes this variable for the host.
         host = os.environ.get("NCCL_HOSTID") or roster.leaders[roster.rank]
-        everyone = group.comm.allgather(((host, cuda.bus_id(self._device)), bool(cuda.nccl())))
+        everyone = group.rendezvous.share(((host, cuda.bus_id(self._device)), bool(binding())))
         users = Counter(gpu for gpu, _ in everyone)
         sharing = [rank for rank, (gpu, _) in enumerate(everyone) if users[gpu] > 1]
         without = [rank for rank, (_, has_nccl) in enumerate(everyone) if not has_nccl]

@@ -6,9 +6,9 @@ from itertools import accumulate
 import numpy as np
 
 from ringreduce._native import Ticket
-from ringreduce.core.calls import UNEVEN, Kind
+from ringreduce.core.groups.calls import UNEVEN, Kind
 from ringreduce.core.roster import Roster
-from ringreduce.gpu import cuda
+from ringreduce.core.tensors import cuda
 from ringreduce.gpu.communicator import Blocks, Communicator
 from ringreduce.gpu.forms import itemsize
 from ringreduce.gpu.plans import SCRATCH, plan_for

@@ -13,14 +13,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ringreduce import _native
 from ringreduce._native import Ticket
-from ringreduce.core import mpi
 from ringreduce.core.errors import RankLostError, RingReduceError, StallError
-from ringreduce.core.group import Group
+from ringreduce.core.groups.group import Group
+from ringreduce.core.groups.stalls import StallWatch
 from ringreduce.core.notices import logger
-from ringreduce.core.stalls import Watch
-from ringreduce.gpu import cuda
+from ringreduce.core.process import ending
+from ringreduce.core.tensors import cuda
 from ringreduce.gpu.communicator import Communicator
 
 _SPIN_SECONDS = 200e-6
@@ -36,7 +35,7 @@ class Lane:
     communicator: Communicator | None = None
     finished: int = 0  # the gpu_number of the last that has ended
     closed: bool = False
-    watch: tuple[int, Watch] | None = None  # with what `finished` was when it began
+    watch: tuple[int, StallWatch] | None = None  # with what `finished` was when it began
 
 
 @dataclass(eq=False)
@@ -80,7 +79,7 @@ class Flight:
         if finished >= ticket.gpu_number and not closing:
             return
         if lane.watch is None or lane.watch[0] != finished:
-            lane.watch = finished, Watch(group.roster, group.settings)
+            lane.watch = finished, StallWatch(group.roster, group.settings)
         try:
             lane.watch[1].check(group.engine, ticket)
         except (RankLostError, StallError) as error:
@@ -115,13 +114,12 @@ class Flight:
             logger.error("%s", error)  # there may be no caller left to raise it in
             lanes = [lane for lane in list(self.lanes.values()) if not lane.closed]
             if self._is_awaited() or not _others_follow(lanes):
-                _native.end_process(
+                ending.kill_now(
                     "ringreduce: ending the job, because a stream may be waiting for an unfinished "
                     "result and would go on with wrong data"
                 )
-            mpi.abort_at_exit()
             for lane in lanes:
-                lane.group.engine.abandon(str(error))
+                lane.group.abandon(str(error))
 
     def _is_awaited(self) -> bool:
         with suppress(RuntimeError):  # a device that has failed gives no data to anyone

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ringreduce.core.arrays import sendable, working_dtype
-from ringreduce.core.calls import Call, Kind
-from ringreduce.core.compression import cast_dtype
+from ringreduce.core.groups.calls import Call, Kind
 from ringreduce.core.ops import ReduceOp, Sum
-from ringreduce.core.staging import Arithmetic, label_of, staging_details
+from ringreduce.core.tensors.arrays import sendable, working_dtype
+from ringreduce.core.tensors.compression import cast_dtype
+from ringreduce.core.tensors.staging import Arithmetic, label_of, staging_terms
+from ringreduce.core.terms import NO_TERMS, Terms
 
 _FORMS_KEPT = 4096
 
@@ -38,7 +39,7 @@ class Form:
     root: int = 0
     prescale: float = 1.0
     postscale: float = 1.0
-    details: tuple[str, ...] = ()
+    terms: Terms = NO_TERMS
     contiguous: bool = True  # it cannot run otherwise; asking each array takes longer
 
     @functools.cached_property
@@ -79,9 +80,9 @@ def form_of(
             working = working_dtype(result) if arithmetic.scales else result
             sent = cast_dtype(arithmetic.compression, working) or working.name
         items.append(Item(shape, sent, dtype.name, result.name))
-    details = tuple(staging_details([(str(i.source), i.sent) for i in items], arithmetic))
+    terms = staging_terms([(str(i.source), i.sent) for i in items], arithmetic)
     how, contiguous = arithmetic or Arithmetic(Sum), all(starmap(_is_contiguous, tensors))
-    return Form(kind, tuple(items), how.op, root, how.prescale, how.postscale, details, contiguous)
+    return Form(kind, tuple(items), how.op, root, how.prescale, how.postscale, terms, contiguous)
 
 
 def _is_contiguous(dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

@@ -1,12 +1,14 @@
 """The Python side of kernels.cu."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ringreduce.core.arrays import Array
-from ringreduce.gpu import cuda
+from ringreduce.core.tensors import cuda
+from ringreduce.core.tensors.arrays import Array
 
+_SOURCE = Path(__file__).with_name("kernels.cu")
 # As in kernels.cu, with each type's size.
 SIZES = {
     **{f"{sign}int{8 * size}": size for size in (1, 2, 4, 8) for sign in ("", "u")},
@@ -63,7 +65,7 @@ class Conversion(NamedTuple):
     def launch(self, table_address: int) -> None:
         if self.rows:
             first = table_address + self.first_row * _PIECE.itemsize
-            cuda.launch("convert", self.blocks, first, self.rows)
+            cuda.launch(_SOURCE, "convert", self.blocks, first, self.rows)
 
 
 class Table:
@@ -104,5 +106,7 @@ def checksums(arrays: list[cuda.GpuArray]) -> list[int]:
         arrays = [array.astype(array.dtype, order="C", copy=False) for array in arrays]
         for index, array in enumerate(arrays):
             blocks = min(_MOST_CHECKSUM_BLOCKS, 1 + array.nbytes // _TILE)
-            cuda.launch("checksum", blocks, array.data.ptr, array.nbytes, sums.data.ptr + 8 * index)
+            cuda.launch(
+                _SOURCE, "checksum", blocks, array.data.ptr, array.nbytes, sums.data.ptr + 8 * index
+            )
         return list(map(int, sums.get()))

@@ -2,23 +2,36 @@
 
 import ctypes
 import functools
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ringreduce.core.group import Group
+from ringreduce.core.groups.group import Group
 from ringreduce.core.ops import Average, Max, Min, Product, ReduceOp, Sum
-from ringreduce.gpu import cuda
+from ringreduce.core.tensors import cuda
 from ringreduce.gpu.communicator import Blocks, Communicator
 
 _OPS = {Average: "AVG", Sum: "SUM", Min: "MIN", Max: "MAX", Product: "PROD"}
 
 
+@functools.cache
+def binding() -> Any:
+    """CuPy's binding, or None if the library is not installed."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # every rank would warn; we say it once
+        from cupy.cuda import nccl
+    return nccl if nccl.available else None
+
+
+def nccl_version() -> int:
+    return int(binding().get_version()) if binding() else 0
+
+
 def new_communicator(group: Group) -> Any:
     """Collective."""
-    assert group.comm is not None
-    nccl, roster = cuda.nccl(), group.roster
-    unique_id = group.comm.bcast(nccl.get_unique_id() if roster.rank == 0 else None)
+    nccl, roster = binding(), group.roster
+    unique_id = group.rendezvous.share(nccl.get_unique_id() if roster.rank == 0 else None)[0]
     communicator = nccl.NcclCommunicator(roster.size, unique_id, roster.rank)
     # Freeing the object destroys the communicator, which would make a failing rank wait for the
     # others as it exits. So it is never freed.
@@ -28,7 +41,7 @@ def new_communicator(group: Group) -> Any:
 
 @functools.cache
 def codes_of(dtype: str, op: ReduceOp) -> tuple[int, int]:
-    return getattr(cuda.nccl(), f"NCCL_{dtype.upper()}"), getattr(cuda.nccl(), f"NCCL_{_OPS[op]}")
+    return getattr(binding(), f"NCCL_{dtype.upper()}"), getattr(binding(), f"NCCL_{_OPS[op]}")
 
 
 class OverNccl(Communicator):
@@ -38,7 +51,7 @@ class OverNccl(Communicator):
     def __init__(self, stream: cuda.Stream, group: Group) -> None:
         """Collective."""
         super().__init__(stream)
-        self._nccl, self._comm = cuda.nccl(), new_communicator(group)
+        self._nccl, self._comm = binding(), new_communicator(group)
         self._rank, self._bytes = group.roster.rank, self._nccl.NCCL_UINT8
 
     @contextmanager

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringreduce.core.calls import Kind, rows_of
+from ringreduce.core.groups.calls import Kind, rows_of
 from ringreduce.core.ops import Average, Max, Min, Product, ReduceOp, Sum
 from ringreduce.gpu.forms import Form, Item, itemsize
 from ringreduce.gpu.kernels import SIZES, Piece, Place, Table
@@ -44,7 +44,7 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class RoundPlan:
     batches: list[Batch]
     table: Table  # each batch's pack, then its unpack
     scratch_size: int  # the batches take turns with it
@@ -85,9 +85,9 @@ class _Member(NamedTuple):
 
 
 @functools.lru_cache(_PLANS_KEPT)
-def plan_for(forms: tuple[Form, ...], rank: int, size: int) -> Plan:
+def plan_for(forms: tuple[Form, ...], rank: int, size: int) -> RoundPlan:
     layouts = [_Layout(members, rank, size) for members in _fused(forms)]
-    return Plan(
+    return RoundPlan(
         [layout.batch for layout in layouts],
         Table([pieces for layout in layouts for pieces in (layout.pack, layout.unpack)]),
         max((layout.scratch_size for layout in layouts), default=0),

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ringreduce.core.arrays import Array
-from ringreduce.core.calls import Kind
-from ringreduce.core.compression import dtype_named
-from ringreduce.core.group import Group
+from ringreduce.core.collectives.submit import GROUPED, IN_PLACE, signal, submit
+from ringreduce.core.groups.calls import Kind
+from ringreduce.core.groups.group import Group
 from ringreduce.core.ops import ReduceOp
-from ringreduce.core.submit import GROUPED, IN_PLACE, signal, submit
-from ringreduce.gpu import cuda
+from ringreduce.core.tensors import cuda
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.core.tensors.compression import dtype_named
 from ringreduce.gpu.communicator import Blocks, Communicator
 from ringreduce.gpu.kernels import SIZES
 
@@ -66,11 +66,10 @@ class ThroughHost(Communicator):
 
     def close(self) -> None:
         signal(self._twin, Kind.SHUTDOWN)
-        assert self._twin.comm is not None
-        self._twin.comm.Free()
+        self._twin.rendezvous.close()
 
     def abort(self) -> None:
-        self._twin.engine.abandon("the GPU path has failed")
+        self._twin.abandon("the GPU path has failed")
 
 
 def _pinned(array: Array) -> Array:

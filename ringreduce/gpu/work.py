@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ringreduce.gpu import cuda
+from ringreduce.core.tensors import cuda
 from ringreduce.gpu.forms import Form
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ def nccl_built() -> int:
     """The version of the NCCL that CuPy finds, or 0."""
     if not cuda_built():
         return 0
-    from ringreduce.gpu import cuda
+    from ringreduce.gpu.over_nccl import nccl_version
 
-    return cuda.nccl_version()
+    return nccl_version()
 
 
 def cuda_built() -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ringreduce.core.checks import finite
 from ringreduce.core.ops import Average, ReduceOp, Sum, checked_op
-from ringreduce.core.staging import Arithmetic
+from ringreduce.core.tensors.staging import Arithmetic
 
 # So that a script can compare with it. Using it raises.
 Adasum = 2

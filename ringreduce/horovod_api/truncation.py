@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from ringreduce.core.ops import Average
-from ringreduce.core.staging import Arithmetic, staging_details
+from ringreduce.core.tensors.staging import Arithmetic, staging_terms
 
 _Tensor = TypeVar("_Tensor", bound=Any)
 
@@ -26,7 +26,7 @@ class Truncation(Generic[_Tensor]):
         """`scaled` multiplies a tensor by a factor, and casts it to a dtype."""
         self._postscale, self._scaled = how.postscale, scaled
         self.sent = [scaled(tensor, how.prescale, tensor.dtype) for tensor in tensors]
-        self.detail = "; ".join(staging_details([], how))  # so that ranks still compare the scales
+        self.terms = staging_terms([], how)  # With these, the ranks still compare the scales.
 
     def restored(self, results: Sequence[_Tensor]) -> list[_Tensor]:
         pairs = zip(results, self.sent, strict=True)

@@ -12,8 +12,8 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
-from ringreduce.core.arrays import Array
-from ringreduce.core.devices import beside, gpu_view, is_on_gpu, on_gpu_of
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.core.tensors.devices import beside, gpu_view, is_on_gpu, on_gpu_of
 
 Tree: TypeAlias = Any
 
@@ -68,7 +68,7 @@ def _stream_of(context: Any, buffer: Any) -> AbstractContextManager[object]:
     """Within it, CuPy queues its work where XLA does."""
     if not is_on_gpu(buffer):
         return nullcontext()
-    from ringreduce.gpu import cuda
+    from ringreduce.core.tensors import cuda
 
     return cuda.on_stream(cuda.device_of(buffer), context.stream)
 

@@ -12,18 +12,19 @@ import jax
 import jax.numpy as jnp
 from jax import random
 
-from ringreduce.core.arrays import Array
-from ringreduce.core.calls import REDUCTIONS, Kind, rows_of
-from ringreduce.core.compression import Compression, Compressor
-from ringreduce.core.group import Group
+from ringreduce.core.collectives.submit import GROUPED, check_has_rows, place_of_root, submit
+from ringreduce.core.collectives.transfers import exchange
+from ringreduce.core.groups.calls import REDUCTIONS, Kind, rows_of
+from ringreduce.core.groups.group import Group
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.core.ops import Average, ReduceOp, Sum
-from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.core.staging import ONE, Arithmetic
-from ringreduce.core.submit import GROUPED, check_has_rows, place_of_root, submit
-from ringreduce.core.transfers import exchange
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.core.tensors.compression import Compression, Compressor
+from ringreduce.core.tensors.staging import ONE, Arithmetic
+from ringreduce.core.terms import Terms
 from ringreduce.jax.bridge import Tree, in_python, is_inexact, is_key, is_traced, type_of
-from ringreduce.training.broadcasts import Entry
-from ringreduce.training.replicas import restart_schedules
+from ringreduce.training.broadcasts import StateEntry
+from ringreduce.training.checks.replicas import restart_schedules
 from ringreduce.training.wrapper import spread_entries
 
 _Leaves = Sequence[Any]
@@ -86,28 +87,28 @@ class _Collective:
         return structure.unflatten(differentiable(*leaves))
 
     def _run(
-        self, leaves: _Leaves, types: _Leaves, detail: str, labels: list[str] | None = None
+        self, leaves: _Leaves, types: _Leaves, purpose: str, labels: list[str] | None = None
     ) -> _Leaves:
         may_reshape = labels is not None and not is_traced(leaves)
 
-        def accept(_: int, own: Entry, theirs: Entry) -> Entry:
+        def accept(_: int, own: StateEntry, theirs: StateEntry) -> StateEntry:
             return own._replace(shape=theirs.shape) if may_reshape else own
 
         def call(arrays: list[Array]) -> list[Array]:
             if labels is not None:
                 restart_schedules()
                 return spread_entries(self.group, labels, arrays, self.argument, accept, self.name)
-            results = self._submit(arrays, detail)
+            results = self._submit(arrays, Terms(purpose))
             return [
                 each.astype(t.dtype, copy=False) for each, t in zip(results, types, strict=True)
             ]
 
         return list(in_python(call, list(types), list(leaves)))
 
-    def _submit(self, arrays: list[Array], detail: str) -> list[Array]:
+    def _submit(self, arrays: list[Array], terms: Terms) -> list[Array]:
         if self.kind is not Kind.ALLTOALL:
             return list(
-                submit(self.group, self.kind, arrays, GROUPED, self.name, self.argument, detail)
+                submit(self.group, self.kind, arrays, GROUPED, self.name, self.argument, terms)
             )
         return [exchange(self.group, array, None, 0, self.name, False) for array in arrays]
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ringreduce.core.arrays import working_dtype
-from ringreduce.core.compression import Compression, Compressor
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set
 from ringreduce.core.notices import logger
 from ringreduce.core.ops import Average, ReduceOp
-from ringreduce.core.process_sets import ProcessSet, global_process_set
-from ringreduce.core.staging import Arithmetic
+from ringreduce.core.tensors.arrays import working_dtype
+from ringreduce.core.tensors.compression import Compression, Compressor
+from ringreduce.core.tensors.staging import Arithmetic
 from ringreduce.jax.bridge import (
     Tree,
     array_of,
@@ -28,7 +28,7 @@ from ringreduce.jax.bridge import (
     types_of,
 )
 from ringreduce.jax.collectives import broadcast_parameters
-from ringreduce.training.averager import Options
+from ringreduce.training.averager import AveragerOptions
 from ringreduce.training.functional import NO_SAMPLES, Functional, Progress
 from ringreduce.training.relaxed.rule import refuse_rule
 from ringreduce.training.stateful import Part
@@ -81,7 +81,7 @@ class DistributedOptimizer(optax.GradientTransformationExtraArgs):  # type: igno
             )
         refuse_rule(replicas_to_aggregate, max_staleness, "JAX")
         how = Arithmetic(op, compression)
-        options = Options(how, backward_passes_per_step, skip_nonfinite, process_set)
+        options = AveragerOptions(how, backward_passes_per_step, skip_nonfinite, process_set)
         wrapper = _Wrapper(optax.with_extra_args_support(optimizer), Functional(options))
         self: DistributedOptimizer = super().__new__(cls, wrapper.init, wrapper.update)
         self._wrapper = wrapper

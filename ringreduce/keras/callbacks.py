@@ -8,9 +8,9 @@ import keras
 import numpy as np
 
 import ringreduce as rr
+from ringreduce.core.collectives.objects import gather_objects
+from ringreduce.core.groups.process_sets import group_of
 from ringreduce.core.notices import logger
-from ringreduce.core.objects import gather_objects
-from ringreduce.core.process_sets import group_of
 from ringreduce.keras.backends import backend
 from ringreduce.keras.fitting import Fit, Team
 from ringreduce.keras.optimizer import join_all, wrapper_of, wrappers_in

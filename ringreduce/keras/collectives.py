@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 import keras
 
 import ringreduce as rr
-from ringreduce.core.calls import Kind
-from ringreduce.core.compression import Compression
-from ringreduce.core.objects import gather_objects
+from ringreduce.core.collectives.objects import gather_objects
+from ringreduce.core.groups.calls import Kind
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.core.ops import Average
-from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
+from ringreduce.core.tensors.compression import Compression
 from ringreduce.horovod_api.options import chosen_op
 from ringreduce.keras.backends import backend
 from ringreduce.keras.optimizer import wrapper_of

@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from ringreduce.core.calls import Kind
-from ringreduce.core.group import Group
-from ringreduce.core.objects import gather_from_active, gather_objects
+from ringreduce.core.collectives.objects import gather_from_active, gather_objects
+from ringreduce.core.collectives.submit import IN_PLACE, submit
+from ringreduce.core.groups.calls import Kind
+from ringreduce.core.groups.group import Group
+from ringreduce.core.groups.process_sets import global_process_set, group_of
 from ringreduce.core.ops import Sum
-from ringreduce.core.process_sets import global_process_set, group_of
-from ringreduce.core.submit import IN_PLACE, submit
+from ringreduce.core.terms import Terms
 from ringreduce.keras.backends import backend
 from ringreduce.keras.collectives import broadcast_variables, spread_state
 from ringreduce.keras.optimizer import wrapper_of, wrappers_in
 from ringreduce.keras.wrapper import state_without
 from ringreduce.training import joining
-from ringreduce.training.replicas import checksums
+from ringreduce.training.checks.replicas import checksums
 from ringreduce.training.variables import labelled
 from ringreduce.training.wrapper import label_of
 
@@ -192,7 +193,15 @@ class Fit(keras.callbacks.Callback):  # type: ignore[misc]
         assert self._team
         model = self._team.model  # On JAX, `self.model` would move all variables.
         stops = np.array(bool(model.stop_training), np.int32)
-        submit(self._team.group, Kind.ALLREDUCE, stops, IN_PLACE, None, Sum, "the end of a batch")
+        submit(
+            self._team.group,
+            Kind.ALLREDUCE,
+            stops,
+            IN_PLACE,
+            None,
+            Sum,
+            Terms("the end of a batch"),
+        )
         model.stop_training = bool(stops)
 
     @backend.in_order

@@ -7,17 +7,17 @@ from typing import Any
 
 import keras
 
-from ringreduce.core.compression import Compression
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set
+from ringreduce.core.groups.world import is_initialized
 from ringreduce.core.notices import logger
 from ringreduce.core.ops import Average
-from ringreduce.core.process_sets import ProcessSet, global_process_set
-from ringreduce.core.world import is_initialized
+from ringreduce.core.tensors.compression import Compression
 from ringreduce.horovod_api.options import gradient_arithmetic, weights_in
 from ringreduce.keras.backends import backend
 from ringreduce.keras.wrapper import KerasWrapper, build, callers, innermost, parts_of
-from ringreduce.training.averager import Options
+from ringreduce.training.averager import AveragerOptions
+from ringreduce.training.checks.replicas import restart_schedules
 from ringreduce.training.relaxed.rule import refuse_rule
-from ringreduce.training.replicas import restart_schedules
 from ringreduce.training.wrapper import variables_in
 
 
@@ -48,7 +48,7 @@ def DistributedOptimizer(
     refuse_rule(replicas_to_aggregate, max_staleness, "Keras")
     how = gradient_arithmetic(op, gradient_predivide_factor)
     how = replace(how, compression=backend.compressor_for_arrays(compression))
-    options = Options(
+    options = AveragerOptions(
         how, backward_passes_per_step, skip_nonfinite, process_set, average_aggregated_gradients
     )
     return distribute(optimizer, options, sparse_as_dense, scale_local_gradients)
@@ -82,7 +82,9 @@ def PartialDistributedOptimizer(
     return optimizer
 
 
-def distribute(optimizer: Any, options: Options, sparse_as_dense: bool, scale_local: bool) -> Any:
+def distribute(
+    optimizer: Any, options: AveragerOptions, sparse_as_dense: bool, scale_local: bool
+) -> Any:
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(
             "the optimizer must be one of Keras 3 or, in ringreduce.tensorflow, of "

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from ringreduce.core.compression import Compression
+from ringreduce.core.tensors.compression import Compression
 from ringreduce.keras.optimizer import DistributedOptimizer
 from ringreduce.keras.sync_batch_norm import SyncBatchNormalization
 

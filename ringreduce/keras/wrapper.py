@@ -9,15 +9,16 @@ from typing import Any
 import keras
 
 from ringreduce.keras.backends import backend
-from ringreduce.training.averager import Options
-from ringreduce.training.wrapper import Pairs, Wrapper, label_of
+from ringreduce.keras.backends.base import OptimizerAccess
+from ringreduce.training.averager import AveragerOptions
+from ringreduce.training.wrapper import Pairs, label_of
 
 
-class KerasWrapper(Wrapper):
+class KerasWrapper(OptimizerAccess):
     """An optimizer and a LossScaleOptimizer around it share one. Only the outer call averages."""
 
     def __init__(
-        self, optimizer: Any, options: Options, sparse_as_dense: bool, scale_local: bool
+        self, optimizer: Any, options: AveragerOptions, sparse_as_dense: bool, scale_local: bool
     ) -> None:
         super().__init__(backend, f"keras {type(optimizer).__name__}", options, scale_local)
         self.sparse_as_dense = sparse_as_dense
@@ -40,15 +41,11 @@ class KerasWrapper(Wrapper):
 
     @contextmanager
     def passing_through(self) -> Iterator[None]:
-        """Within it, the optimizers behave as plain ones."""
         self.is_passing_through = True
         try:
             yield
         finally:
             self.is_passing_through = False
-
-    def plain_method(self, name: str) -> Any:
-        return getattr(self.optimizer.__class__, name).__get__(self.optimizer)
 
     def apply(self, pairs: Pairs) -> None:
         with self.passing_through():

@@ -1,1 +1,1 @@
-"""Starts jobs through MPI's own launcher. Nothing here initialises MPI."""
+"""`ringrun` and `ringreduce.run`, which start a job's ranks and follow them to their end."""

@@ -7,4 +7,4 @@ from types import ModuleType
 if __name__ == "__main__":
     package = sys.modules["ringreduce"] = ModuleType("ringreduce")
     package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
-    __import__(f"ringreduce.launch.{sys.argv[1]}", fromlist=["main"]).main(sys.argv[2:])
+    __import__(f"ringreduce.launch.rank.{sys.argv[1]}", fromlist=["main"]).main(sys.argv[2:])

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ringreduce.core import notices
-from ringreduce.launch import protocol
 from ringreduce.launch.errors import LaunchError
-from ringreduce.launch.hosts import given_hosts
-from ringreduce.launch.options import (
+from ringreduce.launch.own_module import as_main
+from ringreduce.launch.rank import protocol
+from ringreduce.launch.request.hosts import given_hosts
+from ringreduce.launch.request.options import (
     ELASTIC,
     NO_ELASTIC,
-    Options,
+    LaunchOptions,
     exported_variables,
     split_interfaces,
     split_mpi_args,
 )
-from ringreduce.launch.own_module import as_main
 
 _T = TypeVar("_T")
 _Path = str | os.PathLike[str]
@@ -61,13 +61,13 @@ def run(
     """
     # Loaded late, since every rank imports this module and few call it.
     from ringreduce.launch.plan import plan_job
-    from ringreduce.launch.supervisor import Supervisor
+    from ringreduce.launch.supervise.supervisor import Supervisor
 
     _check_horovod_only(horovod_only)
     listed = given_hosts(hosts, hostfile)
     words, exported = split_mpi_args(mpi_args or "")
     interfaces = network_interfaces or network_interface or []
-    options = Options(
+    options = LaunchOptions(
         ranks=_ranks(num_proc, np) or (None if listed else 1),
         hosts=listed,
         ssh_port=ssh_port,
@@ -80,7 +80,7 @@ def run(
         verbose=bool(verbose),
     )
     call = _pickled_call(func, tuple(args), dict(kwargs or {}))
-    command = [executable or sys.executable, *as_main("ringreduce.launch.worker")]
+    command = [executable or sys.executable, *as_main("ringreduce.launch.rank.worker")]
     plan = plan_job(options, command, os.environ)
     is_here = plan.cluster.hosts[0].name not in plan.cluster.remote_names
     exchange = _Exchange(call, _CHUNK_BYTES if is_here else _REMOTE_CHUNK_BYTES)

@@ -1,5 +1,13 @@
 """Starts a module of this package in another Python."""
 
+import sys
+from pathlib import Path
+
+
+def bare_command(module: str) -> list[str]:
+    """The command that runs a module of `launch.rank` quickly, without site packages."""
+    return [sys.executable, "-IS", str(Path(__file__).with_name("bare.py")), module]
+
 
 def as_main(module: str) -> list[str]:
     """Python's arguments for `-m module`, but with the working folder searched last.

@@ -7,20 +7,21 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from ringreduce._version import __version__
 from ringreduce.core.checks import non_negative
-from ringreduce.core.launchers import ADDRESSES_VARIABLE, HOW_TO_GET_MPI, PARENT_VARIABLE
+from ringreduce.core.process.environment import ADDRESSES_VARIABLE, HOW_TO_GET_MPI, PARENT_VARIABLE
 from ringreduce.core.settings import Settings, read_settings, seconds
-from ringreduce.launch.cluster import Cluster, choose_cluster
-from ringreduce.launch.console import terminal_sizes
+from ringreduce.launch.cluster.cluster import Cluster, choose_cluster
 from ringreduce.launch.errors import LaunchError
-from ringreduce.launch.mpiexec import STARTUP, Flavor, find_launcher
-from ringreduce.launch.options import Options
-from ringreduce.launch.protocol import Briefing
+from ringreduce.launch.rank.protocol import Briefing
+from ringreduce.launch.request.options import LaunchOptions
+from ringreduce.launch.spawn.local import LocalSpawner
+from ringreduce.launch.spawn.mpiexec import STARTUP, MpiexecSpawner, find_mpiexec
+from ringreduce.launch.spawn.spawner import Spawner
 
-_BARE = Path(__file__).with_name("bare.py")
-_AS_HOROVOD = Path(__file__).with_name("as_horovod")
+_AS_HOROVOD = Path(__file__).parent / "rank/as_horovod"
 _LONGEST_COMMAND = 120_000
 _START_SECONDS = 30.0
 SECONDS_BETWEEN_SIGNS_OF_LIFE = 2.0
@@ -41,55 +42,51 @@ _TCP_ONLY = {
 
 
 @dataclass(frozen=True)
-class Plan:
-    argv: list[str]
-    environ: dict[str, str]
+class LaunchPlan:
+    spawner: Spawner
     cluster: Cluster
     settings: Settings
     start_timeout: float
-    is_held_open: bool
-
-
-def bare_command(module: str) -> list[str]:
-    return [sys.executable, "-IS", str(_BARE), module]
 
 
 def plan_job(
-    options: Options, command: Sequence[str], environ: Mapping[str, str], survey: bool = True
-) -> Plan:
+    options: LaunchOptions, command: Sequence[str], environ: Mapping[str, str], survey: bool = True
+) -> LaunchPlan:
     """With `survey`, it checks the other hosts and chooses the network."""
     env = _job_environment(options, environ)
     settings = read_settings(env)  # one message here, rather than one from each rank
     start_timeout = _start_timeout(options, env)
     _check_command(command, env["PATH"])
     cluster = choose_cluster(options, env)
-    launcher = find_launcher(env)
-    if launcher is None and (cluster.ranks > 1 or not cluster.is_local):
+    mpiexec = find_mpiexec(env)
+    if mpiexec is None and (cluster.ranks > 1 or not cluster.is_local):
         raise LaunchError(
             f"{cluster.ranks} ranks need an MPI, and none was found. {HOW_TO_GET_MPI}"
         )
-    if launcher:
+    if mpiexec:
         _put_on_python_path(env, STARTUP)
-        env = launcher.library_defaults() | env
-    if launcher and survey:
+        env = mpiexec.library_defaults() | env
+    if mpiexec and survey:
         needs = {
             "version": __version__,
-            "paths": [str(_BARE), str(launcher.path)],
+            "paths": [__file__, str(mpiexec.path)],
             "folder": os.getcwd(),
             "program": command[0],
             "search": env["PATH"],
         }
         cluster = cluster.surveyed(options, needs, start_timeout)
 
-    is_held = bool(launcher and launcher.flavor is Flavor.OPEN_MPI and not cluster.is_local)
+    is_held = bool(mpiexec and mpiexec.drops_last_output(cluster))
     briefing = _briefing(options, command, env, cluster, is_held).as_variables()
-    argv, env = bare_command("keeper"), env | briefing
-    if launcher:
-        argv, env = launcher.command(cluster, options.mpi_args, argv, list(briefing), env)
-    return Plan(argv, env, cluster, settings, start_timeout, is_held)
+    spawner: Spawner = (
+        MpiexecSpawner(mpiexec, cluster, options.mpi_args, list(briefing), env | briefing)
+        if mpiexec
+        else LocalSpawner(cluster.ranks, env | briefing)
+    )
+    return LaunchPlan(spawner, cluster, settings, start_timeout)
 
 
-def _job_environment(options: Options, environ: Mapping[str, str]) -> dict[str, str]:
+def _job_environment(options: LaunchOptions, environ: Mapping[str, str]) -> dict[str, str]:
     env = {**environ, **(_TCP_ONLY if options.tcp_only else {}), **options.variables}
     env.pop(PARENT_VARIABLE, None)
     # As if the environment that ringrun came from were activated.
@@ -102,7 +99,7 @@ def _job_environment(options: Options, environ: Mapping[str, str]) -> dict[str, 
 
 
 def _briefing(
-    options: Options,
+    options: LaunchOptions,
     command: Sequence[str],
     env: Mapping[str, str],
     cluster: Cluster,
@@ -126,17 +123,29 @@ def _briefing(
         _encoded(variables),
         _encoded(defaults),
         {address: _encoded(each) for address, each in by_address.items()},
-        terminal_sizes(options, cluster.ranks),
+        _terminal_sizes(options, cluster.ranks),
         0 if cluster.is_local else SECONDS_BETWEEN_SIGNS_OF_LIFE,
         is_held,
     )
+
+
+def _terminal_sizes(options: LaunchOptions, ranks: int) -> tuple[tuple[int, int] | None, ...]:
+    """The room that ranks have on stdout and on stderr, where that is a terminal."""
+
+    def size_of(stream: TextIO) -> tuple[int, int] | None:
+        if not stream.isatty():
+            return None
+        columns, lines = os.get_terminal_size(stream.fileno())
+        return max(20, (columns or 80) - len(options.tag_of(0, ranks))), lines or 24
+
+    return size_of(sys.stdout), size_of(sys.stderr)
 
 
 def _encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
     return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
 
 
-def _start_timeout(options: Options, env: Mapping[str, str]) -> float:
+def _start_timeout(options: LaunchOptions, env: Mapping[str, str]) -> float:
     if options.start_timeout is not None:
         return non_negative(options.start_timeout, "start_timeout")
     text = env.get("HOROVOD_START_TIMEOUT", "").strip()

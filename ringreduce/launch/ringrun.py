@@ -11,10 +11,10 @@ from typing import NoReturn
 from ringreduce import horovod_api
 from ringreduce._version import __version__
 from ringreduce.launch.errors import LaunchError
-from ringreduce.launch.flags import Request, parse_flags
-from ringreduce.launch.mpiexec import find_launcher
-from ringreduce.launch.plan import Plan, plan_job
-from ringreduce.launch.supervisor import Supervisor
+from ringreduce.launch.plan import LaunchPlan, plan_job
+from ringreduce.launch.request.flags import CommandLine, parse_flags
+from ringreduce.launch.spawn.mpiexec import find_mpiexec
+from ringreduce.launch.supervise.supervisor import Supervisor
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _GPUS = "CUDA_VISIBLE_DEVICES"
@@ -33,21 +33,21 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         sys.exit(1)
 
 
-def _run(request: Request) -> int:
-    if request.check_build:
+def _run(given: CommandLine) -> int:
+    if given.check_build:
         print(*_build_report(), sep="\n")
         return 0
-    if request.without_effect:
-        _say(f"these have no effect in ringreduce: {', '.join(request.without_effect)}")
-    plan = plan_job(request.options, request.command, os.environ, survey=not request.dry_run)
-    if plan.cluster.ssh and _GPUS in os.environ and _GPUS not in request.options.variables:
+    if given.without_effect:
+        _say(f"these have no effect in ringreduce: {', '.join(given.without_effect)}")
+    plan = plan_job(given.options, given.command, os.environ, survey=not given.dry_run)
+    if plan.cluster.ssh and _GPUS in os.environ and _GPUS not in given.options.variables:
         _say(f"{_GPUS} applies to this host only. Add `-x {_GPUS}` to set it on all.")
-    if request.dry_run or request.options.verbose:
-        stream = sys.stdout if request.dry_run else sys.stderr
-        print(*_plan_report(plan, request), sep="\n", file=stream, flush=True)
-    if request.dry_run:
+    if given.dry_run or given.options.verbose:
+        stream = sys.stdout if given.dry_run else sys.stderr
+        print(*_plan_report(plan, given), sep="\n", file=stream, flush=True)
+    if given.dry_run:
         return 0
-    supervisor = Supervisor(plan, request.options)
+    supervisor = Supervisor(plan, given.options)
     for number in _PASSED_ON:
         # A shell ignores SIGINT for whatever a script runs in the background, but only nohup this.
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
@@ -63,7 +63,7 @@ def _say(text: str) -> None:
         print(f"ringrun: {line}", file=sys.stderr, flush=True)
 
 
-def _plan_report(plan: Plan, request: Request) -> Iterator[str]:
+def _plan_report(plan: LaunchPlan, given: CommandLine) -> Iterator[str]:
     cluster = plan.cluster
     yield f"hosts: {','.join(map(str, cluster.hosts))}{' from Slurm' * cluster.by_slurm}"
     if cluster.ssh:
@@ -71,10 +71,10 @@ def _plan_report(plan: Plan, request: Request) -> Iterator[str]:
     if cluster.network:
         for machine, interfaces in zip(cluster.machines, cluster.network.interfaces, strict=True):
             yield f"network on {machine.name}: {', '.join(map(str, interfaces))}"
-    for name, value in request.options.variables.items():
+    for name, value in given.options.variables.items():
         yield f"variable: {name}={shlex.quote(value)}"
-    yield f"launcher: {shlex.join(plan.argv)}"
-    yield f"each rank: {shlex.join(request.command)}"
+    yield f"launcher: {shlex.join(plan.spawner.command_for(0))}"
+    yield f"each rank: {shlex.join(given.command)}"
 
 
 def _build_report() -> Iterator[str]:
@@ -83,13 +83,13 @@ def _build_report() -> Iterator[str]:
     def line(name: str, available: object) -> str:
         return f"    [{'X' if available else ' '}] {name}"
 
-    launcher = find_launcher(os.environ)
+    mpiexec = find_mpiexec(os.environ)
     yield f"ringreduce v{__version__}:\n\nAvailable Frameworks:"
     yield line("NumPy", True)
     for name, module in _FRAMEWORKS.items():
         yield line(name, importlib.util.find_spec(module))
     yield "\nAvailable Controllers:"
-    yield line(f"MPI ({launcher.flavor.value}, {launcher.path})" if launcher else "MPI", launcher)
+    yield line(f"MPI ({mpiexec.flavor.value}, {mpiexec.path})" if mpiexec else "MPI", mpiexec)
     yield "\nAvailable Tensor Operations:"
     yield line("NCCL", horovod_api.nccl_built())
-    yield line("MPI", launcher)
+    yield line("MPI", mpiexec)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ringreduce.core.arrays import Array, address_of
-from ringreduce.core.devices import beside, gpu_view, is_on_gpu, wait_for_stream
-from ringreduce.gpu import tensorflow_capsules
-from ringreduce.training.rows import Gradient, Rows
+from ringreduce.core.tensors import tensorflow_capsules
+from ringreduce.core.tensors.arrays import Array, address_of
+from ringreduce.core.tensors.devices import beside, gpu_view, is_on_gpu, wait_for_stream
+from ringreduce.training.gradients.rows import Gradient, Rows
 from ringreduce.training.variables import Spec
 from ringreduce.training.wrapper import label_of
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from ringreduce.core import objects
-from ringreduce.core.calls import Kind
-from ringreduce.core.process_sets import ProcessSet, global_process_set
+from ringreduce.core.collectives import objects
+from ringreduce.core.groups.calls import Kind
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set
 from ringreduce.tensorflow import bridge, errors
 from ringreduce.tensorflow.collectives import placed_on
 from ringreduce.tensorflow.graph import is_for_session, unconverted
-from ringreduce.tensorflow.operations import Call
+from ringreduce.tensorflow.operations import GraphCall
 from ringreduce.training.wrapper import variables_in
 
 
@@ -24,7 +24,7 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> list[tf.Tensor]:
     """Give the variables `root_rank`'s values, and return those."""
-    call = Call(process_set, name)
+    call = GraphCall(process_set, name)
     with call.checking(Kind.BROADCAST):
         targets = list(map(bridge.plain, variables_in(variables)))
     values = call.values_of_root(targets, root_rank)

@@ -7,15 +7,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from ringreduce.core.calls import Kind
+from ringreduce.core.groups.calls import Kind
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set
 from ringreduce.core.ops import Average
-from ringreduce.core.process_sets import ProcessSet, global_process_set
-from ringreduce.core.staging import Arithmetic
+from ringreduce.core.tensors.staging import Arithmetic
 from ringreduce.horovod_api.options import chosen_op
 from ringreduce.tensorflow import operations
 from ringreduce.tensorflow.compression import Compression, array_compressor
 from ringreduce.tensorflow.graph import unconverted
-from ringreduce.tensorflow.operations import Call
+from ringreduce.tensorflow.operations import GraphCall
 
 
 def placed_on(device: str) -> AbstractContextManager[object]:
@@ -23,7 +23,7 @@ def placed_on(device: str) -> AbstractContextManager[object]:
 
 
 def _arithmetic(
-    call: Call, kind: Kind, op: Any, average: bool | None, compression: Any, *scales: float
+    call: GraphCall, kind: Kind, op: Any, average: bool | None, compression: Any, *scales: float
 ) -> Arithmetic:
     with call.checking(kind):
         return Arithmetic(chosen_op(op, average), array_compressor(compression), *scales).checked()
@@ -64,7 +64,10 @@ def grouped_allreduce(
     name: str | None = None,
 ) -> list[Any]:
     """An `allreduce` of each tensor, in one transfer."""
-    call, scales = Call(process_set, name, ignore_name_scope), (prescale_factor, postscale_factor)
+    call, scales = (
+        GraphCall(process_set, name, ignore_name_scope),
+        (prescale_factor, postscale_factor),
+    )
     how = _arithmetic(call, Kind.ALLREDUCE, op, average, compression, *scales)
     with placed_on(device_dense):
         return operations.allreduce(call, list(tensors), how)
@@ -83,7 +86,10 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> tf.Tensor:
     """Combine a tensor over all ranks, and return this rank's share of its rows."""
-    call, scales = Call(process_set, name, ignore_name_scope), (prescale_factor, postscale_factor)
+    call, scales = (
+        GraphCall(process_set, name, ignore_name_scope),
+        (prescale_factor, postscale_factor),
+    )
     how = _arithmetic(call, Kind.REDUCESCATTER, op, None, compression, *scales)
     with placed_on(device_dense):
         return call.reduce(Kind.REDUCESCATTER, [tensor], how)[0]
@@ -100,7 +106,7 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[tf.Tensor]:
     """A `reducescatter` of each tensor, in one transfer."""
-    call, scales = Call(process_set), (prescale_factor, postscale_factor)
+    call, scales = GraphCall(process_set), (prescale_factor, postscale_factor)
     how = _arithmetic(call, Kind.REDUCESCATTER, op, None, compression, *scales)
     with placed_on(device_dense):
         return call.reduce(Kind.REDUCESCATTER, tensors, how)
@@ -114,7 +120,7 @@ def allgather(
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
     """Join all ranks' tensors along the first dimension, in which they may differ."""
-    return Call(process_set, name, ignore_name_scope).allgather([tensor])[0]
+    return GraphCall(process_set, name, ignore_name_scope).allgather([tensor])[0]
 
 
 @unconverted
@@ -125,7 +131,7 @@ def grouped_allgather(
     process_set: ProcessSet = global_process_set,
 ) -> list[tf.Tensor]:
     """An `allgather` of each tensor, in one transfer."""
-    return Call(process_set, name, ignore_name_scope).allgather(tensors)
+    return GraphCall(process_set, name, ignore_name_scope).allgather(tensors)
 
 
 @unconverted
@@ -137,7 +143,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
     """Return `root_rank`'s tensor. All ranks pass the same shape and dtype."""
-    return Call(process_set, name, ignore_name_scope).broadcast([tensor], root_rank)[0]
+    return GraphCall(process_set, name, ignore_name_scope).broadcast([tensor], root_rank)[0]
 
 
 @unconverted
@@ -150,5 +156,5 @@ def alltoall(
 ) -> Any:
     """Send each rank its own rows, and return those received. With `splits`, the number of rows
     for each rank, the result is a pair that ends with the number received from each."""
-    rows, counts = Call(process_set, name, ignore_name_scope).alltoall(tensor, splits)
+    rows, counts = GraphCall(process_set, name, ignore_name_scope).alltoall(tensor, splits)
     return rows if splits is None else (rows, counts)

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ringreduce.core.compression import Cast, Compressor, for_arrays
+from ringreduce.core.tensors.compression import Cast, Compressor, for_arrays
 from ringreduce.tensorflow import bridge
 
 

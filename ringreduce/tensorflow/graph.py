@@ -18,8 +18,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 
-from ringreduce.core.arrays import Array
-from ringreduce.core.devices import on_gpu_of
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.core.tensors.devices import on_gpu_of
 from ringreduce.tensorflow import bridge, errors
 
 Work = Callable[[list[Array]], Sequence[Array]]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ringreduce.core import world
-from ringreduce.core.arrays import Array
-from ringreduce.core.process_sets import set_with_id
+from ringreduce.core.groups import world
+from ringreduce.core.groups.process_sets import set_with_id
+from ringreduce.core.tensors.arrays import Array
 from ringreduce.tensorflow import graph
 from ringreduce.tensorflow.session import sites_with_step
 from ringreduce.training import joining

@@ -8,27 +8,28 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ringreduce.core.arrays import Array, working_dtype
-from ringreduce.core.calls import Kind, rows_of
+from ringreduce.core.collectives.submit import JOINABLE, check_has_rows, submit_by_device
+from ringreduce.core.collectives.transfers import exchange
+from ringreduce.core.groups.calls import Kind, rows_of
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.core.ops import Average, Sum
-from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.core.staging import Arithmetic
-from ringreduce.core.submit import JOINABLE, check_has_rows, submit_by_device
-from ringreduce.core.transfers import exchange
+from ringreduce.core.tensors.arrays import Array, working_dtype
+from ringreduce.core.tensors.staging import Arithmetic
+from ringreduce.core.terms import NO_TERMS, Terms
 from ringreduce.horovod_api.truncation import Truncation, makes_fractions
 from ringreduce.tensorflow import bridge, errors, graph
-from ringreduce.training.replicas import restart_schedules
+from ringreduce.training.checks.replicas import restart_schedules
 from ringreduce.training.wrapper import values_of_root
 
 Tensors = list[tf.Tensor]
 
 
 @dataclass(frozen=True)
-class Call:
+class GraphCall:
     process_set: ProcessSet
     name: str | None = None
     ignore_name_scope: bool = False
-    detail: str = ""
+    terms: Terms = NO_TERMS
     mode: int = 0
     when_run: Callable[[], object] = lambda: None
 
@@ -49,7 +50,7 @@ class Call:
                 check_has_rows(kind, [tuple(t.shape) for t in given if t.shape.rank is not None])
                 specs = [_with_rows(each, self._share(each)) for each in given]
 
-        def backward(call: Call, grads: Tensors, _: Tensors) -> Tensors:
+        def backward(call: GraphCall, grads: Tensors, _: Tensors) -> Tensors:
             if kind is Kind.ALLREDUCE:
                 return call.reduce(kind, grads, how)
             factor = how.prescale * how.postscale * (self._size if how.op is Sum else 1)
@@ -61,7 +62,7 @@ class Call:
         with self.checking(Kind.ALLGATHER):
             given = list(map(_dense, tensors))
 
-        def backward(call: Call, grads: Tensors, _: Tensors) -> Tensors:
+        def backward(call: GraphCall, grads: Tensors, _: Tensors) -> Tensors:
             shapes = list(map(tf.shape, given))
             rows = tf.stack([tf.concat([shape, [1]], 0)[0] for shape in shapes])
             (everyone,) = call.allgather([rows[None]])
@@ -81,12 +82,12 @@ class Call:
         with self.checking(Kind.BROADCAST):
             given = list(map(_dense, tensors))
 
-        def backward(call: Call, grads: Tensors, _: Tensors) -> Tensors:
+        def backward(call: GraphCall, grads: Tensors, _: Tensors) -> Tensors:
             means = call.reduce(Kind.ALLREDUCE, grads, Arithmetic(Average))
             # Not zeros_like, with which a session would drop the allreduce.
             return means if global_process_set.rank() == root_rank else [0 * m for m in means]
 
-        def work(call: Call, arrays: list[Array]) -> list[Array]:
+        def work(call: GraphCall, arrays: list[Array]) -> list[Array]:
             return call._submit(Kind.BROADCAST, arrays, root_rank)
 
         return self._run(Kind.BROADCAST, work, given, list(map(_like, given)), backward)
@@ -94,7 +95,7 @@ class Call:
     def values_of_root(self, variables: Sequence[Any], root_rank: int) -> Tensors:
         """Unlike a tensor, a variable has a name, and may be able to take another shape."""
 
-        def work(call: Call, arrays: list[Array]) -> list[Array]:
+        def work(call: GraphCall, arrays: list[Array]) -> list[Array]:
             group = group_of(call.process_set)
             values = values_of_root(group, variables, arrays, root_rank, call.name)
             restart_schedules()
@@ -110,12 +111,12 @@ class Call:
         with self.checking(Kind.ALLTOALL):
             given = list(map(_dense, [tensor] if splits is None else [tensor, splits]))
 
-        def work(call: Call, arrays: list[Array]) -> list[Array]:
+        def work(call: GraphCall, arrays: list[Array]) -> list[Array]:
             group, rows = group_of(call.process_set), None if splits is None else arrays[1]
             received, counts = exchange(group, arrays[0], rows, 0, call.name, with_splits=True)
             return [received, counts.astype(np.int32)]
 
-        def backward(call: Call, grads: Tensors, results: Tensors) -> Tensors:
+        def backward(call: GraphCall, grads: Tensors, results: Tensors) -> Tensors:
             return [call.alltoall(grads[0], results[1])[0], None][: len(given)]
 
         specs = [_with_rows(given[0], None), tf.TensorSpec([self.process_set.size()], tf.int32)]
@@ -134,10 +135,10 @@ class Call:
     def _run(
         self,
         kind: Kind,
-        work: Callable[["Call", list[Array]], list[Array]],
+        work: Callable[["GraphCall", list[Array]], list[Array]],
         given: Tensors,
         specs: list[tf.TensorSpec],
-        backward: Callable[["Call", Tensors, Tensors], Tensors],
+        backward: Callable[["GraphCall", Tensors, Tensors], Tensors],
     ) -> Tensors:
         if not given:
             return []
@@ -158,7 +159,7 @@ class Call:
                     for grad, result in zip(grads, results, strict=True)
                 ]
                 return backward(
-                    Call(self.process_set, name and f"{name}/gradient", True), known, results
+                    GraphCall(self.process_set, name and f"{name}/gradient", True), known, results
                 )
 
             return results, gradient
@@ -166,11 +167,11 @@ class Call:
         return list(tf.custom_gradient(forward)(*given))
 
     def _submit(
-        self, kind: Kind, arrays: list[Array], argument: Any = None, detail: str = ""
+        self, kind: Kind, arrays: list[Array], argument: Any = None, terms: Terms = NO_TERMS
     ) -> list[Array]:
-        detail = "; ".join(filter(None, [self.detail, detail]))
+        terms = self.terms.plus(terms)
         group = group_of(self.process_set)
-        results = submit_by_device(group, kind, arrays, self.mode, argument, detail, self.name)
+        results = submit_by_device(group, kind, arrays, self.mode, argument, terms, self.name)
         self.when_run()
         return results
 
@@ -178,7 +179,7 @@ class Call:
         if not (makes_fractions(how) and any(array.dtype.kind in "iu" for array in arrays)):
             return self._submit(kind, arrays, how.simplest)
         truncation = Truncation(arrays, how, _scaled)
-        return truncation.restored(self._submit(kind, truncation.sent, how.op, truncation.detail))
+        return truncation.restored(self._submit(kind, truncation.sent, how.op, truncation.terms))
 
 
 def _dense(tensor: Any) -> tf.Tensor:
@@ -202,7 +203,7 @@ def _scaled(array: Array, factor: float, dtype: np.dtype[Any]) -> Array:
     return array.astype(dtype, copy=False)
 
 
-def allreduce(call: Call, tensors: Sequence[Any], how: Arithmetic) -> list[Any]:
+def allreduce(call: GraphCall, tensors: Sequence[Any], how: Arithmetic) -> list[Any]:
     """Of tensors and IndexedSlices. Those are gathered, and stay sparse."""
     sparse = {i: each for i, each in enumerate(tensors) if isinstance(each, tf.IndexedSlices)}
     with call.checking(Kind.ALLREDUCE):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ringreduce.core.arrays import Array
+from ringreduce.core.tensors.arrays import Array
 from ringreduce.tensorflow import bridge, graph, stepping
 from ringreduce.tensorflow.v1_wrapper import V1Wrapper
 from ringreduce.training.variables import Verdict

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ringreduce.core.arrays import Array
+from ringreduce.core.tensors.arrays import Array
 from ringreduce.tensorflow import bridge, errors, graph, tape
-from ringreduce.training.rows import Rows, dense
+from ringreduce.training.gradients.rows import Rows, dense
 from ringreduce.training.variables import Gradients, Verdict
 from ringreduce.training.wrapper import Pairs, Wrapper
 

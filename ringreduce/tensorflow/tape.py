@@ -8,15 +8,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set
 from ringreduce.core.ops import Average
-from ringreduce.core.process_sets import ProcessSet, global_process_set
-from ringreduce.core.staging import Arithmetic
+from ringreduce.core.tensors.staging import Arithmetic
+from ringreduce.core.terms import Terms
 from ringreduce.horovod_api.options import gradient_arithmetic, weights_in
 from ringreduce.tensorflow import bridge, operations
 from ringreduce.tensorflow.collectives import placed_on
 from ringreduce.tensorflow.compression import Compression, array_compressor
 from ringreduce.tensorflow.graph import unconverted
-from ringreduce.tensorflow.operations import Call
+from ringreduce.tensorflow.operations import GraphCall
 
 # By key: the variables whose gradients have been averaged since an optimizer last took them.
 averaged: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -25,7 +26,7 @@ local: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
-class Averaging:
+class TapeAveraging:
     how: Arithmetic
     process_set: ProcessSet
     sparse_as_dense: bool
@@ -49,8 +50,10 @@ class Averaging:
         shared = [i for i, source in enumerate(sources) if bridge.key_of(source) not in own]
         sent = [index for index in shared if results[index] is not None]
         missing = zlib.crc32(bytes(results[index] is None for index in shared))
-        detail = "gradients" + f", some None (checksum {missing:08x})" * (len(sent) < len(shared))
-        call = Call(self.process_set, detail=detail, when_run=lambda: averaged.update(variables))
+        purpose = "gradients" + f", some None (checksum {missing:08x})" * (len(sent) < len(shared))
+        call = GraphCall(
+            self.process_set, terms=Terms(purpose), when_run=lambda: averaged.update(variables)
+        )
         sparse = [index for index in sent if isinstance(results[index], tf.IndexedSlices)]
         # The two scales cancel, and IndexedSlices, which are never narrowed, take none.
         parts = [(sorted({*sent} - {*sparse}), self.how), (sparse, Arithmetic(self.how.op))]
@@ -96,7 +99,7 @@ class DistributedGradientTape:
         how = replace(how, compression=array_compressor(compression))
         self._wrapped = gradtape
         self._local: dict[int, Any] = {}
-        self._averaging = Averaging(
+        self._averaging = TapeAveraging(
             how, process_set, sparse_as_dense, scale_local_gradients, device_dense
         )
 

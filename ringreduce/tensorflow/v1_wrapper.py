@@ -7,13 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from ringreduce.tensorflow import bridge
-from ringreduce.training.averager import Options
+from ringreduce.training.averager import AveragerOptions
 from ringreduce.training.wrapper import Pairs, Wrapper
 
 
 class V1Wrapper(Wrapper):
     def __init__(
-        self, optimizer: Any, options: Options, scale_local: bool, name: str | None = None
+        self, optimizer: Any, options: AveragerOptions, scale_local: bool, name: str | None = None
     ) -> None:
         super().__init__(bridge, f"v1 {type(optimizer).__name__}", options, scale_local, name)
         self.optimizer = optimizer

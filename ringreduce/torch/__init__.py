@@ -14,9 +14,7 @@ except ImportError as _error:
 from ringreduce import horovod_api as _horovod_api
 from ringreduce.horovod_api import *  # noqa: F403
 from ringreduce.torch.broadcasts import broadcast_optimizer_state, broadcast_parameters
-from ringreduce.torch.compression import Compression
-from ringreduce.torch.optimizer import DistributedOptimizer
-from ringreduce.torch.reductions import (
+from ringreduce.torch.collectives.reductions import (
     allreduce,
     allreduce_,
     allreduce_async,
@@ -31,8 +29,7 @@ from ringreduce.torch.reductions import (
     reducescatter_async,
     sparse_allreduce_async,
 )
-from ringreduce.torch.sync_batch_norm import SyncBatchNorm
-from ringreduce.torch.transfers import (
+from ringreduce.torch.collectives.transfers import (
     allgather,
     allgather_async,
     allgather_object,
@@ -50,6 +47,9 @@ from ringreduce.torch.transfers import (
     poll,
     synchronize,
 )
+from ringreduce.torch.compression import Compression
+from ringreduce.torch.optimizer import DistributedOptimizer
+from ringreduce.torch.sync_batch_norm import SyncBatchNorm
 
 __all__ = [
     "Compression",

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringreduce.core.arrays import front_end_of
-from ringreduce.core.process_sets import ProcessSet
+from ringreduce.core.groups.process_sets import ProcessSet
+from ringreduce.core.tensors.arrays import front_end_of
 from ringreduce.horovod_api.options import gradient_arithmetic
 from ringreduce.torch.compression import array_compressor
 from ringreduce.training.broadcasts import has_state
-from ringreduce.training.passes.stepper import Settings
+from ringreduce.training.passes.stepper import StepperOptions
 
 
 def checked_names(optimizer: Any, named_parameters: Any) -> list[tuple[str, Tensor]]:
@@ -70,6 +70,6 @@ def checked_settings(
     sparse_as_dense: bool,
     skip_nonfinite: bool,
     process_set: ProcessSet,
-) -> Settings:
+) -> StepperOptions:
     how = replace(gradient_arithmetic(op, predivide), compression=array_compressor(compression))
-    return Settings(how, sparse_as_dense, skip_nonfinite, process_set)
+    return StepperOptions(how, sparse_as_dense, skip_nonfinite, process_set)

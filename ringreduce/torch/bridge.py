@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from ringreduce import _native
-from ringreduce.core.arrays import Array
-from ringreduce.core.compression import dtype_named
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.core.tensors.compression import dtype_named
 from ringreduce.torch import internals
-from ringreduce.training.rows import Rows
+from ringreduce.training.gradients.rows import Rows
 
 _ON_THE_CPU = nullcontext()
 _DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
@@ -29,7 +29,7 @@ def stream_of(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
     """Within it, CuPy's current stream is torch's, so that no call waits on the host."""
     for tensor in tensors:
         if is_cuda(tensor):
-            from ringreduce.gpu import cuda
+            from ringreduce.core.tensors import cuda
 
             stream = torch.cuda.current_stream(tensor.device)
             return cuda.on_stream(stream.device_index, stream.cuda_stream)
@@ -57,7 +57,7 @@ def checked(tensor: object, what: str, in_place: bool) -> Tensor:
 
 def array_of(tensor: Tensor) -> Array:
     if is_cuda(tensor):
-        from ringreduce.gpu import cuda
+        from ringreduce.core.tensors import cuda
 
         view: Array = cuda.from_dlpack(internals.to_dlpack(tensor.detach()), "the tensor")
         return view

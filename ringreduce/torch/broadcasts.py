@@ -11,22 +11,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ringreduce.core.calls import Kind
-from ringreduce.core.group import Group
-from ringreduce.core.objects import spread_object
-from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.core.submit import IN_PLACE, submit_by_device
+from ringreduce.core.collectives.objects import spread_object
+from ringreduce.core.collectives.submit import IN_PLACE, submit_by_device
+from ringreduce.core.groups.calls import Kind
+from ringreduce.core.groups.group import Group
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set, group_of
+from ringreduce.core.terms import Terms
 from ringreduce.torch import bridge
-from ringreduce.torch.operations import eager
+from ringreduce.torch.collectives.operations import eager
 from ringreduce.training.broadcasts import (
-    Entry,
+    StateEntry,
     check_entries,
     check_has_state,
     check_joinable,
     entries_of_root,
     has_state,
 )
-from ringreduce.training.replicas import restart_schedules
+from ringreduce.training.checks.replicas import restart_schedules
 from ringreduce.training.stateful import Part
 
 
@@ -125,7 +126,7 @@ class _StateDict(Part):
                 # A fused optimizer needs its buffers laid out as the parameters are.
                 return value.shape, value.dtype, value.is_cuda, bridge.memory_order(value)
 
-        class Reader(pickle.Unpickler):
+        class StateReader(pickle.Unpickler):
             def persistent_load(self, description: Any) -> Tensor:
                 shape, dtype, is_cuda, order = description
                 device = "cuda" if is_cuda else "cpu"
@@ -138,7 +139,7 @@ class _StateDict(Part):
             return file.getvalue()
 
         pickled = spread_object(group, outline, root_rank, "state")
-        state = made[0] if made else Reader(io.BytesIO(pickled)).load()
+        state = made[0] if made else StateReader(io.BytesIO(pickled)).load()
         _broadcast(group, tensors, root_rank)
         self.write(state)
 
@@ -146,7 +147,7 @@ class _StateDict(Part):
 def _broadcast(group: Group, tensors: list[Tensor], root_rank: int) -> None:
     with bridge.stream_of(tensors):
         arrays = list(map(bridge.array_of, tensors))
-        submit_by_device(group, Kind.BROADCAST, arrays, IN_PLACE, root_rank, "parameters")
+        submit_by_device(group, Kind.BROADCAST, arrays, IN_PLACE, root_rank, Terms("parameters"))
 
 
 def _named(params: Any) -> list[tuple[str, Any]]:
@@ -159,11 +160,11 @@ def _named(params: Any) -> list[tuple[str, Any]]:
     return [p if isinstance(p, tuple) else (str(index), p) for index, p in enumerate(params)]
 
 
-def _entry(name: str, tensor: Any) -> Entry:
+def _entry(name: str, tensor: Any) -> StateEntry:
     if not is_lazy(tensor):
         bridge.checked(tensor, f"parameter {name!r}", True)
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return Entry(name, dtype, None if is_lazy(tensor) else tuple(tensor.shape))
+    return StateEntry(name, dtype, None if is_lazy(tensor) else tuple(tensor.shape))
 
 
 def _fitted(tensor: Any, shape: tuple[int, ...] | None) -> Any:

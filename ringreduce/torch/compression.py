@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringreduce.core.compression import Cast, Compressor, for_arrays
+from ringreduce.core.tensors.compression import Cast, Compressor, for_arrays
 from ringreduce.torch import bridge
 
 

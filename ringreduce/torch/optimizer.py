@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set
 from ringreduce.core.ops import Average
-from ringreduce.core.process_sets import ProcessSet, global_process_set
 from ringreduce.torch import internals
 from ringreduce.torch.arguments import checked_names, checked_scheduler, checked_settings
 from ringreduce.torch.broadcasts import parts_of
+from ringreduce.torch.collectives.operations import eager
 from ringreduce.torch.compression import Compression
-from ringreduce.torch.hooks import Hooks, run_ours_last
-from ringreduce.torch.operations import eager
-from ringreduce.torch.passes import end_last_pass, is_in_backward
+from ringreduce.torch.gradients.hooks import Hooks, run_ours_last
+from ringreduce.torch.gradients.passes import end_last_pass, is_in_backward
 from ringreduce.torch.relaxed import TorchMember
 from ringreduce.torch.stepping import Stepping
+from ringreduce.training.gradients.window import Window
 from ringreduce.training.passes.stepper import Stepper
 from ringreduce.training.relaxed.rule import checked_rule
 from ringreduce.training.state import seal, unseal
 from ringreduce.training.stateful import State
-from ringreduce.training.window import Window
 
 _KIND = "torch.DistributedOptimizer"
 # It goes in the first parameter group, which a plain optimizer loads and saves whole.

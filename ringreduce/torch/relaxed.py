@@ -7,18 +7,18 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import OneCycleLR
 
-from ringreduce.core.arrays import Array
-from ringreduce.core.compression import is_cast
-from ringreduce.core.process_sets import group_of
+from ringreduce.core.groups.process_sets import group_of
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.core.tensors.compression import is_cast
 from ringreduce.torch import bridge
-from ringreduce.torch.hooks import Hooks
+from ringreduce.torch.gradients.hooks import Hooks
 from ringreduce.torch.stepping import Stepping
+from ringreduce.training.checks.replicas import Fingerprint
+from ringreduce.training.gradients.rows import Gradient, Rows
+from ringreduce.training.gradients.window import Window
 from ringreduce.training.relaxed.agent import Layout
 from ringreduce.training.relaxed.member import Member
 from ringreduce.training.relaxed.rule import Rule
-from ringreduce.training.replicas import Fingerprint
-from ringreduce.training.rows import Gradient, Rows
-from ringreduce.training.window import Window
 
 
 class TorchMember(Member):

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringreduce.core.calls import Kind
+from ringreduce.core.groups.calls import Kind
 from ringreduce.core.ops import Sum
-from ringreduce.torch import internals, operations
-from ringreduce.torch.operations import eager
+from ringreduce.core.terms import Terms
+from ringreduce.torch import internals
+from ringreduce.torch.collectives import operations
+from ringreduce.torch.collectives.operations import eager
 from ringreduce.training.passes.stepper import BYPASSED, Scaler, Stepper
 
 
@@ -132,7 +134,9 @@ class Stepping:
         )
         if stepper.share is not None:
             op, own = Sum, own * stepper.share if stepper.share else torch.zeros_like(own)
-        total = operations.run(peers.group, Kind.ALLREDUCE, own, 0, None, op, "a closure's loss")
+        total = operations.run(
+            peers.group, Kind.ALLREDUCE, own, 0, None, op, Terms("a closure's loss")
+        )
         return total if is_tensor else total.item()
 
 

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ringreduce.core.calls import Kind
+from ringreduce.core.collectives.submit import IN_PLACE
+from ringreduce.core.groups.calls import Kind
+from ringreduce.core.groups.world import size, world
 from ringreduce.core.ops import Sum
-from ringreduce.core.submit import IN_PLACE
-from ringreduce.core.world import size, world
-from ringreduce.torch import internals, operations
-from ringreduce.torch.operations import eager
+from ringreduce.core.terms import Terms
+from ringreduce.torch import internals
+from ringreduce.torch.collectives import operations
+from ringreduce.torch.collectives.operations import eager
 
 
 class SyncBatchNorm(internals.BatchNorm):
@@ -53,7 +55,9 @@ def _by_channel(values: Tensor, like: Tensor) -> Tensor:
 
 
 def _summed(tensor: Tensor, purpose: str) -> Tensor:
-    operations.run(world(), Kind.ALLREDUCE, tensor, IN_PLACE, None, Sum, f"SyncBatchNorm {purpose}")
+    operations.run(
+        world(), Kind.ALLREDUCE, tensor, IN_PLACE, None, Sum, Terms(f"SyncBatchNorm {purpose}")
+    )
     return tensor
 
 

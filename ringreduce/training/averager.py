@@ -5,21 +5,23 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
-from ringreduce.core.calls import Kind
 from ringreduce.core.checks import whole_number
 from ringreduce.core.errors import MismatchError
-from ringreduce.core.group import Group
-from ringreduce.core.process_sets import ProcessSet, group_of
-from ringreduce.core.staging import Arithmetic
+from ringreduce.core.groups.calls import Kind
+from ringreduce.core.groups.group import Group
+from ringreduce.core.groups.process_sets import ProcessSet, group_of
+from ringreduce.core.tensors.staging import Arithmetic
+from ringreduce.core.terms import NO_TERMS, Terms
+from ringreduce.job.lifecycle import identities
 from ringreduce.training import joining
-from ringreduce.training.parameters import Arrays, Parameters
+from ringreduce.training.gradients.parameters import Arrays, Parameters
+from ringreduce.training.gradients.window import Window
 from ringreduce.training.stateful import Part, State
 from ringreduce.training.updates import Update, UpdatePolicy
-from ringreduce.training.window import Window
 
 
 @dataclass(frozen=True)
-class Options:
+class AveragerOptions:
     how: Arithmetic
     passes_per_step: int
     skip_nonfinite: bool
@@ -62,11 +64,12 @@ class Averager:
 
     # The steps and skips after this rank's latest update, if it has made one since its join.
     reached: tuple[int, ...] = ()
+    _numbered_in = 1  # This is the job in which `_number` holds. Pickles of format 1 lack it.
 
     def __init__(
         self,
         model: str,
-        options: Options,
+        options: AveragerOptions,
         *,
         counter: Any = None,
         name: str | None = None,
@@ -137,9 +140,9 @@ class Averager:
         `flush` is the caller's own, which applies an update. Returns that last rank.
         """
 
-        def next_update() -> str:
+        def next_update() -> Terms:
             # Other ranks may be between updates, so accumulated passes wait for their next one.
-            return self._detail(look().params) if self.window.passes else ""
+            return self._terms(look().params) if self.window.passes else NO_TERMS
 
         if self.reached[:1] > (self.global_step,):  # An earlier state has been loaded since.
             self.reached = ()
@@ -162,23 +165,31 @@ class Averager:
         self.window = window
 
     def _counts(self) -> joining.Counts:
-        skipped = self.policy.skipped_steps
-        return joining.Counts(self.global_step, skipped, self._calls, self._number, self.grace)
+        skipped, number = self.policy.skipped_steps, self._number_in_job()
+        return joining.Counts(self.global_step, skipped, self._calls, number, self.grace)
 
     def _set_counts(self, counts: joining.Counts) -> None:
-        self.counter.global_step, skipped, self._calls, self._number, self.grace = counts
+        self.counter.global_step, skipped, self._calls, number, self.grace = counts
+        self._set_number(number)
         self.policy.restart(skipped)
 
     def _numbered_group(self) -> Group:
         group = self.group
-        if self._number is None and self._name is None:
-            self._number = joining.next_number(group)
+        if self._name is None and self._number_in_job() is None:
+            self._set_number(identities().next_number(tuple(group.roster.job_ranks)))
         return group
 
-    def _detail(self, params: Parameters) -> str:
+    def _number_in_job(self) -> int | None:
+        return self._number if self._numbered_in == identities().job_number else None
+
+    def _set_number(self, number: int | None) -> None:
+        self._number, self._numbered_in = number, identities().job_number
+
+    def _terms(self, params: Parameters) -> Terms:
         """What ranks must agree on to make an update together."""
         when = "its first global step" if self.grace else f"global step {self.global_step}"
-        return f"optimizer {self._name or self._number} at {when} with {params.summary()}"
+        name = self._name or self._number_in_job()
+        return Terms(optimizer=f"optimizer {name} at {when} with {params.summary()}")
 
     def _accumulate(self, look: Look, grads: Arrays, samples: object, averaged: bool) -> bool:
         """Unless this pass ends the window."""
@@ -204,7 +215,7 @@ class Averager:
             window = window.mean()
         try:
             rate = None if self.grace else replica.learning_rate
-            update = self.policy.update(group, params, window, step, self._detail(params), rate)
+            update = self.policy.update(group, params, window, step, self._terms(params), rate)
             if update and self.grace:
                 update = update._replace(check_replicas=False)
             if update and update.check_replicas and replica.has_values:

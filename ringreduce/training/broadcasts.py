@@ -3,14 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ringreduce.core.calls import Kind
+from ringreduce.core.collectives.objects import spread_object
+from ringreduce.core.collectives.submit import IN_PLACE, submit_by_device
 from ringreduce.core.errors import MismatchError
-from ringreduce.core.group import Group
-from ringreduce.core.objects import spread_object
-from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.core.submit import IN_PLACE, submit_by_device
-from ringreduce.training.parameters import Arrays, Parameters
-from ringreduce.training.replicas import restart_schedules
+from ringreduce.core.groups.calls import Kind
+from ringreduce.core.groups.group import Group
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set, group_of
+from ringreduce.core.terms import Terms
+from ringreduce.training.checks.replicas import restart_schedules
+from ringreduce.training.gradients.parameters import Arrays, Parameters
 from ringreduce.training.stateful import Part
 
 
@@ -25,11 +26,11 @@ def spread_parameters(group: Group, params: Arrays, root_rank: int) -> None:
     with group.refusing(Kind.ALLGATHER):
         flat = Parameters(params)
     named = zip(flat.keys, flat.arrays, strict=True)
-    own = [Entry(str(key), array.dtype.name, array.shape) for key, array in named]
+    own = [StateEntry(str(key), array.dtype.name, array.shape) for key, array in named]
     theirs = entries_of_root(group, own, root_rank)
     with group.refusing(Kind.BROADCAST):
         check_entries(own, theirs, root_rank)
-    submit_by_device(group, Kind.BROADCAST, flat.arrays, IN_PLACE, root_rank, "parameters")
+    submit_by_device(group, Kind.BROADCAST, flat.arrays, IN_PLACE, root_rank, Terms("parameters"))
     flat.give_back()
     restart_schedules()
 
@@ -50,7 +51,7 @@ class ArraysInPlace(Part):
         spread_parameters(group, self.read(), root_rank)
 
 
-class Entry(NamedTuple):
+class StateEntry(NamedTuple):
     """Describes one tensor of a model's state."""
 
     name: str
@@ -58,12 +59,12 @@ class Entry(NamedTuple):
     shape: tuple[int, ...] | None  # None if it has not been made yet
 
 
-def entries_of_root(group: Group, own: list[Entry], root_rank: int) -> list[Entry]:
+def entries_of_root(group: Group, own: list[StateEntry], root_rank: int) -> list[StateEntry]:
     """Collective."""
     return list(spread_object(group, lambda: own, root_rank, "names and shapes"))
 
 
-def check_entries(own: list[Entry], theirs: list[Entry], root_rank: int) -> None:
+def check_entries(own: list[StateEntry], theirs: list[StateEntry], root_rank: int) -> None:
     """Call this within `group.refusing`, so that all ranks learn which entry is at fault."""
     if own == theirs:
         return
@@ -71,7 +72,7 @@ def check_entries(own: list[Entry], theirs: list[Entry], root_rank: int) -> None
     odd = [name for name in there | here if here.get(name) != there.get(name)]
     name = odd[0] if odd else next(a.name for a, b in zip(own, theirs, strict=False) if a != b)
 
-    def described(entry: Entry | None) -> str:
+    def described(entry: StateEntry | None) -> str:
         return f"{entry.dtype} {entry.shape}" if entry else "missing"
 
     fault = f"is {described(here.get(name))}, but {described(there.get(name))}"

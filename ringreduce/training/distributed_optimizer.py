@@ -4,22 +4,22 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from ringreduce.core.arrays import front_end_of
 from ringreduce.core.checks import whole_number
-from ringreduce.core.compression import Compression, Compressor
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set
 from ringreduce.core.ops import Average, ReduceOp
-from ringreduce.core.process_sets import ProcessSet, global_process_set
-from ringreduce.core.staging import Arithmetic
-from ringreduce.training.averager import Averager, Options, Replica
+from ringreduce.core.tensors.arrays import front_end_of
+from ringreduce.core.tensors.compression import Compression, Compressor
+from ringreduce.core.tensors.staging import Arithmetic
+from ringreduce.training.averager import Averager, AveragerOptions, Replica
 from ringreduce.training.broadcasts import ArraysInPlace, check_joinable, has_state
+from ringreduce.training.gradients.parameters import Arrays, Parameters
+from ringreduce.training.gradients.window import Window
 from ringreduce.training.optimizer import Optimizer
-from ringreduce.training.parameters import Arrays, Parameters
 from ringreduce.training.relaxed.on_arrays import ArrayMember
 from ringreduce.training.relaxed.rule import checked_rule
 from ringreduce.training.state import seal, unseal
 from ringreduce.training.stateful import Part, State
 from ringreduce.training.updates import Update
-from ringreduce.training.window import Window
 
 _KIND = "DistributedOptimizer"
 
@@ -57,7 +57,7 @@ class DistributedOptimizer:
     ) -> None:
         _check_wrappable(optimizer)
         how = Arithmetic(op, compression)
-        options = Options(how, backward_passes_per_step, skip_nonfinite, process_set)
+        options = AveragerOptions(how, backward_passes_per_step, skip_nonfinite, process_set)
         rule = checked_rule(replicas_to_aggregate, max_staleness, process_set)
         params = Parameters(optimizer.params)
         self._optimizer = optimizer

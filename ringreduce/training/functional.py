@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ringreduce.core.arrays import Array
-from ringreduce.core.devices import to_host
-from ringreduce.training.averager import Averager, Options, Replica, count_in
-from ringreduce.training.parameters import Parameters
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.core.tensors.devices import to_host
+from ringreduce.training.averager import Averager, AveragerOptions, Replica, count_in
+from ringreduce.training.gradients.parameters import Parameters
+from ringreduce.training.gradients.window import Window
 from ringreduce.training.stateful import Part, State
-from ringreduce.training.window import Window
 
 NO_SAMPLES = -1
 
@@ -27,7 +27,7 @@ class Progress(NamedTuple):
 
 
 class Functional:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: AveragerOptions) -> None:
         self.averager = Averager("functional", options)
         self._resumed_at = 0
 

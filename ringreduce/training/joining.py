@@ -1,18 +1,19 @@
 """Lets ranks that have run out of data serve the others until those have too."""
 
 import contextlib
-import itertools
 import weakref
-from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from ringreduce.core.calls import Kind
+from ringreduce.core.collectives.objects import gather_objects, spread_object
+from ringreduce.core.collectives.submit import ASYNC, signal
 from ringreduce.core.errors import RankLostError
-from ringreduce.core.group import Group
-from ringreduce.core.objects import gather_objects, spread_object
-from ringreduce.core.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.core.submit import ASYNC, signal
+from ringreduce.core.groups.calls import Kind
+from ringreduce.core.groups.group import Group
+from ringreduce.core.groups.process_sets import ProcessSet, global_process_set, group_of
+from ringreduce.core.terms import Terms
+from ringreduce.job.identities import OptimizerKey
+from ringreduce.job.lifecycle import identities
 from ringreduce.training.stateful import State
 
 
@@ -26,7 +27,7 @@ class Counts(NamedTuple):
     grace: int = 0  # updates before ranks must have equal steps and parameters
 
 
-class Stepper(Protocol):
+class Joinable(Protocol):
     """An optimizer, as `join` sees it."""
 
     _process_set: ProcessSet
@@ -48,38 +49,21 @@ class Follower(Protocol):
     def settle(self) -> None: ...
 
 
-# In the order of their making, which is the same on all ranks.
-_followers: "weakref.WeakValueDictionary[int, Follower]" = weakref.WeakValueDictionary()
-_follower_numbers = itertools.count()
-# Keyed by what the optimizer trains, and by how many such came before it: the best way to pair
-# one that has no number yet, whatever else a rank has made and whenever it collects its garbage.
-_live: "weakref.WeakValueDictionary[tuple[str, int], Stepper]" = weakref.WeakValueDictionary()
-_made: Counter[str] = Counter()
-_used: defaultdict[tuple[int, ...], int] = defaultdict(int)  # by the ranks that train together
+# An optimizer can outlive the job in which it was made.
+_live: "weakref.WeakValueDictionary[OptimizerKey, Joinable]" = weakref.WeakValueDictionary()
 
 
-def register(optimizer: Stepper, model: str) -> tuple[str, int]:
-    if optimizer._process_set is not global_process_set:  # which only its members may make
+def register(optimizer: Joinable, model: str) -> OptimizerKey:
+    # Only the members of another process set need to make its optimizers.
+    if optimizer._process_set is not global_process_set:
         model += f" on {optimizer._process_set.ranks}"
-    key = model, _made[model]
+    key = identities().next_key(model)
     _live[key] = optimizer
-    _made[model] += 1
     return key
 
 
-def register_follower(follower: Follower) -> None:
-    _followers[next(_follower_numbers)] = follower
-
-
 def followers() -> list[Follower]:
-    return [each for each in _followers.values() if not each.failure and each.is_open()]
-
-
-def next_number(group: Group) -> int:
-    """Tells optimizers over like models apart. Given at first use, since one rank may make more."""
-    ranks = tuple(group.roster.job_ranks)
-    _used[ranks] += 1
-    return _used[ranks]
+    return [each for each in identities().followers if not each.failure and each.is_open()]
 
 
 def join(*, process_set: ProcessSet = global_process_set) -> int:
@@ -96,7 +80,7 @@ def join_and_sync(
     process_set: ProcessSet,
     state: State,
     reached: Callable[[], tuple[int, ...]] = tuple,
-    recall_for: Callable[[], str] = lambda: "",
+    recall_for: Callable[[], Terms] = Terms,
     serve: Callable[[], object] = lambda: None,
 ) -> int:
     """Wait until every rank is here, take over `state` from the last to come, and return that rank.
@@ -104,7 +88,7 @@ def join_and_sync(
     Args:
         reached: gives the steps and skips after this rank's latest update of the optimizer. After
             another optimizer's join all ranks come at once, so the furthest counts as the last.
-        recall_for: while this rank still has gradients to hand over, it gives the detail of the
+        recall_for: while this rank still has gradients to hand over, it gives the terms of the
             operation that can take them.
         serve: is called to take part in that operation, when the others begin it.
     """
@@ -119,8 +103,8 @@ def join_and_sync(
     return last
 
 
-def _wait_for_all(group: Group, recall_for: str) -> int | None:
-    """Return the last rank to join; or None if the others have begun an operation whose detail is
+def _wait_for_all(group: Group, recall_for: Terms) -> int | None:
+    """Return the last rank to join; or None if the others have begun an operation whose terms are
     `recall_for`, which this rank must then take part in before it joins again."""
     own = [each for each in followers() if each.group is group]
     _on_each(own, lambda each: each.leave())
@@ -146,10 +130,10 @@ def _on_each(followers: list[Follower], act: Callable[[Follower], bool | None]) 
 def _equalize_steps(process_set: ProcessSet, source: int) -> None:
     own = {key: each for key, each in _live.items() if each._process_set is process_set}
     group = group_of(process_set)
-    ranks = tuple(group.roster.job_ranks)
-    _used[ranks], counts = spread_object(
+    ranks, used = tuple(group.roster.job_ranks), identities().used
+    used[ranks], counts = spread_object(
         group,
-        lambda: (_used[ranks], {key: optimizer._counts() for key, optimizer in own.items()}),
+        lambda: (used[ranks], {key: optimizer._counts() for key, optimizer in own.items()}),
         source,
         "global steps",
     )

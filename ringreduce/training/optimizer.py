@@ -5,10 +5,10 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
-from ringreduce.core.arrays import Array, working_dtype
 from ringreduce.core.checks import non_negative
-from ringreduce.core.devices import beside, to_host
-from ringreduce.training.parameters import Arrays, Parameters
+from ringreduce.core.tensors.arrays import Array, working_dtype
+from ringreduce.core.tensors.devices import beside, to_host
+from ringreduce.training.gradients.parameters import Arrays, Parameters
 from ringreduce.training.state import seal, unseal
 
 LearningRate: TypeAlias = float | Callable[[int], float]

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ringreduce.core.group import Group
-from ringreduce.core.objects import spread_object
+from ringreduce.core.collectives.objects import spread_object
+from ringreduce.core.groups.group import Group
 
 
 class Part:

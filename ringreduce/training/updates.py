@@ -6,19 +6,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ringreduce.core.checks import whole_number
+from ringreduce.core.collectives.objects import gather_from_active
 from ringreduce.core.errors import MismatchError, RingReduceError
-from ringreduce.core.group import Group
+from ringreduce.core.groups.group import Group
 from ringreduce.core.notices import logger
-from ringreduce.core.objects import gather_from_active
 from ringreduce.core.ops import Average, Sum
-from ringreduce.core.staging import Arithmetic
-from ringreduce.training.census import combine, take_census
-from ringreduce.training.findings import Finding
-from ringreduce.training.nonfinite import explain_nonfinite, is_finite
-from ringreduce.training.parameters import Parameters
-from ringreduce.training.replicas import Fingerprint, Schedule, explain_drift
-from ringreduce.training.rows import Gradient
-from ringreduce.training.window import Window
+from ringreduce.core.tensors.staging import Arithmetic
+from ringreduce.core.terms import Terms
+from ringreduce.training.checks.findings import Diagnosis
+from ringreduce.training.checks.nonfinite import explain_nonfinite, is_finite
+from ringreduce.training.checks.replicas import Fingerprint, Schedule, explain_drift
+from ringreduce.training.gradients.census import combine, take_census
+from ringreduce.training.gradients.parameters import Parameters
+from ringreduce.training.gradients.rows import Gradient
+from ringreduce.training.gradients.window import Window
 
 _MOST_SKIPS_IN_A_ROW = 100
 
@@ -63,12 +64,12 @@ class UpdatePolicy:
         params: Parameters,
         window: Window,
         global_step: int,
-        detail: str,
+        terms: Terms,
         learning_rate: object = None,
     ) -> Update | None:
         """Collective. Comparing the replicas, if that is due, is left to the caller."""
         due = self.may_check(group) and self.schedule.is_due
-        census = take_census(group, params, window, detail, due, learning_rate, self._name)
+        census = take_census(group, params, window, terms, due, learning_rate, self._name)
         if not census.dense and not census.sparse:
             return None
         if census.averaged:
@@ -130,7 +131,7 @@ class UpdatePolicy:
                 logger.warning("%s", message)
 
     def skip(
-        self, group: Group, global_step: int, fault: Finding, level: int = logging.WARNING
+        self, group: Group, global_step: int, fault: Diagnosis, level: int = logging.WARNING
     ) -> None:
         self.skipped_steps += 1
         self._skips_in_a_row += 1

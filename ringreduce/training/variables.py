@@ -11,18 +11,18 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ringreduce.core.arrays import Array
-from ringreduce.core.devices import to_host
-from ringreduce.core.group import Group
+from ringreduce.core.groups.group import Group
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.core.tensors.devices import to_host
 from ringreduce.training import joining
-from ringreduce.training.averager import Averager, Options, Replica, count_in
-from ringreduce.training.nonfinite import is_finite
-from ringreduce.training.parameters import Parameters, stand_in
-from ringreduce.training.rows import Gradient, values_of
+from ringreduce.training.averager import Averager, AveragerOptions, Replica, count_in
+from ringreduce.training.checks.nonfinite import is_finite
+from ringreduce.training.checks.taped import TapedPass
+from ringreduce.training.gradients.parameters import Parameters, stand_in
+from ringreduce.training.gradients.rows import Gradient, values_of
+from ringreduce.training.gradients.window import Window, scaled
 from ringreduce.training.stateful import Part, State
-from ringreduce.training.taped import TapedPass
 from ringreduce.training.updates import Update
-from ringreduce.training.window import Window, scaled
 
 Gradients = dict[int, Gradient]  # by place
 
@@ -87,7 +87,12 @@ def _comparable(rate: Any) -> object:
 
 class VariableAverager(Averager):
     def __init__(
-        self, model: str, options: Options, store: StepStore, scale_local: bool, name: str | None
+        self,
+        model: str,
+        options: AveragerOptions,
+        store: StepStore,
+        scale_local: bool,
+        name: str | None,
     ) -> None:
         # Their scripts broadcast after the first batch, which makes the variables.
         super().__init__(model, options, name=name, grace=1)

@@ -6,17 +6,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ringreduce.core.arrays import Array
-from ringreduce.core.calls import Kind
-from ringreduce.core.devices import on_gpu_of, to_host
+from ringreduce.core.collectives.objects import spread_object
+from ringreduce.core.collectives.submit import submit_by_device
 from ringreduce.core.errors import MismatchError
-from ringreduce.core.group import Group
-from ringreduce.core.objects import spread_object
-from ringreduce.core.submit import submit_by_device
-from ringreduce.training.averager import Options
-from ringreduce.training.broadcasts import Entry, check_entries
-from ringreduce.training.replicas import restart_schedules
-from ringreduce.training.rows import Gradient, values_of
+from ringreduce.core.groups.calls import Kind
+from ringreduce.core.groups.group import Group
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.core.tensors.devices import on_gpu_of, to_host
+from ringreduce.core.terms import Terms
+from ringreduce.training.averager import AveragerOptions
+from ringreduce.training.broadcasts import StateEntry, check_entries
+from ringreduce.training.checks.replicas import restart_schedules
+from ringreduce.training.gradients.rows import Gradient, values_of
 from ringreduce.training.stateful import Part, State
 from ringreduce.training.variables import Spec, VariableAverager, Verdict
 
@@ -39,7 +40,7 @@ class Wrapper(abc.ABC):
         self,
         framework: Framework,
         model: str,
-        options: Options,
+        options: AveragerOptions,
         scale_local: bool,
         name: str | None = None,
     ) -> None:
@@ -265,10 +266,10 @@ def values_of_root(
 ) -> list[Array]:
     """Collective. Variables pair up by place, since made-up names can differ between ranks."""
 
-    def accept(place: int, own: Entry, theirs: Entry) -> Entry:
+    def accept(place: int, own: StateEntry, theirs: StateEntry) -> StateEntry:
         # A tf.Variable may have been declared with dimensions left open.
         fits = getattr(variables[place].shape, "is_compatible_with", lambda _: False)
-        return Entry(theirs.name, own.dtype, theirs.shape if fits(theirs.shape) else own.shape)
+        return StateEntry(theirs.name, own.dtype, theirs.shape if fits(theirs.shape) else own.shape)
 
     labels = [f"{label_of(each)} (variable {place})" for place, each in enumerate(variables)]
     return spread_entries(group, labels, values, root_rank, accept, name)
@@ -279,11 +280,13 @@ def spread_entries(
     labels: Sequence[str],
     values: Sequence[Array],
     root_rank: int,
-    accept: Callable[[int, Entry, Entry], Entry],
+    accept: Callable[[int, StateEntry, StateEntry], StateEntry],
     name: str | None = None,
 ) -> list[Array]:
     """Collective. `accept` returns the nearest to the root's entry that this rank can take."""
-    own = [Entry(label, v.dtype.name, v.shape) for label, v in zip(labels, values, strict=True)]
+    own = [
+        StateEntry(label, v.dtype.name, v.shape) for label, v in zip(labels, values, strict=True)
+    ]
     theirs = spread_object(group, lambda: own, root_rank, "names and shapes", name)
     with group.refusing(Kind.BROADCAST, name):
         paired = list(map(accept, range(len(own)), own, theirs))
@@ -292,7 +295,7 @@ def spread_entries(
             value if value.shape == entry.shape else np.zeros_like(value, shape=entry.shape)
             for value, entry in zip(values, theirs, strict=True)
         ]
-    return submit_by_device(group, Kind.BROADCAST, sent, 0, root_rank, "variables", name)
+    return submit_by_device(group, Kind.BROADCAST, sent, 0, root_rank, Terms("variables"), name)
 
 
 def label_of(variable: Any) -> str:

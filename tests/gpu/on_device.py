@@ -1,4 +1,4 @@
-"""Sets up a rank's GPU, real or not, as the variables from tests/gpu_jobs.py say.
+"""Sets up a rank's GPU, real or not, as the variables from tests/helpers/gpu_jobs.py say.
 
 Import it before ringreduce starts. As a program, it runs another: on_device.py [-m] NAME ARGS...
 """

@@ -1,4 +1,4 @@
-"""Checks against a CuPy that has no double installed. tests/test_gpu_double.py runs them.
+"""Checks against a CuPy that has no double installed. tests/gpu/test_gpu_double.py runs them.
 
 Whatever ringreduce uses of CuPy is either the real thing in the other tests, or one of the double's
 replacements. So comparing those with the originals covers every name and signature.

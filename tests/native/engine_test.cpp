@@ -9,10 +9,11 @@
 #include <utility>
 
 #include "check.h"
-#include "engine/shared_arrays.h"
 #include "fake_mpi.h"
 #include "links/mpi_link.h"
 #include "links/shm_link.h"
+#include "operations/shared_arrays.h"
+#include "ring/reduction.h"
 
 using namespace ringreduce;
 using namespace std::chrono_literals;
@@ -36,7 +37,7 @@ struct Rank {
   }
 
   OperationPtr sum(std::vector<int64_t>& data, std::optional<std::string_view> name = {}) {
-    return submit({Kind::kAllreduce, Op::kSum, 0, "", false, true}, name, data, DType::kInt64);
+    return submit({Kind::kAllreduce, Op::kSum, 0, true}, name, data, DType::kInt64);
   }
 
   Status wait(const OperationPtr& operation) {
@@ -175,16 +176,19 @@ TEST(engine_stops_writing_to_a_shared_array_whose_rank_has_given_up) {
   const Transport ours = shared_memory_transport(memory, 0, 2, {});
   const Transport theirs = shared_memory_transport(memory, 1, 2, {});
   std::vector<int64_t> arrays(2 * kCount, 1);
-  Direct late(*ours.data), impatient(*theirs.data);
-  late.add_reduction({DType::kInt64, Op::kSum, 2, true},
-                     reinterpret_cast<std::byte*>(arrays.data()), kCount * sizeof(int64_t), kCount);
-  impatient.start(true);
-  impatient.advance();
+  const auto late = make_direct(ours), impatient = make_direct(theirs);
+  const auto sum = std::make_shared<Operation>(Request{Kind::kAllreduce}, std::nullopt);
+  const intptr_t length = kCount;
+  sum->add_tensor(arrays.data(), arrays.data(), DType::kInt64, &length, 1);
+  sum->tensors[0].stride = kCount * sizeof(int64_t);
+  sum->location = "shared";
+  impatient->start({});
+  impatient->advance();
   theirs.data->forbid_reads();
 
-  late.start(true);
+  late->start({sum});
   try {
-    while (late.advance()) continue;
+    while (late->advance()) continue;
     CHECK(false);
   } catch (const std::runtime_error&) {
     CHECK(std::count(arrays.begin() + kCount, arrays.end(), 2) == kInChunk);
@@ -343,7 +347,8 @@ TEST(engine_survives_mismatches_and_refusals) {
     data = self.input(4);
     for (int turn = 0; turn < 3; ++turn) {
       if (self.rank == 1) {
-        const Request refused{Kind::kAllreduce, Op::kSum, 0, "no", true};
+        Request refused{Kind::kAllreduce};
+        refused.refusal = Refusal::kArguments;
         self.engine.submit(std::make_shared<Operation>(refused, "x"), true);
       } else {
         CHECK(self.wait(self.sum(data, "x")) == Status::kMismatch);

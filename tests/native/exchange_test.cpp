@@ -1,4 +1,4 @@
-#include "collectives/exchange.h"
+#include "engine/exchange.h"
 
 #include <thread>
 

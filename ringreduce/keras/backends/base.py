@@ -4,18 +4,33 @@ import abc
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from ringreduce.core.arrays import Array
-from ringreduce.core.compression import Compressor, dtype_named, for_arrays
-from ringreduce.training.rows import Gradient
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.core.tensors.compression import Compressor, dtype_named, for_arrays
+from ringreduce.training.gradients.rows import Gradient
 from ringreduce.training.variables import Spec
-from ringreduce.training.wrapper import Pairs
-
-if TYPE_CHECKING:
-    from ringreduce.keras.wrapper import KerasWrapper
+from ringreduce.training.wrapper import Pairs, Wrapper
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class OptimizerAccess(Wrapper):
+    """What a back end may use of a wrapped Keras optimizer."""
+
+    optimizer: Any
+    step_variable: Any
+    sparse_as_dense: bool
+
+    @abc.abstractmethod
+    def passing_through(self) -> AbstractContextManager[None]:
+        """Within it, the optimizers behave as plain ones."""
+
+    @abc.abstractmethod
+    def rate_as_tensor(self) -> Any: ...
+
+    def plain_method(self, name: str) -> Any:
+        return getattr(self.optimizer.__class__, name).__get__(self.optimizer)
 
 
 class Backend(abc.ABC):
@@ -46,16 +61,16 @@ class Backend(abc.ABC):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(self.tensor_of(value))
 
-    def step(self, wrapper: "KerasWrapper", pairs: Pairs, samples: Any) -> None:
+    def step(self, wrapper: OptimizerAccess, pairs: Pairs, samples: Any) -> None:
         wrapper.step(wrapper.by_place(pairs), samples)
 
-    def update(self, wrapper: "KerasWrapper", pairs: Pairs) -> None:
+    def update(self, wrapper: OptimizerAccess, pairs: Pairs) -> None:
         """With gradients that are averaged."""
         wrapper.optimizer.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
 
     def stateless_step(
         self,
-        wrapper: "KerasWrapper",
+        wrapper: OptimizerAccess,
         state: list[Any],
         grads: list[Any],
         values: list[Any],

@@ -3,21 +3,18 @@
 import functools
 from collections.abc import Callable
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import keras
 import numpy as np
 
 import ringreduce.jax
-from ringreduce.core.arrays import Array
+from ringreduce.core.tensors.arrays import Array
 from ringreduce.jax import bridge
-from ringreduce.keras.backends.base import Backend, Function
+from ringreduce.keras.backends.base import Backend, Function, OptimizerAccess
 from ringreduce.training.variables import Gradients
 from ringreduce.training.wrapper import Pairs
-
-if TYPE_CHECKING:
-    from ringreduce.keras.wrapper import KerasWrapper
 
 
 class _Jax(Backend):
@@ -32,7 +29,7 @@ class _Jax(Backend):
     def compressor_for_front_end(self, compression: Any) -> Any:
         return self.compressor_for_arrays(compression)
 
-    def step(self, wrapper: "KerasWrapper", pairs: Pairs, samples: Any) -> None:
+    def step(self, wrapper: OptimizerAccess, pairs: Pairs, samples: Any) -> None:
         given = wrapper.by_place(pairs)
         if bridge.is_traced(given):
             _assign(
@@ -41,13 +38,13 @@ class _Jax(Backend):
         else:
             bridge.in_order(wrapper.step)(given, samples)
 
-    def update(self, wrapper: "KerasWrapper", pairs: Pairs) -> None:
+    def update(self, wrapper: OptimizerAccess, pairs: Pairs) -> None:
         """A LossScaleOptimizer's `apply` does not work on this back end."""
         _assign(wrapper, wrapper.by_place(pairs), wrapper.optimizer.stateless_apply)
 
     def stateless_step(
         self,
-        wrapper: "KerasWrapper",
+        wrapper: OptimizerAccess,
         state: list[Any],
         grads: list[Any],
         values: list[Any],
@@ -79,7 +76,7 @@ class _Jax(Backend):
         return bridge.either(due, update, lambda: (values, state))
 
 
-def _assign(wrapper: "KerasWrapper", given: dict[int, Any], stateless: Callable[..., Any]) -> None:
+def _assign(wrapper: OptimizerAccess, given: dict[int, Any], stateless: Callable[..., Any]) -> None:
     variables = (wrapper.variables, wrapper.optimizer.variables)
     values, state = ([variable.value for variable in part] for part in variables)
     results = stateless(state, list(map(given.get, range(len(values)))), values)

@@ -1,21 +1,17 @@
 """Keras on TensorFlow."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
-import ringreduce.tensorflow
-from ringreduce.keras.backends.base import Backend
-from ringreduce.tensorflow import bridge, graph, stepping
+from ringreduce.keras.backends.base import Backend, OptimizerAccess
+from ringreduce.tensorflow import bridge, collectives, graph, stepping
 from ringreduce.tensorflow.compression import array_compressor
 from ringreduce.training.wrapper import Pairs
 
-if TYPE_CHECKING:
-    from ringreduce.keras.wrapper import KerasWrapper
-
 
 class _TensorFlow(Backend):
-    front_end = ringreduce.tensorflow
+    front_end = collectives
     compiles_collectives = False
 
     array_of = staticmethod(bridge.array_of)
@@ -29,7 +25,7 @@ class _TensorFlow(Backend):
     untraced = staticmethod(graph.unconverted)
     compressor_for_arrays = staticmethod(array_compressor)
 
-    def step(self, wrapper: "KerasWrapper", pairs: Pairs, samples: Any) -> None:
+    def step(self, wrapper: OptimizerAccess, pairs: Pairs, samples: Any) -> None:
         if graph.is_for_session():
             raise ValueError(
                 "Keras 3 does not run in a session. Use a tf.compat.v1.train optimizer."

@@ -1,22 +1,20 @@
 """Keras on PyTorch."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 import ringreduce.torch
-from ringreduce.core.arrays import Array
-from ringreduce.core.compression import Cast, Compressor
-from ringreduce.core.devices import is_on_gpu
-from ringreduce.keras.backends.base import Backend, Function
-from ringreduce.torch import bridge, operations
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.core.tensors.compression import Cast, Compressor
+from ringreduce.core.tensors.devices import is_on_gpu
+from ringreduce.keras.backends.base import Backend, Function, OptimizerAccess
+from ringreduce.torch import bridge
+from ringreduce.torch.collectives import operations
 from ringreduce.torch.compression import array_compressor
-from ringreduce.training.rows import Gradient, dense
+from ringreduce.training.gradients.rows import Gradient, dense
 from ringreduce.training.wrapper import Pairs
-
-if TYPE_CHECKING:
-    from ringreduce.keras.wrapper import KerasWrapper
 
 
 class _Torch(Backend):
@@ -29,7 +27,7 @@ class _Torch(Backend):
         array = dense(gradient)
         return bridge.tensor_of(array if is_on_gpu(array) else np.asarray(array))
 
-    def step(self, wrapper: "KerasWrapper", pairs: Pairs, samples: Any) -> None:
+    def step(self, wrapper: OptimizerAccess, pairs: Pairs, samples: Any) -> None:
         with bridge.stream_of([variable.value for _, variable in pairs]):
             super().step(wrapper, pairs, samples)
 

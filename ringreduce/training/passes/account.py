@@ -1,16 +1,16 @@
-"""One optimizer in the rounds: it carries out on the gradients what its book decides."""
+"""One optimizer in the meetings: it carries out on the gradients what its book decides."""
 
 from collections.abc import Sequence
 
 from ringreduce.core.ops import Sum
-from ringreduce.core.staging import Arithmetic
+from ringreduce.core.tensors.staging import Arithmetic
+from ringreduce.training.checks.replicas import Schedule
+from ringreduce.training.gradients.rows import Gradient
 from ringreduce.training.passes.book import Book, Rescale
 from ringreduce.training.passes.buckets import Buckets
 from ringreduce.training.passes.gradients import Gradients
 from ringreduce.training.passes.notes import Entry
 from ringreduce.training.passes.peers import Peers
-from ringreduce.training.replicas import Schedule
-from ringreduce.training.rows import Gradient
 
 
 class Account:
@@ -72,7 +72,7 @@ class Account:
         wants_check = not self.skips_check and self.pass_schedule.is_due
         return Entry(self.key, self.buckets.mask, self.late, wants_check, self.book.facts(applied))
 
-    def terms(self) -> tuple[int, str]:
+    def standing(self) -> tuple[int, str]:
         """Ranks must agree on these to reduce together."""
         return self.global_step, self.gradients.summary()
 

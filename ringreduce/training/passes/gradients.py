@@ -3,9 +3,9 @@
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
-from ringreduce.core.arrays import Array
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.training.gradients.rows import Gradient, Rows
 from ringreduce.training.passes.book import Seen
-from ringreduce.training.rows import Gradient, Rows
 
 
 class Parameter(NamedTuple):
@@ -35,7 +35,7 @@ class Gradients(Protocol):
     def remember(self) -> None:
         """Keeps the next look from blaming the program for what the methods below have done."""
 
-    def end_round(self) -> None:
+    def end_meeting(self) -> None:
         """As `remember`, before the program has its turn again."""
 
     def take_early(self, mask: int) -> bool:

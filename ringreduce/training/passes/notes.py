@@ -1,4 +1,4 @@
-"""What ranks tell each other in a round, and what follows from it.
+"""What ranks tell each other in a meeting, and what follows from it.
 
 Everything here takes the notes of all ranks and nothing else, so all ranks decide alike. A steady
 loop writes the same notes at every step, and then the decisions are made only once.
@@ -14,7 +14,7 @@ from ringreduce.training.passes.book import Facts
 
 
 class Role(enum.IntEnum):
-    """Why a rank is in the round."""
+    """Why a rank is in the meeting."""
 
     OPENING = enum.auto()  # It is amid a backward pass, and will send a second note at its end.
     PASSING = enum.auto()  # Its backward pass has ended.
@@ -45,7 +45,7 @@ def _union(masks: Iterable[int]) -> int:
     return functools.reduce(or_, masks, 0)
 
 
-class Plan:
+class ReductionPlan:
     """The reduction of one optimizer's gradients."""
 
     def __init__(self, notes: dict[int, Note], entries: dict[int, Entry]) -> None:
@@ -165,7 +165,7 @@ class Tally:
         # Others that earlier passes have reached go along, since the program may clip next.
         periods = {each[0].period for key, each in facts.items() if each and key in self.asked}
         self.plans = {
-            key: Plan(notes, self.entries[key])
+            key: ReductionPlan(notes, self.entries[key])
             for key, each in facts.items()
             if key in self.asked
             or (all(one.period in periods for one in each) and any(one.has_local for one in each))

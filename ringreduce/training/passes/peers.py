@@ -1,4 +1,4 @@
-"""The other ranks, as the rounds see them. Those that have joined are left out."""
+"""The other ranks, as the meetings see them. Those that have joined are left out."""
 
 import functools
 import pickle
@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from ringreduce._native import Ticket
-from ringreduce.core.group import Group
-from ringreduce.core.handles import poll, synchronize
+from ringreduce.core.collectives.handles import poll, synchronize
+from ringreduce.core.collectives.objects import gather_from_active, gather_objects
+from ringreduce.core.collectives.submit import ASYNC, JOINABLE
+from ringreduce.core.groups.group import Group
 from ringreduce.core.notices import logger
-from ringreduce.core.objects import gather_from_active, gather_objects
-from ringreduce.core.staging import Arithmetic
-from ringreduce.core.submit import ASYNC, JOINABLE
-from ringreduce.training.averaging import Averaging
+from ringreduce.core.tensors.staging import Arithmetic
+from ringreduce.training.gradients.averaging import Averaging
 from ringreduce.training.passes.notes import Note
 
-# It is the detail of a round's first exchange, so stall messages show it.
+# Stall messages show this as the purpose of a meeting's first collective.
 RULE = "ranks must run the same number of backward passes outside optimizer.no_sync()"
 # Most notes are the same on every rank and at every step.
 _packed = functools.lru_cache(maxsize=16)(pickle.dumps)
@@ -39,7 +39,7 @@ class Peers:
         return self.group.roster.name(ranks)
 
     def tell(self, note: Note, more: object, wait: bool) -> Any:
-        """Open a round. The result is for `has_heard` and `hear`."""
+        """Open a meeting. The result is for `has_heard` and `hear`."""
         message, mode = (self.rank, _packed(note), more), JOINABLE | ASYNC * (not wait)
         return gather_objects(self.group, message, RULE, "gradients", mode)
 

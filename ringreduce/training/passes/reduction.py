@@ -1,13 +1,13 @@
-"""Carries out the plan for one optimizer in one round."""
+"""Carries out the plan for one optimizer in one meeting."""
 
 from collections.abc import Callable
 
+from ringreduce.training.checks.replicas import gradient_checksums
+from ringreduce.training.gradients.rows import Gradient
 from ringreduce.training.passes.account import Account
 from ringreduce.training.passes.buckets import Buckets
-from ringreduce.training.passes.notes import Plan
+from ringreduce.training.passes.notes import ReductionPlan
 from ringreduce.training.passes.peers import Peers
-from ringreduce.training.replicas import gradient_checksums
-from ringreduce.training.rows import Gradient
 
 _AMBIGUOUS = (
     "gradients were changed by hand after they had been reduced, and the result may differ from "
@@ -21,10 +21,10 @@ _CHANGED_EARLY = (
 )
 
 
-class Reduction:
-    """It begins with the plan from the round's first notes, which fix the weights."""
+class GradientReduction:
+    """It begins with the plan from the meeting's first notes, which fix the weights."""
 
-    def __init__(self, account: Account, peers: Peers, plan: Plan) -> None:
+    def __init__(self, account: Account, peers: Peers, plan: ReductionPlan) -> None:
         self._account, self._book, self._gradients = account, account.book, account.gradients
         self._peers, rank = peers, peers.rank
         self._inheritance = plan.inheritance(rank, self._book.divisor(peers.size))
@@ -44,7 +44,7 @@ class Reduction:
             self._prepare(bucket)
             self._send(bucket, self._account.buckets.names[bucket], wait=False)
 
-    def send_rest(self, plan: Plan, applied: int, is_last: bool) -> None:
+    def send_rest(self, plan: ReductionPlan, applied: int, is_last: bool) -> None:
         """`applied` has the gradients that are left from the last step of the one that settles."""
         account, rank = self._account, self._peers.rank
         if rank not in plan.givers:
@@ -57,7 +57,7 @@ class Reduction:
             # Waiting for the last one here saves waking another thread.
             self._send(bucket, name, wait=is_last and place == len(buckets))
 
-    def finish(self, plan: Plan) -> None:
+    def finish(self, plan: ReductionPlan) -> None:
         account, gradients = self._account, self._gradients
         mask, rank = self._mask, self._peers.rank
         if self._sparse:
@@ -87,7 +87,7 @@ class Reduction:
         if mask and (layout != account.buckets.mask or not self._has_buckets):
             account.buckets = Buckets(layout, gradients.describe(layout))
 
-    def _what_to_send(self, plan: Plan, applied: int) -> int:
+    def _what_to_send(self, plan: ReductionPlan, applied: int) -> int:
         """A change that all ranks have made alike, such as clipping, needs no second reduction."""
         peers, reporter = self._peers, min(plan.present)
         needed = plan.needed if plan.is_settling else plan.needed | plan.doubtful

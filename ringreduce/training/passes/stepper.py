@@ -11,18 +11,19 @@ from typing import NamedTuple
 
 from ringreduce.core.checks import whole_number
 from ringreduce.core.errors import MismatchError
-from ringreduce.core.process_sets import ProcessSet, group_of
-from ringreduce.core.staging import Arithmetic
+from ringreduce.core.groups.process_sets import ProcessSet, group_of
+from ringreduce.core.tensors.staging import Arithmetic
+from ringreduce.core.terms import NO_TERMS, Terms
 from ringreduce.training import joining
-from ringreduce.training.findings import Finding
-from ringreduce.training.nonfinite import explain_nonfinite, is_finite
-from ringreduce.training.parameters import Parameters
+from ringreduce.training.checks.findings import Diagnosis
+from ringreduce.training.checks.nonfinite import explain_nonfinite, is_finite
+from ringreduce.training.gradients.parameters import Parameters
+from ringreduce.training.gradients.rows import Gradient
 from ringreduce.training.passes.account import Account
 from ringreduce.training.passes.gradients import Gradients
 from ringreduce.training.passes.peers import RULE, Peers
 from ringreduce.training.passes.reduction import bits_of
 from ringreduce.training.passes.tracker import Tracker
-from ringreduce.training.rows import Gradient
 from ringreduce.training.stateful import State
 from ringreduce.training.updates import UpdatePolicy
 
@@ -42,7 +43,7 @@ _trackers: "weakref.WeakKeyDictionary[ProcessSet, Tracker]" = weakref.WeakKeyDic
 
 
 @dataclass(frozen=True)
-class Settings:
+class StepperOptions:
     how: Arithmetic
     sparse_as_dense: bool
     skip_nonfinite: bool
@@ -59,7 +60,7 @@ class Scaler(NamedTuple):
 class Stepper(Account):
     """An optimizer's account, with its global step. The front end applies each update."""
 
-    def __init__(self, gradients: Gradients, settings: Settings, period: int) -> None:
+    def __init__(self, gradients: Gradients, settings: StepperOptions, period: int) -> None:
         if not isinstance(settings.process_set, ProcessSet):
             raise TypeError(f"process_set must be a ProcessSet, not {settings.process_set!r}")
         period = whole_number(period, "backward_passes_per_step", minimum=1)
@@ -78,8 +79,8 @@ class Stepper(Account):
     def register(self) -> None:
         """Ranks must do this for like optimizers in the same order. A second call does nothing."""
         if not self.key:
-            model, count = joining.register(self, self.model)
-            self.key = f"optimizer {zlib.crc32(model.encode()):08x}-{count}"
+            model, job, place = joining.register(self, self.model)
+            self.key = f"optimizer {zlib.crc32(model.encode()):08x}-{job}-{place}"
             self.tracker.accounts[self.key] = self
 
     @property
@@ -95,14 +96,14 @@ class Stepper(Account):
 
     def _involved(self) -> list["Stepper"]:
         """This one, and those that reduce gradients for it."""
-        if any(each._terms() != self._terms() for each in self.reducers):
+        if any(each._sharing_options() != self._sharing_options() for each in self.reducers):
             raise ValueError(
                 "a newer DistributedOptimizer has some of these parameters too, and reduces them "
                 "with other options. Give both the same, or each parameter to one only."
             )
         return [self, *self.reducers]
 
-    def _terms(self) -> object:
+    def _sharing_options(self) -> object:
         return self if self.is_relaxed else (self.settings, self.book.period)
 
     def set_samples(self, samples: int) -> None:
@@ -223,7 +224,7 @@ class Stepper(Account):
             self._process_set,
             state,
             lambda: reached,
-            lambda: RULE if self.tracker.has_passes_to_give(peers) else "",
+            lambda: Terms(RULE) if self.tracker.has_passes_to_give(peers) else NO_TERMS,
             lambda: self.tracker.serve(peers),
         )
 
@@ -268,7 +269,7 @@ class Stepper(Account):
 
     def _fault(
         self, peers: Peers, involved: list["Stepper"], overflow: bool, reporter: int
-    ) -> Finding | None:
+    ) -> Diagnosis | None:
         if not overflow and not self.settings.skip_nonfinite:
             return None
         names, earlier, finite = [], [], list[object]()
@@ -290,4 +291,4 @@ class Stepper(Account):
                     return fault
             bad = next((name for name, fine in zip(names, finite, strict=True) if not fine), None)
         what = "a gradient" if bad is None else f"the gradient of parameter {bad!r}"
-        return Finding(f"{what} overflowed under the loss scale", reporter)
+        return Diagnosis(f"{what} overflowed under the loss scale", reporter)

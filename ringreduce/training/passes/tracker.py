@@ -5,9 +5,9 @@ import weakref
 from typing import Any
 
 from ringreduce.training.passes.account import Account
-from ringreduce.training.passes.notes import Note, Plan, Role
+from ringreduce.training.passes.meeting import Meeting
+from ringreduce.training.passes.notes import Note, ReductionPlan, Role
 from ringreduce.training.passes.peers import Peers
-from ringreduce.training.passes.round import Round
 
 
 class Tracker:
@@ -16,16 +16,18 @@ class Tracker:
     def __init__(self) -> None:
         self.accounts: weakref.WeakValueDictionary[str, Account] = weakref.WeakValueDictionary()
         self._in_pass: dict[str, Account] = {}  # all of them, while a pass runs
-        self._round: Round | None = None  # of the running pass, or of the last if it did not wait
+        self._meeting: Meeting | None = (
+            None  # of the running pass, or of the last if it did not wait
+        )
         self._full: list[tuple[Account, int, int]] = []  # buckets, with the thread that filled each
 
     def catch_up(self, peers: Peers) -> None:
         """Hear which optimizers the last pass reached on other ranks, if that is still open."""
-        round, self._round = self._round, None
-        if round and round.peers == peers:
-            round.close()
-        elif round:
-            round.abandon()
+        meeting, self._meeting = self._meeting, None
+        if meeting and meeting.peers == peers:
+            meeting.close()
+        elif meeting:
+            meeting.abandon()
 
     def _begin(self, peers: Peers, role: Role, settles: tuple[str, ...] = ()) -> dict[str, Account]:
         self.catch_up(peers)
@@ -65,13 +67,13 @@ class Tracker:
     def _send_full_buckets(self, peers: Peers) -> None:
         """By a thread's next gradient, it has added the one that filled a bucket."""
         while self._full and self._full[0][2] == threading.get_ident():
-            if self._round is None:
+            if self._meeting is None:
                 note = _note(Role.OPENING, self._in_pass)
-                self._round = Round(peers, self._in_pass, note, wait=False)
-            if not self._round.is_open():
+                self._meeting = Meeting(peers, self._in_pass, note, wait=False)
+            if not self._meeting.is_open():
                 return
             account, bucket, _ = self._full.pop(0)
-            self._round.send_early(account, bucket)
+            self._meeting.send_early(account, bucket)
 
     def pass_interrupted(self) -> None:
         """The pass has raised. The next gradient must be reported, so that it can be ended."""
@@ -80,24 +82,24 @@ class Tracker:
 
     def pass_ended(self, peers: Peers, has_failed: bool = False) -> None:
         """A pass that has raised still counts, since the other ranks may be waiting for it."""
-        accounts, round = self._in_pass, self._round
-        self._in_pass, self._round, self._full = {}, None, []
+        accounts, meeting = self._in_pass, self._meeting
+        self._in_pass, self._meeting, self._full = {}, None, []
         try:
             reached = [account for account in accounts.values() if account.book.is_reached]
             for account in accounts.values():
                 if has_failed and account not in reached:  # The program has had its turn since.
                     account.look(applied=0)
-                elif has_failed and not round:
+                elif has_failed and not meeting:
                     account.look_after_failure()
                 else:
                     account.look_after_pass()
             note = _note(Role.FAILED if has_failed else Role.PASSING, accounts)
-            if round:
-                round.close(note)
+            if meeting:
+                meeting.close(note)
             elif any(account.book.syncs for account in reached):
                 # If nothing can be due, the ranks' counts are not needed before the next event.
                 wait = any(entry.facts.is_due for entry in note.entries)
-                self._round = Round(peers, accounts, note, wait)
+                self._meeting = Meeting(peers, accounts, note, wait)
                 if wait:
                     self.catch_up(peers)
         finally:
@@ -120,31 +122,31 @@ class Tracker:
             )
             note = Note(Role.SETTLING, entries, settles, is_short, is_thorough)
             had_run = [account.key for account in accounts if account.book.ran_reduction]
-            round = Round(peers, everyone, note, wait=True, report=report)
-            plans = _close(round)
-            if not round.opening.has_passes:
+            meeting = Meeting(peers, everyone, note, wait=True, report=report)
+            plans = _close(meeting)
+            if not meeting.opening.has_passes:
                 for account in accounts:
                     account.book.settled(settles[0])
-                return {rank: round.reports[rank] for rank in round.opening.stepping}
+                return {rank: meeting.reports[rank] for rank in meeting.opening.stepping}
             is_short |= any(key in plans for key in had_run)
 
     def has_passes_to_give(self, peers: Peers) -> bool:
-        """For a rank that has run out of data. If so, it must `serve` the next round."""
+        """For a rank that has run out of data. If so, it must `serve` the next meeting."""
         accounts = self._begin(peers, Role.LEAVING).values()
         return True in [account.book.leaving() for account in accounts]
 
     def serve(self, peers: Peers) -> None:
         accounts = dict(self.accounts.items())
-        _close(Round(peers, accounts, _note(Role.LEAVING, accounts), wait=True))
+        _close(Meeting(peers, accounts, _note(Role.LEAVING, accounts), wait=True))
 
 
 def _note(role: Role, accounts: dict[str, Account]) -> Note:
     return Note(role, tuple(account.entry() for account in accounts.values()))
 
 
-def _close(round: Round) -> dict[str, Plan]:
+def _close(meeting: Meeting) -> dict[str, ReductionPlan]:
     try:
-        return round.close()
+        return meeting.close()
     finally:
-        for account in round.accounts.values():
+        for account in meeting.accounts.values():
             account.end_pass()

@@ -8,19 +8,20 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ringreduce._native import Status, Ticket
-from ringreduce.core.board import READING_SECONDS, Board
-from ringreduce.core.calls import Kind
+from ringreduce.core.collectives.submit import ASYNC, signal
 from ringreduce.core.errors import MismatchError, RankLostError, RingReduceError
+from ringreduce.core.groups.calls import Kind
 from ringreduce.core.notices import logger
 from ringreduce.core.ops import Average
-from ringreduce.core.submit import ASYNC, signal
-from ringreduce.training.parameters import Parameters, stand_in
-from ringreduce.training.relaxed.quorum import Quorum, Request, Then
+from ringreduce.core.terms import Terms
+from ringreduce.job.board import READING_SECONDS, Board
+from ringreduce.training.checks.replicas import Fingerprint
+from ringreduce.training.gradients.parameters import Parameters, stand_in
+from ringreduce.training.gradients.window import Window
+from ringreduce.training.relaxed.quorum import Quorum, StepRequest, Then
 from ringreduce.training.relaxed.rule import Rule
 from ringreduce.training.relaxed.stalls import QuorumWatch
-from ringreduce.training.replicas import Fingerprint
 from ringreduce.training.updates import Update, UpdatePolicy
-from ringreduce.training.window import Window
 
 # Each parameter's key, shape and dtype.
 Layout: TypeAlias = list[tuple[object, tuple[int, ...], np.dtype[Any]]]
@@ -29,8 +30,10 @@ _DROPS_WORTH_A_NOTICE = 10
 # What an update takes besides its numbers, in round figures.
 _BYTES_PER_ARRAY, _BYTES_PER_UPDATE = 256, 1024
 _SHUT_DOWN = "the optimizer's job has been shut down. Make a new one after init()."
-# It is the detail of an update's first collective, which stall messages show.
-_UPDATE = "an update, for which a rank that is RINGREDUCE_BACKLOG_MB behind must first call step()"
+# Stall messages show this as the purpose of an update's first collective.
+_UPDATE = Terms(
+    "an update, for which a rank that is RINGREDUCE_BACKLOG_MB behind must first call step()"
+)
 
 
 class Report(NamedTuple):
@@ -111,7 +114,7 @@ class Agent:
             "its last step."
         )
 
-    def _take(self, posts: list[tuple[int, Request | Report]]) -> None:
+    def _take(self, posts: list[tuple[int, StepRequest | Report]]) -> None:
         quorum = self._quorum
         for rank, post in posts:
             if isinstance(post, Report):
@@ -151,7 +154,7 @@ class Agent:
         counts = self._quorum.dropped, self._policy.skipped_steps
         self.news.put(News(*counts, update, self._checks if checks else 0, answers, refusal))
 
-    def _after_own_request(self, request: Request) -> None:
+    def _after_own_request(self, request: StepRequest) -> None:
         quorum, rank = self._quorum, self._rank
         drops = quorum.drops_in_a_row[rank]
         ends_unused = drops and request.then is Then.JOIN and rank not in quorum.used

@@ -6,18 +6,19 @@ import zlib
 from dataclasses import replace
 from typing import Any
 
-from ringreduce.core.devices import is_on_gpu, to_host
 from ringreduce.core.errors import RankLostError, RingReduceError
-from ringreduce.core.group import Group
-from ringreduce.core.lifecycle import current_job
+from ringreduce.core.groups.group import Group
+from ringreduce.core.tensors.devices import is_on_gpu, to_host
+from ringreduce.core.terms import Terms
+from ringreduce.job.lifecycle import current_job
 from ringreduce.training import joining
+from ringreduce.training.checks.replicas import Fingerprint
+from ringreduce.training.gradients.rows import Gradient, Rows
+from ringreduce.training.gradients.window import Window
 from ringreduce.training.relaxed.agent import Agent, Layout, News, Report
-from ringreduce.training.relaxed.quorum import Offer, Request, Then
+from ringreduce.training.relaxed.quorum import Offer, StepRequest, Then
 from ringreduce.training.relaxed.rule import Rule
-from ringreduce.training.replicas import Fingerprint
-from ringreduce.training.rows import Gradient, Rows
 from ringreduce.training.updates import Update, UpdatePolicy
-from ringreduce.training.window import Window
 
 
 class Member(abc.ABC):
@@ -37,15 +38,15 @@ class Member(abc.ABC):
         self._expected_options: dict[str, object] = {}
         self.failure: Exception | None = None
 
-        terms = (
+        purpose = (
             f"making an optimizer with {rule}, skip_nonfinite={policy.skip_nonfinite} and "
             f"{len(layout)} parameters (checksum: {zlib.crc32(ascii(layout).encode()):08x})"
         )
-        self._board = current_job().open_board(group, terms, "DistributedOptimizer()")
+        self._board = current_job().open_board(group, Terms(purpose), "DistributedOptimizer()")
         weakref.finalize(self, self._board.close).atexit = False
         own_policy = UpdatePolicy(policy.how, policy.skip_nonfinite)
         self._agent = Agent(self._board, rule, layout, own_policy)
-        joining.register_follower(self)
+        current_job().identities.followers[self] = None
 
     @abc.abstractmethod
     def _layout(self) -> Layout: ...
@@ -124,7 +125,7 @@ class Member(abc.ABC):
         self._agent.window = replace(window, grads=tuple(map(_host_copy, window.grads)))
         self.is_at_rest, self._expected_options = False, self._options()
         self._asked = then
-        self._board.post(Request(offer, then))
+        self._board.post(StepRequest(offer, then))
 
     def _check_unchanged(self, window: Window) -> None:
         if window.passes and self._layout() != self._first_layout:

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from ringreduce.core.devices import beside
+from ringreduce.core.tensors.devices import beside
 from ringreduce.training.averager import Averager
+from ringreduce.training.checks.replicas import Fingerprint
+from ringreduce.training.gradients.parameters import Parameters
+from ringreduce.training.gradients.rows import Gradient
 from ringreduce.training.optimizer import Optimizer
-from ringreduce.training.parameters import Parameters
 from ringreduce.training.relaxed.agent import Layout
 from ringreduce.training.relaxed.member import Member
 from ringreduce.training.relaxed.rule import Rule
-from ringreduce.training.replicas import Fingerprint
-from ringreduce.training.rows import Gradient
 
 
 class ArrayMember(Member):

@@ -27,7 +27,7 @@ class Then(enum.Enum):
     JOIN = enum.auto()  # until every rank has joined
 
 
-class Request(NamedTuple):
+class StepRequest(NamedTuple):
     offer: Offer | None
     then: Then
 
@@ -74,7 +74,7 @@ class Quorum:
             )
         return None
 
-    def take(self, rank: int, request: Request) -> None:
+    def take(self, rank: int, request: StepRequest) -> None:
         if offer := request.offer:
             self._first = self._first or (rank, offer)
             # One that is ready cannot go stale, since the next update takes all of them.

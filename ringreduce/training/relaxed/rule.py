@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from ringreduce.core.checks import whole_number
+from ringreduce.core.groups.process_sets import ProcessSet, group_of
 from ringreduce.core.notices import logger
-from ringreduce.core.process_sets import ProcessSet, group_of
 
 
 class Rule(NamedTuple):

@@ -1,12 +1,12 @@
 """Explains a wait for a quorum."""
 
 from ringreduce._native import Holdup, Ticket
-from ringreduce.core.group import Group
-from ringreduce.core.stalls import Watch
+from ringreduce.core.groups.group import Group
+from ringreduce.core.groups.stalls import StallWatch
 from ringreduce.training.relaxed.quorum import Quorum, Then
 
 
-class QuorumWatch(Watch):
+class QuorumWatch(StallWatch):
     """No operation is pending, so it is shown one that has ended."""
 
     def __init__(self, group: Group, quorum: Quorum) -> None:

@@ -1,31 +1,3 @@
-"""Every rank of a job runs this folder's tests, in step. See tests/test_front_ends.py."""
+"""Every rank of a job runs this folder's tests. See tests/front_ends/test_front_ends.py."""
 
-import importlib
-import os
-import tempfile
-
-import pytest
-
-import ringreduce as rr
-
-BACKEND = os.environ["KERAS_BACKEND"]
-collect_ignore_glob = [f"test_{name}*.py" for name in ("jax", "tensorflow") if name != BACKEND]
-
-if BACKEND == "tensorflow":
-    import tensorflow as tf
-
-    tf.config.threading.set_inter_op_parallelism_threads(1)  # where a deadlock is likeliest
-
-if ON_GPU := "DOUBLE_BUILD" in os.environ:
-    import on_device  # noqa: F401
-
-rr.init()
-if ON_GPU:
-    importlib.import_module(f"double.for_{BACKEND}").install()
-
-
-@pytest.fixture
-def folder():
-    """With `tmp_path`, the ranks would race to clear away old folders."""
-    with tempfile.TemporaryDirectory() as path:
-        yield path
+from front_end_setup import folder  # noqa: F401

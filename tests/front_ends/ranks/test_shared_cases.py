@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import ringreduce as rr
-from ringreduce.core.process_sets import group_of
+from ringreduce.core.groups.process_sets import group_of
 
-from front_ends import TRAINERS
 from support import RANK, SIZE, assert_same_bits_everywhere, notices, only_on, several_ranks
+from trainers import TRAINERS
 
 pytestmark = pytest.mark.parametrize("trainer", TRAINERS)
 

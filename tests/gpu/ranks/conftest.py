@@ -1,5 +1,5 @@
 """Every rank of a job runs this folder's tests, on a real GPU or on the double.
-tests/test_gpu_jobs.py starts the jobs."""
+tests/gpu/test_gpu_jobs.py starts the jobs."""
 
 import pytest
 

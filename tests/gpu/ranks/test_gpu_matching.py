@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import ringreduce as rr
-from ringreduce.core.world import world
+from ringreduce.core.groups.world import world
 
 import on_device
 from gpu_support import DTYPES, LARGE, Foreign, full, gpu, host, new_stream, with_the_double

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ringreduce as rr
-from ringreduce.core.world import world
+from ringreduce.core.groups.world import world
 
 import on_device
 from gpu_support import LARGE, Foreign, full, gpu, host, new_stream

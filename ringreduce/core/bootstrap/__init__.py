@@ -1,0 +1,1 @@
+"""How ranks find each other and are linked, before there is an engine."""

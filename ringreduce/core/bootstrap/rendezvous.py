@@ -1,0 +1,63 @@
+"""All that a job needs from whatever has started its ranks."""
+
+import abc
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+from ringreduce._native import SharedMemory, Transport
+from ringreduce.core.roster import Roster
+
+
+class Rendezvous(abc.ABC):
+    """It tells a rank its number, and lets the ranks exchange a few bytes.
+
+    All ranks make the same calls in the same order, unless a method says otherwise. A call may
+    block until they have, so callers put it under a deadline.
+    """
+
+    NETWORK = "none"  # This names what `connect` uses, for messages.
+    rank: int
+    size: int
+
+    @abc.abstractmethod
+    def allgather(self, data: bytes) -> list[bytes]:
+        """Return what each rank has passed, in rank order."""
+
+    @abc.abstractmethod
+    def subgroup(self, members: Sequence[int]) -> "Rendezvous":
+        """Return a new one for these ranks, numbered in this order. Only they call this."""
+
+    @abc.abstractmethod
+    def first_on_host(self) -> int:
+        """Return the lowest rank with which this one could share memory."""
+
+    def connect(self, roster: Roster, own_host: SharedMemory | None) -> Transport:
+        """Link ranks that do not all share memory. Those on this host may have `own_host`."""
+        raise NotImplementedError(f"{type(self).__name__} cannot link ranks over a network")
+
+    def ranks_in(self, communicator: Any) -> list[int]:
+        """Return the ranks that are in one of the program's own MPI communicators. It is local."""
+        raise ValueError("this job does not run on MPI. Pass a list of ranks, not a communicator.")
+
+    def close(self) -> None:  # noqa: B027
+        """Free what it holds, without waiting. Its subgroups stay open."""
+
+    def share(self, thing: object) -> list[Any]:
+        """Return a copy of each rank's object, in rank order."""
+        return list(map(pickle.loads, self.allgather(pickle.dumps(thing))))
+
+
+class OneRank(Rendezvous):
+    """For a process that is a whole job by itself."""
+
+    rank, size = 0, 1
+
+    def allgather(self, data: bytes) -> list[bytes]:
+        return [data]
+
+    def subgroup(self, members: Sequence[int]) -> Rendezvous:
+        return self
+
+    def first_on_host(self) -> int:
+        return 0

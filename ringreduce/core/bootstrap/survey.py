@@ -1,0 +1,49 @@
+"""Finds out, once for each job, where its ranks are and what they have."""
+
+import os
+import socket
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from ringreduce._version import __version__
+from ringreduce.core.bootstrap.rendezvous import Rendezvous
+from ringreduce.core.errors import RingReduceError
+from ringreduce.core.roster import Roster
+from ringreduce.core.settings import Settings
+
+
+class Survey(NamedTuple):
+    roster: Roster
+    crowded: bool  # This host has more ranks than cores.
+    use_shared_memory: bool
+
+
+def take_survey(rendezvous: Rendezvous, settings: Settings) -> Survey:
+    """Collective."""
+    leader = rendezvous.first_on_host()
+    own = __version__, socket.gethostname(), leader, settings.shared_memory
+    versions, hostnames, leaders, willing = zip(*rendezvous.share(own), strict=True)
+
+    neighbours = [rank for rank, each in enumerate(leaders) if each == leader]
+    with closing(rendezvous.subgroup(neighbours)) as host:
+        local = host.share((os.sched_getaffinity(0), os.getpid(), _pid_namespace()))
+    cores, pids, namespaces = zip(*local, strict=True)
+    are_visible = len(set(namespaces)) == 1 and namespaces[0] is not None
+    known_pids = dict(zip(neighbours, pids, strict=True)) if are_visible else {}
+
+    roster = Roster(rendezvous.rank, range(rendezvous.size), hostnames, leaders, known_pids)
+    if len(set(versions)) > 1:
+        found = "; ".join(
+            f"{version} for {roster.name(r for r, v in enumerate(versions) if v == version)}"
+            for version in sorted(set(versions))
+        )
+        raise RingReduceError(f"Install the same version of ringreduce everywhere. Found {found}.")
+    return Survey(roster, len(neighbours) > len(set().union(*cores)), all(willing))
+
+
+def _pid_namespace() -> str | None:
+    """None if /proc shows the processes of another namespace, under other ids."""
+    with suppress(OSError):
+        if os.readlink("/proc/self") == str(os.getpid()):
+            return os.readlink("/proc/self/ns/pid")
+    return None

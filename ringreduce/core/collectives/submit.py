@@ -1,0 +1,123 @@
+"""The one path by which collectives on arrays reach the engine.
+
+The engine takes plain arrays and answers None to anything else. Only then are the arguments
+examined, and converted or refused.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ringreduce._native import Ticket
+from ringreduce.core.checks import whole_number
+from ringreduce.core.groups.calls import REDUCTIONS, Kind
+from ringreduce.core.groups.group import Group
+from ringreduce.core.tensors.devices import is_on_gpu
+from ringreduce.core.tensors.staging import Arithmetic, Staged, listed
+from ringreduce.core.terms import NO_TERMS, Terms
+
+# A call's mode, as in csrc/python/bound_engine.h.
+GROUPED = 1
+IN_PLACE = 2
+ASYNC = 4
+JOINABLE = 8  # it goes ahead without ranks that have joined, as an allreduce always does
+_FLOAT32_AS = {None: 0, "float16": 16, "bfloat16": 32}
+
+
+def submit(
+    group: Group,
+    kind: Kind,
+    tensors: Any,
+    mode: int,
+    name: str | None = None,
+    argument: Any = None,
+    terms: Terms = NO_TERMS,
+) -> Any:
+    """Return the result, or a Ticket if the mode is ASYNC.
+
+    `argument` is a reduction's op or Arithmetic, or a broadcast's root among the job's ranks.
+    """
+    if kind is not Kind.BROADCAST or group.roster.job_ranks[-1] == group.roster.size - 1:
+        outcome = group.engine.submit(kind, tensors, mode, name, argument, terms, group)
+        if outcome is not None:
+            return outcome if mode & ASYNC else group.finish(outcome)
+
+    with group.refusing(kind, name):
+        grouped, arithmetic = bool(mode & GROUPED), None
+        if kind in REDUCTIONS:
+            arithmetic = argument if isinstance(argument, Arithmetic) else Arithmetic(argument)
+            arithmetic = arithmetic.checked()
+            argument = arithmetic.op
+        elif kind is Kind.BROADCAST:
+            argument = place_of_root(group, argument)
+        if (first := next(filter(is_on_gpu, listed(tensors, grouped)), None)) is not None:
+            call = group.gpu.prepare(group, kind, tensors, first, mode, arithmetic or argument)
+        else:
+            staged = Staged(
+                tensors,
+                grouped=grouped,
+                in_place=bool(mode & IN_PLACE),
+                arithmetic=arithmetic,
+                may_narrow=kind is Kind.ALLREDUCE and group.roster.spans_hosts,
+            )
+            if kind is Kind.REDUCESCATTER:
+                check_has_rows(kind, [array.shape for array in staged.arrays])
+    if first is not None:
+        return call.submit(name, terms)
+    outcome = group.engine.submit(
+        kind,
+        staged.arrays,
+        mode | GROUPED | _FLOAT32_AS[staged.float32_as],
+        name,
+        argument,
+        terms.plus(staged.terms),
+        group,
+    )
+    return delivered(group, outcome, mode, staged.deliver)
+
+
+def submit_by_device(
+    group: Group,
+    kind: Kind,
+    tensors: list[Any],
+    mode: int,
+    argument: Any,
+    terms: Terms,
+    name: str | None = None,
+) -> list[Any]:
+    """A blocking, grouped call on tensors of which some may be on the GPU and some not."""
+    on_gpu = list(map(is_on_gpu, tensors))
+    if len(set(on_gpu)) < 2:
+        return list(submit(group, kind, tensors, mode | GROUPED, name, argument, terms))
+    results = {}
+    for place in (False, True):
+        part = [tensor for tensor, own in zip(tensors, on_gpu, strict=True) if own is place]
+        results[place] = iter(submit(group, kind, part, mode | GROUPED, name, argument, terms))
+    return [next(results[place]) for place in on_gpu]
+
+
+def delivered(group: Group, outcome: Any, mode: int, deliver: Callable[[Any], Any]) -> Any:
+    """Pass the engine's result through `deliver`: now or, if ASYNC, in `synchronize`."""
+    if not mode & ASYNC:
+        return deliver(group.finish(outcome))
+    ticket: Ticket = outcome
+    before = ticket.deliver
+    ticket.deliver = deliver if before is None else lambda result: deliver(before(result))
+    return ticket
+
+
+def check_has_rows(kind: Kind, shapes: list[tuple[int, ...]]) -> None:
+    if not all(shapes):
+        raise ValueError(f"{kind.name.lower()} divides the first dimension, and a scalar has none")
+
+
+def signal(group: Group, kind: Kind, mode: int = 0, terms: Terms = NO_TERMS) -> Any:
+    """A collective with no data."""
+    return submit(group, kind, (), mode | GROUPED, terms=terms)
+
+
+def place_of_root(group: Group, root_rank: object) -> int:
+    root, ranks = whole_number(root_rank, "root_rank"), group.roster.job_ranks
+    if root not in ranks:
+        valid = f"0 to {ranks[-1]}" if ranks[-1] == len(ranks) - 1 else list(ranks)
+        raise ValueError(f"invalid root rank {root}: the ranks are {valid}")
+    return ranks.index(root)

@@ -1,0 +1,149 @@
+"""A set of ranks, the engine that runs their operations, and how those operations end."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ringreduce._native import LONGEST_NAME, Engine, Refusal, Status, Ticket
+from ringreduce.core.bootstrap.rendezvous import Rendezvous
+from ringreduce.core.errors import MismatchError, RankLostError, RingReduceError, StallError
+from ringreduce.core.groups.calls import Call, Kind, explain_mismatch
+from ringreduce.core.groups.stalls import StallWatch
+from ringreduce.core.roster import Roster
+from ringreduce.core.settings import Settings
+from ringreduce.core.terms import Terms
+
+_REASON_LENGTH = 500
+# Python handles signals between slices.
+SLICE_SECONDS = 0.05
+_SHORTEST_SLICE_SECONDS = 0.001
+
+
+class PreparedCall(Protocol):
+    def submit(self, name: str | None, terms: Terms) -> Any:
+        """Return the result, or a Ticket if the call is asynchronous."""
+
+
+class GpuPath(Protocol):
+    """All that the core knows of what runs matched operations on GPUs. A job has one."""
+
+    def prepare(
+        self, group: "Group", kind: Kind, tensors: Any, first: Any, mode: int, argument: Any
+    ) -> PreparedCall:
+        """Check a call's tensors. `first` is one of them that is on a GPU."""
+
+    def serve(self) -> None:
+        """Call this while waiting. A rank that has joined can be needed without using its GPU."""
+
+    def has_ended(self, group: "Group", ticket: Ticket) -> bool:
+        """Ask about an operation that has matched, and keep its deadline."""
+
+    def wait_for_matched(self, group: "Group") -> None: ...
+
+    def route_of(self, group: "Group") -> str | None:
+        """Say how the group's tensors travel, once some have."""
+
+    def release(self, group: "Group") -> None:
+        """Call this after this rank has left the group."""
+
+
+@dataclass
+class Failure:
+    """The groups of a job share this. It holds the first reason for which one was abandoned."""
+
+    reason: str | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Group:
+    engine: Engine
+    rendezvous: Rendezvous
+    roster: Roster
+    settings: Settings
+    link: str  # This says what the ranks' data travels over.
+    gpu: GpuPath
+    failure: Failure
+    set_id: int = 0
+
+    def abandon(self, reason: str) -> None:
+        """Fail its present and future operations, without waiting for the other ranks."""
+        self.failure.reason = self.failure.reason or reason
+        self.engine.abandon(reason)
+
+    @contextmanager
+    def refusing(self, kind: Kind, name: str | None = None) -> Iterator[None]:
+        """Guard the local preparation of a call.
+
+        If it raises, the call is still announced, as refused. Otherwise the other ranks would
+        hang, or pair their call with this rank's next one.
+        """
+        usable_name, refusal = None, Refusal.NAME
+        try:
+            usable_name, refusal = _checked_name(name), Refusal.ARGUMENTS
+            yield
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"[:_REASON_LENGTH]
+            reason = reason.encode(errors="backslashreplace").decode()
+            self.engine.refuse(kind, usable_name, refusal, reason)
+            raise
+
+    def finish(self, outcome: Any, meanwhile: Callable[[], bool] | None = None) -> Any:
+        """Turn what the engine returned for a blocking call into its result, or raise."""
+        if type(outcome) is not Ticket:
+            return outcome
+        try:
+            self.wait(outcome, meanwhile)
+        except BaseException:
+            self.engine.let_go(outcome)
+            raise
+        return self.result(outcome)
+
+    def wait(self, ticket: Ticket, meanwhile: Callable[[], bool] | None = None) -> None:
+        """`meanwhile` is called often. If it returns True, the deadline starts anew."""
+        seconds = SLICE_SECONDS
+        while not self.engine.wait(ticket, seconds):
+            seconds = min(2 * seconds, SLICE_SECONDS)
+            if meanwhile and meanwhile():
+                ticket.watch, seconds = None, _SHORTEST_SLICE_SECONDS
+            self.keep_deadline(ticket)
+
+    def keep_deadline(self, ticket: Ticket) -> None:
+        self.gpu.serve()
+        ticket.watch = ticket.watch or StallWatch(self.roster, self.settings)
+        try:
+            ticket.watch.check(self.engine, ticket)
+        except (RankLostError, StallError) as error:
+            self.abandon(str(error))
+            raise
+
+    def result(self, ticket: Ticket) -> Any:
+        """Of an operation that has ended."""
+        if (result := ticket.collect()) is not None:
+            return result
+        if ticket.status is Status.MISMATCH:
+            calls = [Call.of(call) for call in ticket.calls_by_rank]
+            message = explain_mismatch(calls, ticket.name, self.roster)
+            if any(call.refusal is Refusal.NAME for call in calls):
+                # Carrying on could pair each later call with the wrong one, unnoticed.
+                message += " The job cannot go on, since that may not have been meant as this call."
+                self.abandon(message)
+            raise MismatchError(message)
+        what = Call.of(ticket.call).describe(self.roster, ticket.name)
+        stopped = f"{self.roster.name_self()} cannot complete {what}"
+        if ticket.status is Status.RANK_LOST:
+            raise RankLostError(
+                f"{stopped}: {self.roster.name(ticket.lost_ranks)} has exited or has been shut "
+                "down. Every rank must make this call, so take it out of any `if rank() == 0`. If "
+                "ranks have different numbers of batches, have each call join() or "
+                "optimizer.join() after its last."
+            )
+        raise RingReduceError(f"{stopped}, because communication has failed: {ticket.failure}")
+
+
+def _checked_name(name: object) -> str | None:
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a str or None, not {name!r}")
+    if name is not None and len(name.encode()) > LONGEST_NAME:
+        raise ValueError(f"name is longer than the limit of {LONGEST_NAME} bytes. Shorten it.")
+    return name

@@ -1,0 +1,1 @@
+"""What this process knows of its launcher, and how it ends."""

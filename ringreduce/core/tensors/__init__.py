@@ -1,0 +1,1 @@
+"""Turns any framework's array into one that the engine or CuPy can use, and back."""

@@ -1,0 +1,77 @@
+"""Tells GPU tensors from others, without loading CuPy unless there is one."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+DLPACK_HOST = (1, 3)  # kDLCPU and kDLCUDAHost
+_DLPACK_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
+# Their tensors are immutable, and may share memory.
+_READ_ONLY_FRAMEWORKS = ("jax", "jaxlib", "tensorflow")
+
+
+def is_on_gpu(tensor: Any) -> bool:
+    if type(tensor) is np.ndarray:
+        return False
+    cupy = sys.modules.get("cupy")
+    if cupy and isinstance(tensor, cupy.ndarray):  # quicker than asking, which calls CUDA
+        return True
+    return hasattr(tensor, "__dlpack_device__") and tensor.__dlpack_device__()[0] in _DLPACK_GPU
+
+
+def gpu_view(tensor: Any, what: str, in_place: bool) -> Any:
+    """A CuPy array over the tensor's memory."""
+    from ringreduce.core.tensors import cuda
+
+    if in_place and type(tensor).__module__.partition(".")[0] in _READ_ONLY_FRAMEWORKS:
+        raise read_only_error(what)
+    return cuda.view_of(tensor, what)
+
+
+def read_only_error(what: str) -> ValueError:
+    return ValueError(
+        f"{what} is read-only, so the result cannot be written in place. Pass a copy, or use the "
+        "form without the underscore."
+    )
+
+
+def to_host(array: Any) -> Any:
+    return gpu_view(array, "the array", False).get() if is_on_gpu(array) else array
+
+
+def beside(array: Any, other: Any) -> Any:
+    """A NumPy array, moved to where `other` is."""
+    if not is_on_gpu(other):
+        return array
+    from ringreduce.core.tensors import cuda
+
+    with cuda.on_device(cuda.device_of(other)):
+        return cuda.from_host(array)
+
+
+def on_gpu_of(arrays: Iterable[Any]) -> AbstractContextManager[None]:
+    """Within it CuPy computes where they are. Another framework's threads have chosen no GPU."""
+    if (array := next(filter(is_on_gpu, arrays), None)) is None:
+        return nullcontext()
+    from ringreduce.core.tensors import cuda
+
+    return cuda.on_device(cuda.device_of(array))
+
+
+def wait_for_stream(tensor: Any) -> None:
+    """Let CuPy finish with another framework's tensor; that framework would not wait for it."""
+    from ringreduce.core.tensors import cuda
+
+    with cuda.on_device(cuda.device_of(tensor)):
+        cuda.current_stream().synchronize()
+
+
+def choose_gpu(local_rank: int) -> None:
+    """In a program that has imported CuPy, give each rank of a host its own GPU."""
+    if local_rank and sys.modules.get("cupy"):
+        from ringreduce.core.tensors import cuda
+
+        cuda.make_default(local_rank)

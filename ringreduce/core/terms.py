@@ -1,0 +1,28 @@
+"""What ranks must agree on in a collective call, besides its op, root and tensors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Terms(NamedTuple):
+    """The engine only compares these. Each is in words, since error messages show it."""
+
+    purpose: str = ""  # What the call is for, if the program did not make it directly.
+    optimizer: str = ""  # Whose update it belongs to, and at which global step.
+    conversions: str = ""  # The tensors' own dtypes, where they are sent in others.
+    scales: str = ""
+
+    def __str__(self) -> str:
+        return _listed(self)
+
+    def plus(self, other: "Terms") -> "Terms":
+        if not any(self) or not any(other):
+            return self if any(self) else other
+        return Terms(*map(_listed, zip(self, other, strict=True)))
+
+
+NO_TERMS = Terms()
+
+
+def _listed(texts: Sequence[str]) -> str:
+    return "; ".join(filter(None, texts))

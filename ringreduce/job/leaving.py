@@ -1,0 +1,24 @@
+"""How a rank leaves its groups."""
+
+from ringreduce.core.collectives.submit import ASYNC, signal
+from ringreduce.core.errors import RingReduceError
+from ringreduce.core.groups.calls import Kind
+from ringreduce.core.groups.group import Group
+
+
+def leave(groups: list[Group]) -> None:
+    tickets = [signal(group, Kind.SHUTDOWN, ASYNC) for group in groups]
+    try:
+        for group, ticket in zip(groups, tickets, strict=True):
+            group.finish(ticket)
+        for group in groups:
+            group.gpu.release(group)
+    except BaseException as error:
+        for group in groups:
+            group.abandon("it was shut down")
+        # A failure from before has been raised already.
+        if type(error) is not RingReduceError:
+            raise
+    else:
+        for group in groups:
+            group.rendezvous.close()

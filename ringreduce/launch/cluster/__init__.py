@@ -1,0 +1,1 @@
+"""Which hosts a job runs on, how they are reached, and which network joins them."""

@@ -1,0 +1,140 @@
+"""Works out where a job's ranks go, and how those hosts are reached."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ringreduce.launch.cluster import slurm
+from ringreduce.launch.cluster.network import (
+    Network,
+    NoNetwork,
+    as_subnet,
+    choose_network,
+    variables_for,
+)
+from ringreduce.launch.cluster.probe import Machine, this_machine
+from ringreduce.launch.cluster.remote import Remote, Srun, Ssh, Unreachable, address_of, names_of
+from ringreduce.launch.errors import LaunchError
+from ringreduce.launch.request.hosts import Host, merged, place, some
+from ringreduce.launch.request.options import LaunchOptions
+
+
+@dataclass(frozen=True)
+class Cluster:
+    hosts: list[Host]  # each with its ranks as slots
+    remote: Remote | None = None
+    # Once the hosts have been surveyed:
+    machines: list[Machine] = field(default_factory=list)
+    network: Network | None = None
+
+    @property
+    def ranks(self) -> int:
+        return sum(host.slots for host in self.hosts)
+
+    @property
+    def is_local(self) -> bool:
+        return self.remote is None
+
+    @property
+    def ssh(self) -> Ssh | None:
+        return self.remote if isinstance(self.remote, Ssh) else None
+
+    @property
+    def by_slurm(self) -> bool:
+        return isinstance(self.remote, Srun)
+
+    @property
+    def remote_names(self) -> list[str]:
+        return [host.name for host in self.hosts if host.name != os.uname().nodename]
+
+    def surveyed(self, options: LaunchOptions, needs: dict[str, Any], seconds: float) -> "Cluster":
+        if not self.remote:
+            return self
+        try:
+            return self._with(self.remote.survey(self.remote_names, needs, seconds), options)
+        except (Unreachable, NoNetwork):
+            # A site's rules may forbid our steps, and its MPI is usually set up for its network.
+            if self.by_slurm and not options.interfaces:
+                return self
+            raise
+
+    def _with(self, others: list[Machine], options: LaunchOptions) -> "Cluster":
+        here = this_machine()
+        if self.by_slurm:  # where the names lead stands in for ssh's way
+            own = address_of(here.name)
+            others = [each._replace(ssh_route=(own, address_of(each.name))) for each in others]
+        found = {machine.name: machine for machine in [here, *others]}
+        # Two names can lead to one machine.
+        first: dict[object, Machine] = {}
+        for name, machine in found.items():
+            found[name] = first.setdefault((machine.hostname, *machine.interfaces), machine)
+        hosts = merged(Host(found[host.name].name, host.slots) for host in self.hosts)
+        machines = [found[host.name] for host in hosts]
+        if machines == [here]:
+            return Cluster(hosts)
+        network = choose_network(here, machines, options.interfaces)
+        # Slurm knows its nodes only by its own names.
+        hosts = self.hosts if self.by_slurm else hosts
+        return replace(self, hosts=hosts, machines=machines, network=network)
+
+    def likely_cause(self, unheard: Collection[str | None]) -> str:
+        """Of a failure, given the hostnames of ranks that did not end; None if one never began."""
+        if not self.ssh:
+            return ""
+        doubtful = (m.name for m in self.machines if m.hostname in unheard or None in unheard)
+        names = [name for name in doubtful if name != os.uname().nodename]
+        if lost := self.ssh.unreachable(names):
+            return f"host {some(lost)} can no longer be reached, which is the likely cause."
+        address = self.network.launchers_address if self.network and None in unheard else None
+        if address and (barred := self.ssh.unable_to_call(names, address)):
+            return (
+                f"host {some(barred)} cannot connect to this one, at {address}. Let all TCP ports "
+                "through the firewall between them, or choose another --network-interface."
+            )
+        return ""
+
+    def variables_by_address(self) -> dict[str, dict[str, str]]:
+        """What each host's ranks need in order to use the chosen network."""
+        chosen = zip(self.machines, self.network.interfaces if self.network else [], strict=True)
+        return {
+            str(interfaces[0].address.ip): variables_for(
+                list(dict.fromkeys(each.name for each in interfaces)),
+                list(dict.fromkeys(str(each.address.network) for each in interfaces)),
+                machine.has_rdma,
+            )
+            for machine, interfaces in chosen
+        }
+
+
+def choose_cluster(options: LaunchOptions, environ: Mapping[str, str]) -> Cluster:
+    """Contacts no other host."""
+    slurm.refuse_parallel_step(environ)
+    own_name = os.uname().nodename
+    for interface in options.interfaces:
+        as_subnet(interface)
+    asks_for_ssh = options.hosts and (options.ssh_port or options.ssh_identity_file)
+    try:
+        allocated = [] if asks_for_ssh else slurm.allocated_hosts(environ)
+    except LaunchError:
+        if not options.hosts:
+            raise
+        allocated = []
+    offered = options.hosts or slurm.with_room_for(options.ranks, allocated)
+    if not offered:
+        if options.ranks is None:
+            raise ValueError(
+                "say how many ranks to start, as in -np 2, or give hosts with -H. Options go "
+                "before the command."
+            )
+        return Cluster([Host(own_name, options.ranks)])
+
+    hosts = place(options.ranks, offered)
+    names = [host.name for host in hosts]
+    local = names_of(this_machine(), names)
+    if len(local) < len(names) and set(names) <= {host.name for host in allocated}:
+        return Cluster(hosts, Srun(environ))
+    cluster = Cluster(merged(Host(own_name, h.slots) if h.name in local else h for h in hosts))
+    if not cluster.remote_names:
+        return cluster
+    return replace(cluster, remote=Ssh(options, environ, cluster.remote_names))

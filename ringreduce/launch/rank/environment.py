@@ -1,0 +1,44 @@
+"""The variables that a keeper gives its rank: the briefing's, and what only this host can know."""
+
+import os
+
+from ringreduce.launch.rank.cores import usable_cores
+from ringreduce.launch.rank.protocol import Briefing
+
+REPORT_VARIABLE = b"_RINGREDUCE_REPORT"  # core/process/environment.py reads it.
+
+# Horovod's names, which scripts read before init(), and Open MPI's and Hydra's.
+_PLACE = {
+    "HOROVOD_RANK": ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK"),
+    "HOROVOD_SIZE": ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"),
+    "HOROVOD_LOCAL_RANK": ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"),
+    "HOROVOD_LOCAL_SIZE": ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"),
+}
+
+
+def place_of(given: list[str]) -> dict[str, int]:
+    """The rank's place: as `given`, in the order above, or else as mpiexec has set it."""
+    found = (next(filter(None, map(os.environ.get, each)), None) for each in _PLACE.values())
+    values = zip(_PLACE, given or found, strict=True)
+    return {name: int(value or name.endswith("SIZE")) for name, value in values}
+
+
+def rank_environment(briefing: Briefing, place: dict[str, int]) -> dict[bytes, bytes]:
+    cores, neighbours = usable_cores(), place["HOROVOD_LOCAL_SIZE"]
+    defaults = {b"OMPI_MCA_mpi_yield_when_idle": b"1"} if neighbours > cores else {}
+    for address, variables in briefing.defaults_by_address.items():
+        if _is_own(address):
+            defaults |= variables
+            break
+    environment = defaults | briefing.defaults | dict(os.environb) | briefing.variables
+    if not environment.get(b"OMP_NUM_THREADS"):  # OpenBLAS, MKL and PyTorch follow it too
+        environment[b"OMP_NUM_THREADS"] = b"%d" % max(1, cores // neighbours)
+    return environment | {name.encode(): b"%d" % value for name, value in place.items()}
+
+
+def _is_own(address: str) -> bool:
+    import socket
+
+    # Connecting a datagram socket sends nothing, and picks the address that it would send from.
+    with socket.socket(type=socket.SOCK_DGRAM) as sock:
+        return sock.connect_ex((address, 1)) == 0 and sock.getsockname()[0] == address

@@ -1,0 +1,193 @@
+"""A spawner starts this in place of each rank. It runs the rank, and tells ringrun about it.
+
+Launchers differ in how they tag output, report a failure and clear up; keepers are the same under
+all. One is in its rank's process group, so the launcher's signals reach both.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from typing import NoReturn
+
+from ringreduce.launch.rank import protocol
+from ringreduce.launch.rank.environment import REPORT_VARIABLE, place_of, rank_environment
+from ringreduce.launch.rank.protocol import Briefing, Record
+from ringreduce.launch.rank.tie import tie_to_parent
+
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SECONDS_FOR_RINGRUN = 5
+_SECONDS_FOR_LAST_OUTPUT = 0.5
+_NOT_STARTED = 127  # as in a shell
+
+
+class Keeper:
+    def __init__(self, briefing: Briefing, place: dict[str, int]) -> None:
+        self._briefing = briefing
+        self._place, self._rank = place, place["HOROVOD_RANK"]
+        self._launcher = os.getppid()
+        self._leads_group = os.getpgrp() == os.getpid()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._stopped = self._is_held = False
+        self._streams: dict[int, bytes] = {}  # the kind of record for each descriptor
+        self._events = select.poll()
+        os.set_blocking(2, True)
+        self._events.register(2, 0)  # an error there means that the launcher is gone
+        self._signals, wake_up = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._events.register(self._signals, select.POLLIN)
+        signal.set_wakeup_fd(wake_up, warn_on_full_buffer=False)
+        for number in (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD):
+            signal.signal(number, self._on_signal)
+
+    def run(self) -> NoReturn:
+        try:
+            self._keep()
+        except Exception:
+            sys.excepthook(*sys.exc_info())
+        # By a signal, since MPICH's launcher may overlook a process that merely exits.
+        self._kill_all()
+
+    def _keep(self) -> None:
+        self._send(protocol.STARTED, os.fsencode(os.uname().nodename))
+        status = self._run_rank()
+        self._is_held = self._briefing.holds_job_open and self._rank == 0
+        self._send(protocol.STOPPED if self._stopped else protocol.ENDED, b"%d" % status)
+        if status == 0:
+            self._end_what_is_left()
+            while self._is_held and not self._stopped:
+                self._relay(1)
+            os._exit(0)
+        # Were the launcher to see the failure first, it might drop the records that explain it.
+        deadline = time.monotonic() + _SECONDS_FOR_RINGRUN
+        while not self._stopped and time.monotonic() < deadline:
+            self._relay(_SECONDS_FOR_LAST_OUTPUT)
+
+    def _run_rank(self) -> int:
+        try:
+            child = self._child = self._start()
+        except OSError as error:
+            problem = f"{os.fsdecode(error.filename or b'the rank')}: {error.strerror}\n"
+            self._send(protocol.STDERR, os.fsencode(problem))
+            return _NOT_STARTED
+        interval, last_sign = self._briefing.seconds_between_signs_of_life, time.monotonic()
+        while child.poll() is None:
+            self._relay(1)
+            if interval and time.monotonic() - last_sign >= interval:
+                self._send(protocol.ALIVE, b"")
+                last_sign = time.monotonic()
+        # What the rank has left running may hold its streams open for ever.
+        deadline = time.monotonic() + _SECONDS_FOR_LAST_OUTPUT
+        while self._streams and (left := deadline - time.monotonic()) > 0:
+            self._relay(left)
+        self._relay(0)
+        return child.returncode
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        stdout, stderr = map(
+            self._open, (protocol.STDOUT, protocol.STDERR), self._briefing.terminals
+        )
+        report = self._open(protocol.REPORT, None)
+        os.set_inheritable(report, True)
+        environment = rank_environment(self._briefing, self._place)
+        environment[REPORT_VARIABLE] = b"%d:%d" % (report, os.fstat(report).st_ino)
+        keeper = os.getpid()
+        try:
+            return subprocess.Popen(
+                self._briefing.command,
+                cwd=self._briefing.folder,
+                env=environment,
+                stdout=stdout,
+                stderr=stderr,
+                close_fds=False,  # MPI reaches its launcher through one
+                preexec_fn=lambda: tie_to_parent(keeper, signal.SIGKILL),
+            )
+        finally:
+            for descriptor in (stdout, stderr, report):
+                os.close(descriptor)
+
+    def _open(self, kind: bytes, terminal: tuple[int, int] | None) -> int:
+        """Returns the rank's end."""
+        ours, theirs = (terminal and _open_terminal(*terminal)) or os.pipe()
+        os.set_blocking(ours, False)
+        self._streams[ours] = kind
+        self._events.register(ours, select.POLLIN)
+        return theirs
+
+    def _relay(self, seconds: float) -> None:
+        ready = dict(self._events.poll(seconds * 1000))
+        if 2 in ready or os.getppid() != self._launcher:
+            self._outlive_launcher()
+        if self._signals in ready:
+            os.read(self._signals, 4096)
+        # In the order opened, so that a report follows the output that came before it.
+        for descriptor, kind in list(self._streams.items()):
+            data, is_open = _read_waiting(descriptor)
+            if data:
+                self._send(kind, data)
+            if not is_open:
+                self._events.unregister(descriptor)
+                del self._streams[descriptor]
+
+    def _send(self, kind: bytes, data: bytes) -> None:
+        try:
+            for block in Record(self._rank, kind, data).encoded():
+                os.write(2, block)
+        except OSError:
+            self._outlive_launcher()
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._stopped |= number in _STOPPING
+        self._is_held &= number != signal.SIGUSR1
+        if self._child and not self._leads_group and number != signal.SIGCHLD:
+            self._child.send_signal(number)
+
+    def _end_what_is_left(self) -> None:
+        """A rank's background processes would outlive the job, or keep MPICH's from ending."""
+        if self._leads_group:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            os.kill(0, signal.SIGTERM)
+            signal.signal(signal.SIGTERM, self._on_signal)
+
+    def _outlive_launcher(self) -> NoReturn:
+        # A rank that has noticed too is removing the launcher's shared memory.
+        time.sleep(_SECONDS_FOR_LAST_OUTPUT)
+        self._kill_all()
+
+    def _kill_all(self) -> NoReturn:
+        os.kill(0 if self._leads_group else os.getpid(), signal.SIGKILL)
+        raise AssertionError
+
+
+def _read_waiting(descriptor: int) -> tuple[bytes, bool]:
+    """As much as a pipe holds, which a terminal gives in pieces; and whether more may come."""
+    data = b""
+    try:
+        while len(data) < 1 << 16:
+            if not (piece := os.read(descriptor, 1 << 16)):
+                return data, False
+            data += piece
+    except OSError as error:  # a terminal ends with an error
+        return data, isinstance(error, BlockingIOError)
+    return data, True
+
+
+def _open_terminal(columns: int, lines: int) -> tuple[int, int] | None:
+    import fcntl
+    import struct
+    import termios
+
+    with contextlib.suppress(OSError):  # a container may have none
+        ours, theirs = os.openpty()
+        modes = termios.tcgetattr(theirs)
+        modes[1] &= ~termios.OPOST  # or each "\n" would gain a "\r"
+        termios.tcsetattr(theirs, termios.TCSANOW, modes)
+        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", lines, columns, 0, 0))
+        return ours, theirs
+    return None
+
+
+def main(place: list[str]) -> NoReturn:
+    Keeper(Briefing.take_from(os.environ), place_of(place)).run()

@@ -1,0 +1,85 @@
+"""What ringrun and the keepers of its ranks tell each other, by way of mpiexec.
+
+A briefing goes out in environment variables, where mpiexec cannot take any of it for an option.
+Records come back on the keepers' stderr. A rank itself speaks through its report pipe, which the
+keeper relays unread.
+"""
+
+import binascii
+import marshal
+import re
+import zlib
+from collections.abc import Iterator, MutableMapping
+from typing import NamedTuple
+
+_BRIEFING = "_RINGREDUCE_BRIEFING"
+_LONGEST_VARIABLE = 100_000  # Linux allows 128 KiB
+
+# The kinds of record, and what each holds.
+STARTED = b"s"  # the host's name
+STDOUT, STDERR = b"o", b"e"
+REPORT = b"r"  # what the rank wrote to its report pipe
+ALIVE = b"a"
+ENDED = b"x"  # the status, or minus the signal
+STOPPED = b"z"  # the same, after the launcher's signal
+
+# The words that begin a line on the report pipe. The MPI code in the rank writes these:
+JOINED, LEFT = b"joined", b"left"
+FAILED = b"failed"  # then the status
+# And worker.py these, for `ringreduce.run`:
+WANTS_MORE = b"more"  # of the call, on stdin
+RETURNED, RAISED = b"result", b"error"  # then a pickle, in base 64
+
+# Launchers read pipes in multiples of this, so they never split a record and mix it with another.
+_RECORD_BYTES = 512
+_DATA_BYTES = 369
+_RECORD = re.compile(rb"@ringrun ([0-9a-f]{6}) (\w) ([\w+/=]*) *\n")
+
+
+class Briefing(NamedTuple):
+    command: list[bytes]
+    folder: bytes
+    variables: dict[bytes, bytes]
+    defaults: dict[bytes, bytes]  # for what is still unset after those
+    defaults_by_address: dict[str, dict[bytes, bytes]]  # the same, on the host that has it
+    terminals: tuple[tuple[int, int] | None, ...]  # columns and lines, for stdout and stderr
+    seconds_between_signs_of_life: float = 0
+    # Rank 0's keeper stays until ringrun has had everything and sends SIGUSR1. That is for a
+    # launcher which would drop output that is still on its way.
+    holds_job_open: bool = False
+
+    def as_variables(self) -> dict[str, str]:
+        text = binascii.b2a_base64(zlib.compress(marshal.dumps(tuple(self))), newline=False)
+        starts = enumerate(range(0, len(text), _LONGEST_VARIABLE))
+        return {f"{_BRIEFING}{n}": text[at : at + _LONGEST_VARIABLE].decode() for n, at in starts}
+
+    @classmethod
+    def take_from(cls, environ: MutableMapping[str, str]) -> "Briefing":
+        parts: list[str] = []
+        while part := environ.pop(f"{_BRIEFING}{len(parts)}", None):
+            parts.append(part)
+        return cls(*marshal.loads(zlib.decompress(binascii.a2b_base64("".join(parts)))))
+
+
+class Record(NamedTuple):
+    rank: int
+    kind: bytes
+    data: bytes
+
+    def encoded(self) -> Iterator[bytes]:
+        """Each of these must be written in one call."""
+        lines = []
+        for start in range(0, len(self.data) or 1, _DATA_BYTES):
+            text = binascii.b2a_base64(self.data[start : start + _DATA_BYTES], newline=False)
+            line = b"@ringrun %06x %s %s" % (self.rank, self.kind, text)
+            lines.append(line.ljust(_RECORD_BYTES - 1) + b"\n")
+        at_once = 4096 // _RECORD_BYTES  # a pipe takes that much whole
+        return (b"".join(lines[at : at + at_once]) for at in range(0, len(lines), at_once))
+
+
+def split_record(line: bytes) -> tuple[bytes, Record | None]:
+    """A line from mpiexec, as what that said itself and any record."""
+    match = _RECORD.fullmatch(line, len(line) - _RECORD_BYTES)
+    if not match or len(line) < _RECORD_BYTES:
+        return line, None
+    return line[: match.start()], Record(int(match[1], 16), match[2], binascii.a2b_base64(match[3]))

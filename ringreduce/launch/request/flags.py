@@ -1,0 +1,165 @@
+"""ringrun's command line, which is horovodrun's and a little more."""
+
+import argparse
+import difflib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+from ringreduce._version import __version__
+from ringreduce.core.settings import seconds
+from ringreduce.launch.request import tunables
+from ringreduce.launch.request.hosts import given_hosts
+from ringreduce.launch.request.options import (
+    ELASTIC,
+    NO_ELASTIC,
+    LaunchOptions,
+    exported_variables,
+    split_interfaces,
+    split_mpi_args,
+)
+from ringreduce.launch.request.tunables import CONTROLLER, LOG_TIMESTAMP, TUNABLES, Tunable
+
+_MISSING = dict.fromkeys(ELASTIC, NO_ELASTIC) | {
+    "--jsrun": "ringrun cannot use jsrun. Start the script with jsrun itself."
+}
+_DISABLE_CACHE = Tunable("disable-cache", "", tunables.switch)
+
+
+class CommandLine(NamedTuple):
+    options: LaunchOptions
+    command: list[str]
+    without_effect: list[str]
+    check_build: bool
+    dry_run: bool
+
+
+class _Refuse(argparse.Action):
+    def __call__(self, *arguments: object, **_: object) -> NoReturn:
+        flag = self.option_strings[0]
+        raise ValueError(f"{flag} cannot be used: {_MISSING[flag]}")
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def argument_type(parse: Callable[[str], object]) -> Callable[[str], object]:
+    def checked(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as expected:
+            raise argparse.ArgumentTypeError(f"must be {expected}, not {text!r}") from None
+
+    return checked
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ringrun",
+        usage="ringrun [-np N] [-H a:2,b:2] [option ...] command [argument ...]",
+        description="Run a command as the ranks of a job, on this host or several.",
+        epilog="horovodrun's other flags are accepted and have no effect, except that elastic mode "
+        "is refused. Example: ringrun -np 8 -H a:4,b:4 python train.py",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("command", nargs=argparse.REMAINDER, help="what each rank runs")
+    add("-v", "--version", action="version", version=__version__)
+    add("-cb", "--check-build", action="store_true", help="show what is installed, and exit")
+    add("--dry-run", action="store_true", help="show what would be started, and contact no host")
+    add("--verbose", action="store_true", help="show that too, and all of mpiexec's messages")
+    add("--as-horovod", action="store_true", help="make `import horovod` load ringreduce")
+    add(
+        "-x",
+        action="append",
+        default=[],
+        metavar="VAR[=VALUE]",
+        help="set a variable for all ranks",
+    )
+    add("--config-file", metavar="FILE", help="settings in horovodrun's YAML; flags win")
+
+    group = parser.add_argument_group("ranks and hosts")
+    add, add_one = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add("-np", "--num-proc", type=positive_integer, metavar="N", help="default: one for each slot")
+    add_one("-H", "--hosts", metavar="a:2,b:2", help="default: Slurm's, or this host")
+    add_one("-hostfile", "--hostfile", metavar="FILE", help="lines such as `a slots=2`")
+    add("-p", "--ssh-port", type=positive_integer, metavar="PORT")
+    add("-i", "--ssh-identity-file", metavar="FILE")
+    add(
+        "--network-interface",
+        "--network-interfaces",
+        action="append",
+        default=[],
+        metavar="LIST",
+        help="names or subnets; default: a subnet that the hosts share",
+    )
+    add("--tcp", action="store_true", help="use TCP between hosts, even if they have InfiniBand")
+    add("--start-timeout", type=argument_type(seconds), metavar="SECONDS", help="default: 30")
+    add("--mpi-args", "--binding-args", action="append", default=[], help="added to mpiexec's")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--output-filename", metavar="FOLDER", help="also write FOLDER/rank.R/stdout and stderr")
+    add("--no-tags", action="store_true", help="do not put the rank before each line")
+    add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
+
+    add = parser.add_argument_group("settings").add_argument
+    for tunable in TUNABLES:
+        flag, text = f"--{tunable.flag}", tunable.help or argparse.SUPPRESS
+        if tunable.parse is tunables.switch:
+            add(flag, action=argparse.BooleanOptionalAction, dest=tunable.flag, help=text)
+        else:
+            kind, word = argument_type(tunable.parse), tunable.flag.rpartition("-")[2].upper()
+            add(flag, type=kind, dest=tunable.flag, metavar=word, help=text)
+    for flag, tunable, value in (
+        ("--gloo", CONTROLLER, True),
+        ("--mpi", CONTROLLER, False),
+        ("--disable-cache", _DISABLE_CACHE, True),
+        ("--log-without-timestamp", LOG_TIMESTAMP, False),
+    ):
+        add(flag, action="store_const", const=value, dest=tunable.flag, help=argparse.SUPPRESS)
+    for flag in _MISSING:
+        add(flag, action=_Refuse, nargs="?", help=argparse.SUPPRESS)
+    return parser
+
+
+def parse_flags(argv: Sequence[str] | None, environ: Mapping[str, str]) -> CommandLine:
+    parser = _parser()
+    given, unknown = parser.parse_known_args(argv)
+    if unknown:
+        known = re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", parser.format_help())
+        closest = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)
+        parser.error(
+            f"unrecognized arguments: {unknown[0]}" + "".join(f". Is it {c}?" for c in closest)
+        )
+    command = given.command[1:] if given.command[:1] == ["--"] else given.command
+    if not command and not given.check_build:
+        parser.error("give a command to run, as in: ringrun -np 2 python train.py")
+
+    from_file = tunables.read_config_file(given.config_file) if given.config_file else {}
+    flagged = {each: vars(given)[each.flag] for each in (*TUNABLES, CONTROLLER, _DISABLE_CACHE)}
+    flagged = {each: value for each, value in flagged.items() if value is not None}
+    values = from_file | flagged
+    mpi_args, exported = split_mpi_args(" ".join(given.mpi_args))
+    options = LaunchOptions(
+        ranks=given.num_proc,
+        hosts=given_hosts(given.hosts, given.hostfile),
+        ssh_port=given.ssh_port,
+        ssh_identity_file=given.ssh_identity_file,
+        interfaces=split_interfaces(given.network_interface),
+        tcp_only=given.tcp,
+        start_timeout=given.start_timeout,
+        mpi_args=mpi_args,
+        variables=exported_variables(exported + given.x, environ) | tunables.variables_for(values),
+        as_horovod=given.as_horovod,
+        output_folder=given.output_filename,
+        tags=not given.no_tags,
+        timestamps=given.prefix_output_with_timestamp,
+        verbose=given.verbose,
+    )
+    # Turning off what does not exist needs no notice.
+    unused = [each for each, value in values.items() if not each.variable and value is not False]
+    names = [f"--{each.flag}" if each in flagged else each.key for each in unused]
+    return CommandLine(options, command, names, given.check_build, given.dry_run)

@@ -1,0 +1,1 @@
+"""Follows a running job: its output, its deadlines, and how it ends."""

@@ -1,0 +1,62 @@
+"""Sends what a job writes to the console and, if asked, to a file for each rank."""
+
+import os
+from pathlib import Path
+
+from ringreduce.launch.errors import LaunchError
+from ringreduce.launch.request.options import LaunchOptions
+from ringreduce.launch.supervise.console import open_outputs
+
+_NAMES = ("stdout", "stderr")
+
+
+class Output:
+    def __init__(self, options: LaunchOptions, ranks: int) -> None:
+        self._options = options
+        self._ranks = ranks
+        self._streams = open_outputs()
+        self._folder = Path(options.output_folder) if options.output_folder else None
+        # Collected until the next flush: a large job has more files than may be open.
+        self._unsaved: dict[tuple[int, bool], bytearray] = {}
+        try:
+            for rank in range(ranks if self._folder else 0):
+                self._file(rank, False).parent.mkdir(parents=True, exist_ok=True)
+                for is_stderr in (False, True):
+                    self._file(rank, is_stderr).write_bytes(b"")
+        except OSError as error:
+            raise LaunchError(
+                f"cannot write {error.filename}: {error.strerror}. Choose another output folder."
+            ) from None
+
+    def from_rank(self, rank: int, is_stderr: bool, data: bytes) -> None:
+        tag = self._options.tag_of(rank, self._ranks)
+        self._streams[is_stderr].write((rank, is_stderr), tag, data)
+        if self._folder:
+            self._unsaved.setdefault((rank, is_stderr), bytearray()).extend(data)
+
+    def from_launcher(self, data: bytes) -> None:
+        self._streams[True].write("mpiexec", b"", data)
+
+    def say(self, text: str) -> None:
+        self._streams[True].write("ringrun", b"", os.fsencode(f"ringrun: {text}\n"))
+
+    def flush(self) -> None:
+        unsaved, self._unsaved = self._unsaved, {}
+        try:
+            for source, data in unsaved.items():
+                with self._file(*source).open("ab") as file:
+                    file.write(data)
+        except OSError as error:  # not worth losing the job for
+            self.say(f"the files in {self._folder} end here: {error.strerror}")
+            self._folder = None
+        for stream in self._streams:
+            stream.flush()
+
+    def close(self) -> None:
+        self.flush()
+        for stream in self._streams:
+            stream.end_lines()
+
+    def _file(self, rank: int, is_stderr: bool) -> Path:
+        assert self._folder
+        return self._folder / f"rank.{rank:0{len(str(self._ranks - 1))}}" / _NAMES[is_stderr]

@@ -1,0 +1,81 @@
+"""What ringrun knows of each rank, and how it words one's failure."""
+
+import re
+import signal
+from dataclasses import dataclass, field
+
+from ringreduce.core.errors import RankLostError, RingReduceError, StallError
+
+VANISHED = 256  # in place of a status of 0, from a rank that the others are left waiting for
+
+_TAIL_BYTES = 16 << 10
+_LONGEST_REASON = 1000
+_TRACEBACK = "Traceback (most recent call last):"
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# The rank's own farewell, which adds nothing to ours.
+_FAREWELL = re.compile(r"ringreduce: .* failed.*; ending the job")
+_CAUSED_ELSEWHERE = tuple(
+    f"{error.__module__}.{error.__name__}:"
+    for error in (RankLostError, StallError, RingReduceError)
+)
+
+
+@dataclass
+class Rank:
+    number: int
+    host: str | None = None  # known once it has started
+    in_job: bool | None = None  # False once it has left in good order
+    has_ended: bool = False
+    failure: int = 0  # the status, or minus the signal
+    silent_seconds: float = 0
+    stderr_tail: bytes = b""
+    unread_report: bytearray = field(default_factory=bytearray)
+
+    def add_stderr(self, data: bytes) -> None:
+        self.stderr_tail = (self.stderr_tail + data)[-_TAIL_BYTES:]
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if self.failure == VANISHED else as_exit_status(self.failure)
+
+    def follows_another(self) -> bool:
+        """Did it fail for want of another rank?"""
+        return self._last_words().startswith(_CAUSED_ELSEWHERE)
+
+    def has_lost_a_rank(self) -> bool:
+        return self._last_words().startswith(_CAUSED_ELSEWHERE[0])
+
+    def describe_failure(self) -> str:
+        how = how_it_ended(self.failure)
+        if self.failure == VANISHED:
+            how = "exited without leaving the job, as os._exit(0) does. Use sys.exit"
+        words = self._last_words()
+        if self.failure == -signal.SIGKILL and not words.startswith("ringreduce:"):
+            how += ", as happens when memory runs out"
+        ending = f". Its last message:\n  {words}" if words else "."
+        failed = "failed" if self.follows_another() else "failed first"
+        return f"rank {self.number} on {self.host} {failed}: it {how}{ending}"
+
+    def _last_words(self) -> str:
+        """The exception of a traceback that ends the output, or else the last line."""
+        text = _COLOURS.sub("", self.stderr_tail.decode(errors="replace"))
+        lines = [line for line in text.splitlines() if line.strip()]
+        lines = [line for line in lines if not _FAREWELL.fullmatch(line)]
+        first = len(lines) - 1
+        if _TRACEBACK in lines and self.failure == 1:
+            start = len(lines) - lines[::-1].index(_TRACEBACK)
+            error = next((at for at in range(start, first) if lines[at][0] != " "), first)
+            # Much output since then means that the rank went on.
+            first = error if first - error < 10 else first
+        return "\n  ".join(lines[first:])[:_LONGEST_REASON]
+
+
+def as_exit_status(status: int) -> int:
+    return status if status >= 0 else 128 - status
+
+
+def how_it_ended(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = (each.name for each in signal.Signals if each == -status)
+    return f"was killed by {next(names, f'signal {-status}')}"

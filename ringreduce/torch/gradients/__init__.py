@@ -1,0 +1,1 @@
+"""Reports what a PyTorch loop does with its gradients to `training.passes`."""

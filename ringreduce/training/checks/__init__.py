@@ -1,0 +1,1 @@
+"""Checks on gradients and parameters that keep the ranks' models equal."""

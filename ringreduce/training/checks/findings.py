@@ -1,0 +1,9 @@
+"""Something amiss that all active ranks have found together."""
+
+from typing import NamedTuple
+
+
+class Diagnosis(NamedTuple):
+    text: str
+    # The one rank that tells the user. Rank 0 may have joined, and then knows nothing.
+    reporter: int

@@ -1,9 +1,0 @@
-"""Something amiss that all active ranks have found together."""
-
-from typing import NamedTuple
-
-
-class Finding(NamedTuple):
-    text: str
-    # The one rank that tells the user. Rank 0 may have joined, and then knows nothing.
-    reporter: int

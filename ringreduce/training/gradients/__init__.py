@@ -1,0 +1,1 @@
+"""Gradients as plain arrays, and how those of all ranks are combined."""

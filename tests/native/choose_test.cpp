@@ -1,0 +1,72 @@
+// Which algorithm takes which transfer.
+#include "collectives/choose.h"
+
+#include "check.h"
+
+using namespace ringreduce;
+
+namespace {
+
+constexpr size_t kKiB = 1 << 10, kMiB = 1 << 20;
+
+constexpr Layout kOneHost{4, 1, true, false};
+constexpr Layout kReadable{4, 1, true, true};
+constexpr Layout kCrowded{4, 1, false, true};
+constexpr Layout kTwoHosts{4, 2};
+constexpr Layout kThousandRanks{1025, 128};
+
+constexpr Layout with(Layout layout, Layout::Data data) {
+  layout.data = data;
+  return layout;
+}
+
+template <class Answer>
+struct Row {
+  Kind kind;
+  size_t bytes;
+  Layout layout;
+  Answer answer;
+};
+
+}  // namespace
+
+TEST(choose_picks_the_algorithm) {
+  constexpr Row<Algorithm> kTable[] = {
+      {Kind::kAllreduce, 4, kOneHost, Algorithm::kFlatRing},
+      {Kind::kAllreduce, 64 * kMiB, kReadable, Algorithm::kFlatRing},
+      {Kind::kAllreduce, kMiB, with(kOneHost, Layout::kSharedArrays), Algorithm::kDirect},
+      {Kind::kAllreduce, 4, kTwoHosts, Algorithm::kTwoLevelRing},
+      {Kind::kAllreduce, kMiB, with(kTwoHosts, Layout::kManyTensors), Algorithm::kTwoLevelRing},
+      {Kind::kReducescatter, kMiB, kReadable, Algorithm::kFlatRing},
+      {Kind::kReducescatter, kMiB, kTwoHosts, Algorithm::kFlatRing},
+      {Kind::kBroadcast, 256 * kKiB - 1, kReadable, Algorithm::kFlatRing},
+      {Kind::kBroadcast, 256 * kKiB, kReadable, Algorithm::kPairwise},
+      {Kind::kBroadcast, kMiB, kOneHost, Algorithm::kFlatRing},
+      {Kind::kBroadcast, kMiB, with(kReadable, Layout::kManyTensors), Algorithm::kFlatRing},
+      {Kind::kAllgather, 256 * kKiB - 1, kReadable, Algorithm::kFlatRing},
+      {Kind::kAllgather, 256 * kKiB, kCrowded, Algorithm::kPairwise},
+      {Kind::kAllgather, kMiB, kTwoHosts, Algorithm::kFlatRing},
+      {Kind::kAlltoall, 0, kOneHost, Algorithm::kPairwise},
+      {Kind::kAlltoall, 0, kTwoHosts, Algorithm::kPairwise},
+      {Kind::kBarrier, 0, with(kTwoHosts, Layout::kManyTensors), Algorithm::kFlatRing},
+  };
+  for (const auto& row : kTable) CHECK(choose(row.kind, row.bytes, row.layout) == row.answer);
+}
+
+TEST(choose_sends_small_data_with_the_announcement) {
+  constexpr Row<bool> kTable[] = {
+      {Kind::kAllreduce, 2 * kKiB, kOneHost, true},
+      {Kind::kAllreduce, 2 * kKiB + 1, kOneHost, false},
+      {Kind::kAllgather, 8 * kKiB, kCrowded, true},
+      {Kind::kBroadcast, 8 * kKiB, kTwoHosts, true},
+      {Kind::kBroadcast, 8 * kKiB + 1, kTwoHosts, false},
+      {Kind::kAllreduce, 64, kThousandRanks, true},
+      {Kind::kAllreduce, 65, kThousandRanks, false},
+      {Kind::kAllreduce, 4, Layout{1}, false},
+      {Kind::kReducescatter, 4, kOneHost, false},
+      {Kind::kAlltoall, 4, kOneHost, false},
+  };
+  for (const auto& row : kTable) {
+    CHECK(travels_as_payload(row.kind, row.bytes, row.layout) == row.answer);
+  }
+}

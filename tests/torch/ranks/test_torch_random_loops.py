@@ -1,5 +1,6 @@
 """LOOP_SEEDS=0:10000 runs more of them, and LOOP_SEEDS=17:18 a single one."""
 
+import gc
 import os
 
 import torch
@@ -40,6 +41,8 @@ def test_any_sequence_of_habits_equals_one_process(monkeypatch):
         # All, some or none of the gradients leave while backward() runs.
         monkeypatch.setattr(buckets, "_SMALL_BYTES", [0, 16, 1000][seed % 3])
         monkeypatch.setattr(Meeting, "is_open", lambda _, waits=seed % 5 > 0: waits)
+        if seed % 100 == 99:  # Optimizers that await collection take part in every meeting.
+            gc.collect()
         try:
             faults = list(faults_of(draw(seed)))
         except Exception as error:

@@ -11,9 +11,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
-
-import numpy as np
 
 import ringreduce as rr
 from ringreduce import _native
@@ -31,7 +28,7 @@ from ringreduce.launch.spawn.mpiexec import find_mpiexec
 _DTYPES = ["float32", "float64", "float16", "bfloat16", "int8", "int32", "int64"]
 _TRANSFERS = ["broadcast", "allgather", "reducescatter", "alltoall"]
 _MODELS = {"torch": [*PERCEPTRONS, "transformer", "resnet50"], "keras": [*PERCEPTRONS]}
-_NEEDS = {"torch": ["torch"], "keras": ["keras", "tensorflow"]}  # modules, and our extras
+_NEEDS = {"torch": ["torch"], "keras": ["keras", "tensorflow"]}  # Modules and pip extras alike.
 _OPS = {"sum": rr.Sum, "average": rr.Average}
 
 
@@ -173,7 +170,10 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
         return {}, measurements.shared_arrays(sizes)
     if arguments.benchmark in _TRANSFERS:
         return {}, measurements.transfer(arguments.benchmark, sizes)
-    dtype, op = _dtype(arguments.dtype), _OPS[arguments.op]
+    try:
+        dtype, op = dtype_named(arguments.dtype), _OPS[arguments.op]
+    except ImportError as error:
+        raise ValueError(error) from None
     if not _native.can_reduce(dtype, op):
         raise ValueError(f"{dtype} cannot be averaged in place. Choose a float type or --op sum.")
     if arguments.gloo and (arguments.device != "cpu" or not importlib.util.find_spec("torch")):
@@ -190,7 +190,7 @@ def _training(
         raise ValueError(f"the models for {framework} are {' and '.join(known)}.")
     if not all(map(importlib.util.find_spec, needs)):
         raise ValueError(f'this benchmark needs `pip install ".[{",".join(needs)}]"`.')
-    if not was_launched():  # importing a framework takes seconds
+    if not was_launched():  # Only the ranks need the framework, which takes seconds to import.
         return {}, iter(())
     module = importlib.import_module(f"ringreduce.bench.{framework}_training")
     return {"framework": framework, "peer": module.PEER}, module.train(models or known, batch_size)
@@ -205,13 +205,6 @@ def _gpu_measurements() -> ModuleType:
     if not cuda.device_count():
         raise ValueError(cuda.NO_GPU)
     return on_gpu
-
-
-def _dtype(name: str) -> np.dtype[Any]:
-    try:
-        return dtype_named(name)
-    except ImportError as error:
-        raise ValueError(error) from None
 
 
 def _measure(name: str, setup: dict[str, str], rows: Iterator[measurements.Row]) -> report.Report:

@@ -1,4 +1,4 @@
-"""Gloo as a peer, through torch.distributed."""
+"""Runs Gloo through torch.distributed, for the benchmarks to compare with."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from ringreduce.torch.bridge import tensor_of
 
 @contextmanager
 def running() -> Iterator[None]:
-    """Collective."""
+    """Keep a Gloo process group open. Every rank must enter this."""
     host = world().roster.hostnames[0]
     if rr.local_size() == rr.size():
         host = "127.0.0.1"
@@ -30,7 +30,7 @@ def running() -> Iterator[None]:
 
 
 def allreduce(array: Array) -> Callable[[], object]:
-    """A sum in place, straight on the process group, which spares it torch's checks."""
+    """Return a call that sums in place. It uses the process group, to skip torch's checks."""
     group, tensors = torch.distributed.group.WORLD, [tensor_of(array)]
     assert group is not None
     return lambda: group.allreduce(tensors).wait()

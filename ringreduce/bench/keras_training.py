@@ -22,7 +22,7 @@ _BATCH_SIZE = 32
 
 
 def train(names: list[str], batch_size: int | None) -> Iterator[Row]:
-    if threads := os.environ.get("OMP_NUM_THREADS"):  # which TensorFlow does not read
+    if threads := os.environ.get("OMP_NUM_THREADS"):  # TensorFlow ignores this variable.
         tf.config.threading.set_intra_op_parallelism_threads(int(threads))
     strategy = _start_strategy()
     for name in names:
@@ -52,7 +52,7 @@ def _model(layers: int, width: int) -> tuple[Any, Any]:
 
 
 def _stepper(model: Any, optimizer: Any, batch: Any, strategy: Any = None) -> Step:
-    """The same for all rivals, since Keras 3's `fit` does not run under the strategy."""
+    """Every variant uses this step, since Keras 3's `fit` does not run under the strategy."""
 
     def step(inputs: Any) -> None:
         with tf.GradientTape() as tape:

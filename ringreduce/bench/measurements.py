@@ -42,7 +42,7 @@ def _allreduce_row(sample: Sample, op: ReduceOp, gloo: Callable[[], object] | No
     }
     if gloo:
         rivals["gloo"] = gloo
-    elif array.itemsize != 2 or array.dtype.kind in "iu":  # MPI has no 16-bit floats to rely on
+    elif array.itemsize != 2 or array.dtype.kind in "iu":  # Not every MPI has 16-bit floats.
         rivals["mpi"] = _mpi_allreduce(array)
     seconds = interleave(rivals, sample.fill)
 
@@ -114,7 +114,7 @@ def comparison(seconds: dict[str, list[float]], peer: str) -> Row:
 def _mpi_allreduce(array: Array) -> Callable[[], object]:
     from mpi4py import MPI
 
-    # Looked up once, so that the peer is timed at its best. MPI has no average, and is not
+    # The names are looked up once, so that MPI is timed at its best. It has no average, and is not
     # charged for the division.
     call, in_place, total = MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, MPI.SUM
     message = [array, MPI.Datatype.fromcode(array.dtype.char)]
@@ -154,7 +154,7 @@ def transfer(collective: str, sizes: list[int]) -> Iterator[Row]:
 
 
 def _transfer_row(collective: str, share: int) -> Row:
-    """The size is that of the larger of input and output. MPI's result is the reference."""
+    """The row's size is that of the larger of input and output. MPI's result is the reference."""
     from mpi4py import MPI
 
     comm, whole = MPI.COMM_WORLD, share * rr.size()
@@ -172,7 +172,7 @@ def _transfer_row(collective: str, share: int) -> Row:
         ),
     }
     ours, peer = rivals[collective]
-    if collective == "broadcast":  # timed on the same array, so that both get the same pages
+    if collective == "broadcast":  # Both are timed on one array, so they use the same pages.
         output[:] = array
         comm.Bcast(received, 0)
     else:

@@ -44,14 +44,14 @@ class _Bench:
         self._dtype, self._op, self._stream = dtype, op, cuda.current_stream()
         rr.allreduce(cuda.from_host(np.zeros(1, np.float32)))
         rr.barrier()
-        # NCCL would refuse ranks that we have to take through the host.
+        # If our own calls have to go through host memory, NCCL would refuse these ranks.
         has_peer = world().gpu.route_of(world()) == OverNccl.ROUTE
         self._peer = new_communicator(world()) if has_peer else None
 
     def measure(
         self, samples: list[Sample], ours: Callable[[list[cuda.GpuArray]], object]
     ) -> tuple[int, dict[str, list[float]]]:
-        """The number of wrong elements, and the times. The peer makes one call for each array."""
+        """Return the number of wrong elements, and the times. NCCL gets one call per array."""
         originals = [cuda.from_host(sample.array) for sample in samples]
         arrays = [original.copy() for original in originals]
         ours(arrays)

@@ -8,9 +8,7 @@ Report: TypeAlias = dict[str, Any]
 _SUMMARY_FROM_BYTES = 16 << 10
 _PEERS = ("MPI", "NCCL", "Gloo")
 _UNITS = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "B": 1}
-_HEADINGS = {
-    "tensors": "tensors",
-    "hosts": "hosts",
+_HEADINGS = {  # A column that is not listed is headed by its own name.
     "link_gbit_s": "Gbit/s",
     "fp16_us": "fp16 (us)",
     "fp16_gain": "fp16 gain",
@@ -18,33 +16,22 @@ _HEADINGS = {
     "time_us": "time (us)",
     "algbw_gb_s": "algbw GB/s",
     "busbw_gb_s": "busbw GB/s",
-    "wrong": "wrong",
     "mpi_us": "MPI (us)",
     "nccl_us": "NCCL (us)",
     "gloo_us": "Gloo (us)",
-    "speedup": "speedup",
     "pass_us": "pass (us)",
-    "passes": "passes",
     "grouped_us": "group (us)",
     "single_us": "one (us)",
-    "cost": "cost",
     "ordinary_us": "NumPy (us)",
     "shared_us": "empty (us)",
-    "gain": "gain",
     "added_mib": "added MiB",
-    "model": "model",
-    "batch": "batch",
     "samples_s": "samples/s",
     "peer_samples_s": "peer's",
-    "efficiency": "efficiency",
     "peer_efficiency": "peer's",
     "added_ms": "added (ms)",
     "peer_added_ms": "peer's",
     "added_share": "of peer's",
     "added_copies": "+gradients",
-    "mode": "mode",
-    "replicas": "replicas",
-    "staleness": "staleness",
     "updates_s": "updates/s",
     "rate_gain": "gain",
     "goal_s": "95% (s)",
@@ -55,7 +42,7 @@ _HEADINGS = {
 
 
 def merge(reports: list[Report]) -> Report:
-    """The median of each figure over the jobs; wrong elements add up."""
+    """Take the median of each figure over the jobs, but add up the wrong elements."""
 
     def merged(column: str, values: list[Any]) -> Any:
         if column == "wrong":
@@ -83,7 +70,8 @@ def summarized(report: Report) -> Report:
 
 def as_table(report: Report) -> str:
     setup = (f"{key}: {value}" for key, value in report.items() if isinstance(value, str | int))
-    lines = [f"# {', '.join(setup)}", "".join(f"{_HEADINGS[c]:>11}" for c in report["rows"][0])]
+    headings = "".join(f"{_HEADINGS.get(column, column):>11}" for column in report["rows"][0])
+    lines = [f"# {', '.join(setup)}", headings]
     for row in report["rows"]:
         lines.append("".join(f"{_cell(column, value):>11}" for column, value in row.items()))
     if summary := report.get("speedup_from_16_kib"):

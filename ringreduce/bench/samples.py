@@ -9,7 +9,7 @@ import ringreduce as rr
 from ringreduce.core.ops import ReduceOp
 from ringreduce.core.tensors.arrays import Array
 
-# A prime, so that data which lands in the wrong place shows.
+# The period is prime, so that data in the wrong place is noticed.
 _PERIOD = 13
 
 
@@ -22,7 +22,7 @@ class Sample:
         self.array: Array = empty(max(1, size_bytes // dtype.itemsize), dtype)
         by_rank = np.array([self._pattern(rank) for rank in range(rr.size())])
         expected = by_rank.mean(axis=0) if op is rr.Average else by_rank.sum(axis=0)
-        # Long enough that filling costs little, short enough to take no memory to speak of.
+        # The block is long enough to make filling fast, and short enough to take little memory.
         periods = min(4096, 1 + len(self.array) // _PERIOD)
         self._input = np.tile(self._pattern(rr.rank()), periods).astype(dtype)
         self._expected = np.tile(expected, periods).astype(dtype)

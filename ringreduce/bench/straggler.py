@@ -13,7 +13,7 @@ from ringreduce.bench.timing import median_ratio
 from ringreduce.core.tensors.arrays import Array
 from ringreduce.training.checks.replicas import checksums
 
-_GOAL = 0.95  # of the test images
+_GOAL = 0.95  # This share of the test images must be classified correctly.
 _HIDDEN, _BATCH, _LEARNING_RATE = 64, 32, 0.5
 _UPDATES_AT_A_TIME, _MOST_UPDATES = 100, 3000
 
@@ -39,7 +39,7 @@ def measure(step_seconds: float, slowdown: float, rounds: int) -> Iterator[Row]:
     modes = {
         "default": (size, 0),
         "backup": (max(1, size - 1), 0),
-        # So that the slow rank's gradients are kept.
+        # This much staleness lets the slow rank's gradients count.
         "async": (1, int(size * slowdown)),
     }
     runs: dict[str, list[_Run]] = {mode: [] for mode in modes}
@@ -70,7 +70,7 @@ def _load() -> _Data:
     from sklearn.model_selection import train_test_split
 
     images, labels = load_digits(return_X_y=True)
-    images = np.c_[images / 16, np.ones(len(images))].astype(np.float32)  # the last is for a bias
+    images = np.c_[images / 16, np.ones(len(images))].astype(np.float32)  # The ones act as a bias.
     return _Data(*train_test_split(images, labels, stratify=labels, random_state=0))
 
 
@@ -113,7 +113,7 @@ def _train(data: _Data, pause: float, seed: int, replicas: int, staleness: int) 
 
 
 def _gradients(weights: list[Array], images: Array, labels: Array) -> list[Any]:
-    """Of the mean cross-entropy."""
+    """Return the gradients of the mean cross-entropy."""
     hidden = np.maximum(images @ weights[0], 0)
     scores = hidden @ weights[1]
     odds = np.exp(scores - scores.max(axis=1, keepdims=True))

@@ -1,4 +1,4 @@
-"""Times rivals in turn within one job, so that they meet the same noise."""
+"""Times rival implementations in turn within one job, so that they meet the same noise."""
 
 import functools
 import statistics
@@ -20,9 +20,9 @@ def interleave(
     rounds: int = 9,
     batch_seconds: float = 0.01,
 ) -> dict[str, list[float]]:
-    """Collective. For each rival, the seconds a call took on the slowest rank in each round.
+    """Return, for each rival and round, the seconds that a call took on the slowest rank.
 
-    `finish` waits for whatever a batch of calls has only queued.
+    Every rank must call this. `finish` waits for work that a batch of calls has only queued.
     """
     time_batch = functools.partial(_time_batch, reset=reset, finish=finish)
     # The first calls pay for page faults and connections.
@@ -54,7 +54,7 @@ def _time_batch(
     finish: Callable[[], object],
 ) -> float:
     reset()
-    # The first may find ranks asleep, and they wake at different times.
+    # The first barrier may find ranks asleep, and they wake at different times.
     rr.barrier()
     rr.barrier()
     start = time.perf_counter()

@@ -18,7 +18,7 @@ class Model(NamedTuple):
 
 def _perceptron(layers: int, width: int) -> nn.Module:
     linears = [nn.Linear(width, width) for _ in range(layers)]
-    for linear in linears:  # or gradients fade to subnormal numbers, which are slow
+    for linear in linears:  # Without this, gradients fade to subnormal numbers, which are slow.
         nn.init.kaiming_normal_(linear.weight, nonlinearity="relu")
     return nn.Sequential(*(part for linear in linears for part in (linear, nn.ReLU())))
 

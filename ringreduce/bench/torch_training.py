@@ -3,7 +3,7 @@
 import copy
 import ctypes
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ import ringreduce.torch as hvd
 from ringreduce.bench import gloo
 from ringreduce.bench.measurements import Row
 from ringreduce.bench.torch_models import MODELS
-from ringreduce.bench.training import LEARNING_RATE, MOMENTUM, compare
+from ringreduce.bench.training import LEARNING_RATE, MOMENTUM, Step, compare
 
 PEER = "DDP"
 
@@ -28,9 +28,7 @@ def _sgd(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM)
 
 
-def _stepper(
-    model: nn.Module, optimizer: torch.optim.Optimizer, batch: Tensor
-) -> Callable[[], None]:
+def _stepper(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Tensor) -> Step:
     def step() -> None:
         optimizer.zero_grad()
         (model(batch) - 1).square().mean().backward()
@@ -66,11 +64,11 @@ def _row(name: str, batch_size: int) -> Row:
     }
 
 
-def _peak_memory(step: Callable[[], None]) -> int:
-    """In bytes, over a few steps."""
-    hvd.allreduce_(torch.zeros(1 << 20))  # touches the shared memory that init() has mapped
+def _peak_memory(step: Step) -> int:
+    """Return the most bytes that were resident during a few steps."""
+    hvd.allreduce_(torch.zeros(1 << 20))  # This touches the shared memory that init() has mapped.
     ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     for _ in range(4):
         step()
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

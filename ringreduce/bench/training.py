@@ -9,9 +9,9 @@ from ringreduce.bench.timing import interleave, median_ratio
 
 Step = Callable[[], object]
 
-# Too slow to change the numbers, on which the time of a step could depend.
+# The rate is too low to change the weights, whose values could affect the time of a step.
 LEARNING_RATE, MOMENTUM = 1e-6, 0.9
-PERCEPTRONS = {"wide": (6, 2048), "deep": (100, 64)}  # their layers, and the width of each
+PERCEPTRONS = {"wide": (6, 2048), "deep": (100, 64)}  # (layers, width)
 
 _ROUNDS = 21
 _BATCH_SECONDS = 0.2

@@ -33,11 +33,11 @@ def job_of(comm: "Intracomm | None", seconds: float) -> Iterator[None]:
 
 
 def check_allreduce(what: str, on_gpu: bool = False) -> str:
-    """Returns a line for the report."""
+    """Return a line for the report, or raise Fault."""
     sample = Sample(_BYTES, np.dtype(np.float32))
     fix = _GPU_FIX if on_gpu else "Check those hosts' memory, load and network cards."
     try:
-        for _ in range(2):  # the first makes the connections
+        for _ in range(2):  # The first call makes the connections, so the second is reported.
             sample.fill()
             seconds = _reduce_on_gpu(sample) if on_gpu else _reduce(sample.array)
         wrong = wrong_on_all_ranks(sample)
@@ -53,7 +53,7 @@ def _reduce(array: object) -> float:
     rr.barrier()
     start = time.perf_counter()
     rr.allreduce_(array, op=rr.Sum)
-    rr.barrier()  # a GPU's work ends here
+    rr.barrier()  # This also waits for the GPU.
     return time.perf_counter() - start
 
 

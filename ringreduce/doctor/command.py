@@ -56,7 +56,7 @@ def _start_job(facts: HostFacts, argv: Sequence[str]) -> int:
 
 
 def _conclude(findings: Sequence[Finding]) -> int:
-    """The faults come last, where people look."""
+    """Print the faults last, where people look, and return the exit status."""
     for finding in sorted(findings, key=lambda each: each.is_fault):
         print(finding, file=sys.stderr if finding.is_fault else sys.stdout, flush=True)
     if any(finding.is_fault for finding in findings):

@@ -28,7 +28,7 @@ _SECONDS_TO_CONNECT = 2
 
 
 class Examination:
-    """Runs on every rank. Only rank 0 has the findings, and prints."""
+    """Every rank runs this, but only rank 0 collects the findings and prints."""
 
     def __init__(self, facts: HostFacts, seconds: float) -> None:
         self._seconds = seconds
@@ -50,12 +50,13 @@ class Examination:
 
     def _start_mpi(self, facts: HostFacts) -> "Intracomm":
         barred, silent = hosts_out_of_reach(min(self._seconds, _SECONDS_TO_CONNECT))
-        if barred and not this_machine().has_rdma:  # MPI would abort, in words of its own
+        if barred and not this_machine().has_rdma:  # MPI would abort, with an obscure message.
             print(table([facts]))
             raise Fault(
                 f"there is no route between {facts.host} and {some(barred)}", CHECK_THE_NETWORK
             )
-        # Some MPIs connect all hosts as they start. Then one that knows why it hangs speaks first.
+        # Some MPIs connect all hosts as they start, and hang if they cannot. A host that knows a
+        # likely cause gets a shorter deadline, so that its message comes first.
         doubtful = some(barred + silent)
         cause = f", and TCP does not pass between {facts.host} and {doubtful}" if doubtful else ""
         with self._step(f"starting MPI{cause}", 1 if doubtful else 3):
@@ -68,7 +69,7 @@ class Examination:
         return comm
 
     def _compare_hosts(self, by_rank: list[HostFacts]) -> tuple[dict[int, str], bool]:
-        """Returns each host's lowest rank and its name, and whether all have GPUs."""
+        """Return the hosts' names by their lowest ranks, and whether all hosts have GPUs."""
         places = [(facts.host, facts.addresses) for facts in by_rank]
         counts = {places.index(place): count for place, count in Counter(places).items()}
         hosts = {rank: replace(by_rank[rank], ranks=count) for rank, count in counts.items()}
@@ -99,12 +100,12 @@ class Examination:
 
     @contextlib.contextmanager
     def _step(self, what: str, timeouts: int = 3) -> Iterator[None]:
-        """For when MPI itself blocks or fails, which the step's own deadlines cannot catch."""
+        """Report it if MPI itself blocks or fails, which the step's own deadlines cannot catch."""
         host, seconds = socket.gethostname(), timeouts * self._seconds + 5
         stuck = Finding(f"{host} has been stuck for {seconds} s in {what}", CHECK_THE_NETWORK)
         try:
             with kill_after(seconds, f"ringreduce: {stuck}"):
                 yield
-        except RuntimeError as error:  # as MPI's are
+        except RuntimeError as error:  # mpi4py's errors are of this type.
             cause = " ".join(str(error).split())[:300]
             raise Fault(f"{host} failed in {what} ({cause})", CHECK_THE_NETWORK) from None

@@ -22,7 +22,7 @@ NONE = "-"
 @dataclass(frozen=True)
 class HostFacts:
     host: str
-    addresses: tuple[str, ...]  # these tell apart hosts with one name
+    addresses: tuple[str, ...]  # These tell apart hosts that have the same name.
     python: str
     ringreduce: str
     cores: int
@@ -55,7 +55,7 @@ class HostFacts:
 
 
 def own_facts() -> HostFacts:
-    """All but MPI, which has yet to be loaded."""
+    """Collect every fact but the MPI library, which has not been loaded yet."""
     machine, total, free = this_machine(), 0, 0
     with contextlib.suppress(OSError):
         total, _, free = shutil.disk_usage("/dev/shm")

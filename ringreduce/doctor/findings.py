@@ -14,7 +14,7 @@ _GET_CUPY = 'Run `pip install ".[cuda13]"` in the ringreduce source, or ".[cuda1
 class Finding(NamedTuple):
     problem: str
     fix: str
-    is_fault: bool = True  # otherwise jobs work, if not at their best
+    is_fault: bool = True  # If not, jobs still work, though not at their best.
 
     def __str__(self) -> str:
         return f"{'fault' if self.is_fault else 'note'}: {self.problem}. Fix: {self.fix}"

@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _TAG = 1
-_A_PORT = 60_999  # like those that MPI gets, and unlikely to be in use
+_A_PORT = 60_999  # It is like the ports that MPI gets, and unlikely to be in use.
 _WORDS = 2 << 20
 _LINKS_SHOWN = 12
 
-_abandoned: list[Array] = []  # MPI may still use the buffer of a transfer that hangs
+_abandoned: list[Array] = []  # MPI may still use the buffer of a transfer that hangs.
 
 
 class LinkSpeed(NamedTuple):
@@ -38,7 +38,7 @@ class LinkSpeed(NamedTuple):
 
 
 def pairings(count: int) -> Iterator[dict[int, int]]:
-    """Turns in which everyone has at most one partner, and all pairs meet once."""
+    """Yield rounds in which each host has at most one partner, until every pair has met once."""
     for turn in range(count if count > 1 else 0):
         partners = {own: (turn - own) % count for own in range(count)}
         if pairs := {own: other for own, other in partners.items() if own != other}:
@@ -46,7 +46,7 @@ def pairings(count: int) -> Iterator[dict[int, int]]:
 
 
 def hosts_out_of_reach(seconds: float) -> tuple[list[str], list[str]]:
-    """Those to which there is no way, and those that are silent. To refuse is to be reached."""
+    """Return the hosts with no route, and the silent ones. A host that refuses was reached."""
 
     def connect(entry: str) -> int:
         with socket.socket() as sock:
@@ -65,7 +65,7 @@ def hosts_out_of_reach(seconds: float) -> tuple[list[str], list[str]]:
 
 
 def check_links(comm: "Intracomm", leaders: dict[int, str], seconds: float) -> list[Finding]:
-    """`leaders` has a rank for each host. Rank 0 prints results; a bad link's ends raise Fault."""
+    """`leaders` has one rank per host. Rank 0 prints, and the ends of a bad link raise Fault."""
     ranks, links = list(leaders), list[LinkSpeed]()
 
     def take(results: list[LinkSpeed | None]) -> None:

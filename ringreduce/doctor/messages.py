@@ -1,4 +1,4 @@
-"""Messages between the doctor's ranks. MPI's collectives would hang, and name nobody."""
+"""Messages between the doctor's ranks. MPI's collectives would hang without naming a host."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ CHECK_THE_NETWORK = (
     "Let all TCP ports through the firewall between them, or choose another network with "
     "ringrun's --network-interface."
 )
-# Rank 0 does not know where a silent rank is, so it lets that one speak first.
+# Rank 0 does not know a silent rank's host, so it waits for that rank to report the fault first.
 _SECONDS_FOR_THE_SILENT = 4
 _SECONDS_TO_ANSWER = 2
 _TAG = 0
@@ -39,7 +39,7 @@ def within(seconds: float, is_done: Callable[[], object]) -> bool:
 
 
 def consult(comm: "Intracomm", value: Any, decide: Callable[[list[Any]], _T], seconds: float) -> _T:
-    """Rank 0 decides, given every rank's value, and all return its answer."""
+    """Rank 0 calls `decide` with every rank's value, and all ranks return its answer."""
     if comm.rank != 0:
         sent = comm.isend((comm.rank, value), 0, _TAG)
         if not within(seconds + _SECONDS_TO_ANSWER, lambda: comm.iprobe(0, _TAG)):
@@ -47,7 +47,7 @@ def consult(comm: "Intracomm", value: Any, decide: Callable[[list[Any]], _T], se
             raise Fault(problem, CHECK_THE_NETWORK)
         sent.wait()
         if (reply := comm.recv(source=0, tag=_TAG)) is None:
-            signal.pause()  # the fault is elsewhere, and whoever reports it ends the job
+            signal.pause()  # The fault is elsewhere, and whoever reports it ends the job.
         answer: _T = reply[0]
         return answer
 
@@ -59,7 +59,7 @@ def consult(comm: "Intracomm", value: Any, decide: Callable[[list[Any]], _T], se
         return len(values) == comm.size
 
     if not within(seconds, have_all_come):
-        for rank in values.keys() - {0}:  # so that they do not blame their own links
+        for rank in values.keys() - {0}:  # This keeps them from blaming their own links.
             comm.send(None, rank, _TAG)
         time.sleep(_SECONDS_FOR_THE_SILENT)
         silent = some(sorted(set(range(comm.size)) - set(values)))

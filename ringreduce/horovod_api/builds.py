@@ -1,4 +1,4 @@
-"""Horovod's questions about how it was built."""
+"""Horovod's functions that say which features it was built with."""
 
 import importlib.util
 

@@ -6,7 +6,7 @@ from ringreduce.core.checks import finite
 from ringreduce.core.ops import Average, ReduceOp, Sum, checked_op
 from ringreduce.core.tensors.staging import Arithmetic
 
-# So that a script can compare with it. Using it raises.
+# This exists so that a script can compare an op with it. Reducing with it raises.
 Adasum = 2
 
 
@@ -30,7 +30,7 @@ def gradient_arithmetic(op: Any, predivide: float) -> Arithmetic:
 
 
 def weights_in(local_layers: Any) -> list[Any]:
-    """The weights of a layer, of several, or of None."""
+    """Return the weights of one layer or of a list of layers. None has no weights."""
     layers = [local_layers] if hasattr(local_layers, "weights") else local_layers or []
     if not all(hasattr(layer, "weights") for layer in layers):
         raise ValueError("local_layers must be a Keras layer, or a list of them")

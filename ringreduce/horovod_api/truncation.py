@@ -10,7 +10,7 @@ _Tensor = TypeVar("_Tensor", bound=Any)
 
 
 def makes_fractions(how: Arithmetic) -> bool:
-    """If so, the core would turn integers into float64."""
+    """Would the core turn integers into float64 for this arithmetic?"""
     return how.scales or how.op is Average
 
 
@@ -26,7 +26,7 @@ class Truncation(Generic[_Tensor]):
         """`scaled` multiplies a tensor by a factor, and casts it to a dtype."""
         self._postscale, self._scaled = how.postscale, scaled
         self.sent = [scaled(tensor, how.prescale, tensor.dtype) for tensor in tensors]
-        self.terms = staging_terms([], how)  # With these, the ranks still compare the scales.
+        self.terms = staging_terms([], how)  # These make the ranks still compare their scales.
 
     def restored(self, results: Sequence[_Tensor]) -> list[_Tensor]:
         pairs = zip(results, self.sent, strict=True)

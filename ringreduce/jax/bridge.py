@@ -41,13 +41,13 @@ def in_python(function: Callable[..., Tree], result_types: Tree, *arguments: Tre
         jax.effects_barrier()
         return jax.tree.map(tensor_of, call(*arguments))
     _finish_before_shutdown()
-    if jax.default_backend() not in ("cpu", "gpu"):  # which alone have buffer callbacks
+    if jax.default_backend() not in ("cpu", "gpu"):  # Only these two have buffer callbacks.
         return io_callback(call, result_types, *arguments, ordered=True)
     return _on_buffers(call, result_types, arguments)
 
 
 def _on_buffers(call: Callable[..., Tree], result_types: Tree, arguments: tuple[Tree, ...]) -> Tree:
-    """A buffer callback copies no input, but has no order. Two empty ordered ones give it that."""
+    """A buffer callback copies no input but is unordered, so it runs between two ordered ones."""
 
     def fill(context: Any, outputs: Tree, begun: Any, *given: Tree) -> None:
         with _stream_of(context, begun):
@@ -65,7 +65,7 @@ def _on_buffers(call: Callable[..., Tree], result_types: Tree, arguments: tuple[
 
 
 def _stream_of(context: Any, buffer: Any) -> AbstractContextManager[object]:
-    """Within it, CuPy queues its work where XLA does."""
+    """Within this context, CuPy queues its work on XLA's stream."""
     if not is_on_gpu(buffer):
         return nullcontext()
     from ringreduce.core.tensors import cuda
@@ -81,18 +81,18 @@ def array_of(leaf: Any) -> Array:
 def tensor_of(array: Any) -> Any:
     if not is_on_gpu(array):
         return jnp.asarray(array)
-    with on_gpu_of([array]):  # whose current stream JAX then waits for
+    with on_gpu_of([array]):  # JAX waits for the current stream of this GPU.
         return jax.dlpack.from_dlpack(array)
 
 
 def either(condition: Any, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:
     if isinstance(condition, jax.core.Tracer):
         return jax.lax.cond(condition, if_true, if_false)
-    return if_true() if condition else if_false()  # cond would compile both at every call
+    return if_true() if condition else if_false()  # `cond` would compile both at every call.
 
 
 def in_order(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """For a call that is never compiled. Compiled functions return before they have run."""
+    """Make `function` wait for earlier compiled calls, which return before they have run."""
 
     @functools.wraps(function)
     def after_the_compiled(*args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -104,7 +104,7 @@ def in_order(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
 @functools.cache
 def _finish_before_shutdown() -> None:
-    atexit.register(jax.effects_barrier)  # after init() registered its own, so it runs first
+    atexit.register(jax.effects_barrier)  # This runs before the handler that init() registered.
 
 
 def type_of(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:

@@ -36,11 +36,11 @@ class _Collective:
     process_set: ProcessSet
     name: str | None
     argument: Any = None  # an Arithmetic, or the root
-    is_state: bool = False  # of a model or an optimizer
+    is_state: bool = False  # The tree is the state of a model or of an optimizer.
 
     @property
     def group(self) -> Group:
-        """Looked up at each call, since a compiled function can outlive a job."""
+        """It is looked up at each call, since a compiled function can outlive a job."""
         return group_of(self.process_set)
 
     def __call__(self, tree: Tree) -> Tree:
@@ -57,7 +57,7 @@ class _Collective:
 
     def _on_numbers(self, tree: Tree) -> Tree:
         if not is_traced(tree):
-            jax.effects_barrier()  # a refusal takes its place in the order too
+            jax.effects_barrier()  # Even a refused call must come after the earlier compiled ones.
         with self.group.refusing(self.kind, self.name):
             paths, structure = jax.tree.flatten_with_path(tree)
             leaves = [jnp.asarray(leaf) for _, leaf in paths]
@@ -65,7 +65,7 @@ class _Collective:
                 self._result_type(leaf, _label(path))
                 for (path, _), leaf in zip(paths, leaves, strict=True)
             ]
-        # Or leaves of one shape would pair up by position, whatever they are called.
+        # Ranks compare the paths, or leaves of one shape would pair up whatever their names.
         names = f"leaves {zlib.crc32(str([path for path, _ in paths]).encode()):08x}"
         labels = [jax.tree_util.keystr(path) for path, _ in paths] if self.is_state else None
         if not is_traced(leaves):

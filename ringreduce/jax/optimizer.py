@@ -131,7 +131,7 @@ def _ours_in(state: Tree) -> list[DistributedState]:
 
 
 def _map_own(function: Callable[..., Tree], *states: Tree) -> Tree:
-    """Maps the outermost parts that hold a rank's own passes: ours, or a MultiSteps around it."""
+    """Map the outermost states that hold a rank's passes: ours, or a MultiSteps around ours."""
 
     def is_own(part: Tree) -> bool:
         return _is_ours(part) or (isinstance(part, optax.MultiStepsState) and bool(_ours_in(part)))
@@ -159,7 +159,7 @@ def _with_own_passes(theirs: Tree, own: Tree) -> Tree:
 
 
 def _harm_from_outside(has_samples: bool) -> str | None:
-    """What an Optax wrapper around this call does wrong. Only its variables show which it is."""
+    """Say what harm an enclosing Optax wrapper does. Only its local variables identify it."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_globals.get("__name__", "").startswith("optax."):
             if "notfinite_count" in frame.f_locals or frame.f_locals.get("skip_state"):
@@ -211,7 +211,7 @@ class _Wrapper:
         samples: Any,
         extra: dict[str, Any],
     ) -> tuple[Tree, DistributedState]:
-        """Without `grads`, a flush."""
+        """Take one pass, or flush if `grads` is None."""
         if not isinstance(state, DistributedState):
             raise TypeError("the state must come from this DistributedOptimizer's init or update")
         model, progress = params if grads is None else grads, Progress(*state[:-1])
@@ -230,7 +230,7 @@ class _Wrapper:
             return self._inner.update(_with(model, combined), state.inner_state, params, **extra)
 
         def skip() -> Tree:
-            if grads is None and not is_traced(applied):  # `apply` may lack its extra arguments
+            if grads is None and not is_traced(applied):  # `apply` may lack its extra arguments.
                 return jax.tree.map(jnp.zeros_like, model), state.inner_state
             updates, inner = jax.eval_shape(apply)
             kept = jax.tree.map(
@@ -277,19 +277,19 @@ class _Wrapper:
 
 
 def _learning_rates(inner_state: Tree) -> list[Any]:
-    """A state holds them only under `optax.inject_hyperparams`."""
+    """A state holds learning rates only under `optax.inject_hyperparams`."""
     leaves = jax.tree.leaves_with_path(inner_state)
     return [leaf for path, leaf in leaves if jax.tree_util.keystr(path).endswith(_LEARNING_RATE)]
 
 
 def _trained(tree: Tree) -> dict[str, Any]:
-    """The leaves that can have gradients, by their paths."""
+    """Return the leaves that can have gradients, by their paths."""
     named = ((jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree))
     return {name: jnp.asarray(leaf) for name, leaf in named if is_inexact(leaf)}
 
 
 def _with(tree: Tree, leaves: dict[str, Any]) -> Tree:
-    """The inverse of `_trained`. Other leaves get zeros."""
+    """Put the `leaves` from `_trained` back into the tree's shape. Other leaves get zeros."""
 
     def leaf_at(path: Any, old: Any) -> Any:
         name = jax.tree_util.keystr(path)

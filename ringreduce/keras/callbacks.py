@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 _Logs = dict[str, Any] | None
-# More updates than one batch makes, for which ranks need not be equal.
+# Ranks may differ for this many updates, which is more than any one batch makes.
 _UNTIL_BROADCAST = 1 << 30
 
 
@@ -37,7 +37,7 @@ class _Collective(keras.callbacks.Callback):  # type: ignore[misc]
     def set_model(self, model: Any) -> None:
         super().set_model(model)
         if not all(wrapper.has_stepped for wrapper in wrappers_in(model)):
-            model.train_function = None  # one that was compiled before wrapping would not average
+            model.train_function = None  # One that was compiled before wrapping would not average.
         if self._needs_other_ranks() and (
             held := next(callers(keras.callbacks.CallbackList), None)
         ):
@@ -72,7 +72,7 @@ class BroadcastGlobalVariablesCallback(_Collective):
                 logger.warning("turned jit_compile off, since ringreduce cannot run under XLA")
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
-        # Not in on_train_begin, where a later callback may still restore a backup.
+        # on_train_begin is too early, since a later callback may still restore a backup there.
         if not self.broadcast_done:
             backend.in_order(self._broadcast_if_built)()
 
@@ -198,7 +198,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
         self._shares = []
         if self.staircase or self.steps_per_epoch:
             return
-        # The same on all ranks, or their learning rates would differ.
+        # All ranks must use the same number of steps, or their learning rates would differ.
         process_set = Team(self.model, []).process_set
         steps = [self.params.get("steps")]
         if process_set.included():
@@ -217,7 +217,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
         if self._epoch < self.start_epoch or has_ended or (self.staircase and batch > 0):
             return
         epoch = self._epoch if self.staircase else self._epoch + batch / (self.steps_per_epoch or 1)
-        if not self._shares:  # Only now have the ranks equal rates.
+        if not self._shares:  # The ranks' rates are not sure to be equal before this point.
             largest = self._learning_rate()
             self._shares = [
                 (o, _rate_of(o) / largest if largest else 1) for o in self._optimizers()
@@ -267,7 +267,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         verbose: int = 0,
     ) -> None:
         def multiplier(epoch: float) -> float:
-            # Counting the batch that is about to run, so that the last one has the full rate.
+            # This counts the batch that is about to run, so that the last one has the full rate.
             done = (epoch + 1 / (self.steps_per_epoch or 1)) / warmup_epochs
             return (1 + done * (rr.size() - 1)) / rr.size()
 

@@ -73,7 +73,7 @@ def broadcast_variables(
 
 
 def broadcast_global_variables(root_rank: int) -> NoReturn:
-    """Keras 3 has none."""
+    """This always raises, since Keras 3 has no global variables."""
     raise RuntimeError(
         "Keras 3 has no global variables. Use callbacks.BroadcastGlobalVariablesCallback, or "
         "broadcast_variables(model.weights, 0) and broadcast_optimizer_state(optimizer, 0, model)."

@@ -23,12 +23,12 @@ from ringreduce.training.variables import labelled
 from ringreduce.training.wrapper import label_of
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
-# By then a broadcast that waits for the first batch is over, and a whole batch has followed it.
+# The broadcast may come only after the first batch, so replicas are compared after the second.
 _BATCHES_BEFORE_CHECK = 2
 
 
 class Team:
-    """A model and its optimizers, as the ranks that train it together share them."""
+    """A model, its optimizers, and the set of ranks that train it together."""
 
     def __init__(self, model: Any, more_local: Sequence[Any]) -> None:
         self.model = model
@@ -51,8 +51,9 @@ class Team:
         return [weight for weight in weights if backend.key_of(weight) not in own]
 
     def fingerprints(self) -> list[list[int]]:
-        """The weights come first. Those that are not trained differ between ranks anyway."""
+        """Return checksums of the trained weights, and then of each optimizer's state."""
         states = [state_without(optimizer, self.local) for optimizer in self.optimizers]
+        # Weights that are not trained differ between ranks anyway.
         parts = [self.shared(self.model.trainable_weights), *states]
         return [checksums(backend.read(part)) for part in parts]
 
@@ -61,7 +62,7 @@ class Team:
             self.spread_part(part, root_rank)
 
     def spread_part(self, part: int, root_rank: int) -> None:
-        """Collective. Parts are numbered as their fingerprints are."""
+        """Broadcast the weights (part 0) or an optimizer's state. Every rank must call this."""
         if part == 0:
             broadcast_variables(self.shared(self.model.weights), root_rank, self.process_set)
             return
@@ -80,19 +81,19 @@ class _Plan(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    """Of one event's callbacks on one rank."""
+    """What the callbacks for one event have done on one rank."""
 
     stops: bool
     initial_epoch: int | None
     fingerprints: list[list[int]]
-    earlier: list[list[int]]  # the fingerprints before them
-    is_replica: bool  # the model is meant to be equal on all ranks
+    earlier: list[list[int]]  # These are the fingerprints from before the callbacks ran.
+    is_replica: bool  # The model is meant to be equal on all ranks.
 
 
 class Fit(keras.callbacks.Callback):  # type: ignore[misc]
-    """Runs after all other callbacks, and has a partner that runs before them.
+    """Runs after all other callbacks, while its `_Opening` runs before them.
 
-    Between the two, the ranks see what the others have decided or changed, and follow it.
+    It *follows* the callbacks in between: what they decide or change on one rank reaches all ranks.
     """
 
     def __init__(self, held: Any) -> None:
@@ -102,14 +103,14 @@ class Fit(keras.callbacks.Callback):  # type: ignore[misc]
         self.root_rank: int | None = None
         self.local: Sequence[Any] = []
         self.join: Callable[[], None] | None = None
-        self._team: Team | None = None  # while it is following
+        self._team: Team | None = None  # This is set only while it follows the callbacks.
         self._votes = self._checks = self._is_training = False
-        self._batches = 0  # since the ranks last waited for each other
+        self._batches = 0  # These have run since the ranks last waited for each other.
         self._before: list[list[int]] = []
 
     @classmethod
     def around(cls, held: Any, model: Any) -> "Fit":
-        """The one of a CallbackList, which gets one if it has none."""
+        """Return the Fit in the CallbackList `held`, after adding one if there is none."""
         fit = next((each for each in held.callbacks if isinstance(each, cls)), None)
         if fit is None:
             fit = cls(held)
@@ -120,7 +121,7 @@ class Fit(keras.callbacks.Callback):  # type: ignore[misc]
 
     @backend.in_order
     def begin(self) -> None:
-        """Collective. It follows only if there is a callback to follow, and all ranks fit alike."""
+        """Agree with all ranks to follow if any has a callback and all run the same epochs."""
         team, self._team, self._batches = Team(self.model, self.local), None, 0
         self._votes = self._checks = False
         if not team.has_one_set or team.process_set.included() is False:
@@ -141,7 +142,7 @@ class Fit(keras.callbacks.Callback):  # type: ignore[misc]
         if any(plan.has_callbacks for plan in plans):
             self._team, self._votes = team, any(plan.has_batch_callbacks for plan in plans)
             if self._votes:
-                self._held._async_train = False  # or the vote would run beside the next batch
+                self._held._async_train = False  # Otherwise the vote would overlap the next batch.
         self.look()
 
     def look(self) -> None:
@@ -153,7 +154,7 @@ class Fit(keras.callbacks.Callback):  # type: ignore[misc]
         self.look()
 
     def end_batches(self) -> None:
-        """Collective, once in each epoch. Other callbacks then find the ranks' models equal."""
+        """Wait for all ranks once per epoch, so that other callbacks find the models equal."""
         if not self._is_training:
             return
         self._is_training = False
@@ -193,20 +194,13 @@ class Fit(keras.callbacks.Callback):  # type: ignore[misc]
         assert self._team
         model = self._team.model  # On JAX, `self.model` would move all variables.
         stops = np.array(bool(model.stop_training), np.int32)
-        submit(
-            self._team.group,
-            Kind.ALLREDUCE,
-            stops,
-            IN_PLACE,
-            None,
-            Sum,
-            Terms("the end of a batch"),
-        )
+        terms = Terms("the end of a batch")
+        submit(self._team.group, Kind.ALLREDUCE, stops, IN_PLACE, None, Sum, terms)
         model.stop_training = bool(stops)
 
     @backend.in_order
     def _wait(self, team: Team) -> None:
-        """Ranks that have more batches could not go on while this one followed its callbacks."""
+        """Join the ranks that have more batches, which would otherwise wait for this one."""
         own = [(each.read_step(), each.averager.policy.skipped_steps) for each in team.wrappers]
         last = joining.join(process_set=team.process_set)
         if any(theirs != own for theirs in gather_objects(team.group, own, "the end of an epoch")):
@@ -238,7 +232,7 @@ class Fit(keras.callbacks.Callback):  # type: ignore[misc]
 
     @backend.in_order
     def _check_replicas(self) -> None:
-        """An optimizer checks only its own variables, and a model may have one that is plain."""
+        """Compare all trained weights, since an optimizer that is not wrapped checks none."""
         team = Team(self.model, self.local)
         weights, first = team.shared(team.model.trainable_weights), team.wrappers[0]
         params = labelled(map(label_of, weights), backend.read(weights))

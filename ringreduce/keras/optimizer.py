@@ -104,7 +104,7 @@ def wrapper_of(optimizer: Any) -> KerasWrapper | None:
 
 
 def wrappers_in(*things: Any) -> list[KerasWrapper]:
-    """Those of optimizers, and of models and what they hold, in an order that all ranks share."""
+    """Find the wrappers in optimizers, models and what they hold, in one order on all ranks."""
     found: dict[KerasWrapper, None] = {}
     for optimizer in _optimizers_in(things, set()):
         for part in parts_of(optimizer):
@@ -122,7 +122,7 @@ def _optimizers_in(thing: Any, seen: set[int]) -> Iterator[Any]:
     seen.add(id(thing))
     held = thing
     if isinstance(thing, keras.layers.Layer):
-        # Not in the order of their making, which differs on a rank that has loaded its model.
+        # Sort by name, since the order of creation differs on a rank that has loaded its model.
         own = [
             value for name, value in sorted(vars(thing).items()) if not name.startswith("_self_")
         ]
@@ -140,13 +140,13 @@ def join_all(wrappers: Sequence[KerasWrapper], stateful: Sequence[Any]) -> int:
     lasts = []
     for wrapper in wrappers:
         wrapper.see_variables()
-        # Its own local variables stay, since a rank that has had no data finds them there.
+        # A rank that has had no data looks for this optimizer's local variables in the list.
         lasts.append(wrapper.join([*offered, *wrapper.local.values()]))
     return lasts[0]
 
 
 def _follow_loss_scale(outer: Any) -> None:
-    """It would skip an update on the one rank that overflows, so it has to get the average."""
+    """Average in a LossScaleOptimizer too, or a rank that overflows would skip an update alone."""
     if not wrapper_of(outer) and (wrapper := wrapper_of(innermost(outer))):
         _attach(outer, wrapper)
         wrapper.use(outer)
@@ -161,7 +161,7 @@ def _attach(optimizer: Any, wrapper: KerasWrapper) -> None:
 
 @functools.cache
 def _distributed_form(plain: type) -> type:
-    """Keras saves an object under its `__class__`. Any new instance is a plain one too."""
+    """Keras saves an object by `__class__`, so that stays plain. New instances are plain too."""
     members = {
         "__class__": property(lambda _: plain),
         "__new__": lambda _, *args, **kwargs: plain(*args, **kwargs),
@@ -174,7 +174,7 @@ class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        # A LossScaleOptimizer, which `compile` may add unasked, clears this in what it is given.
+        # A LossScaleOptimizer, which `compile` may add unasked, clears this on its inner optimizer.
         if name == "loss_scale_factor":
             for outer in callers(keras.optimizers.LossScaleOptimizer):
                 _follow_loss_scale(outer)
@@ -222,7 +222,7 @@ class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
         variables = (
             self._trainable_variables if trainable_variables is None else list(trainable_variables)
         )
-        # The plain method explains what is amiss with the arguments.
+        # Keras's own method explains what is wrong with the arguments.
         if not self._averages() or not variables or len(grads) != len(variables):
             super().apply(grads, trainable_variables)
             return
@@ -234,7 +234,7 @@ class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
         backend.step(self._wrapper, list(zip(grads, variables, strict=True)), samples)
 
     def apply_gradients(self, grads_and_vars: Any, *, samples: Any = None) -> Any:
-        # A subclass may have its own, which knows nothing of samples.
+        # A subclass may override this method without `samples`, so the wrapper carries them.
         self._wrapper.samples_given = samples
         try:
             super().apply_gradients(grads_and_vars)

@@ -19,12 +19,12 @@ def load_model(
     legacy_opts: bool = False,
     **options: Any,
 ) -> Any:
-    """As Keras's, with a DistributedOptimizer that goes on from the saved step.
+    """Load a model as Keras does, with a DistributedOptimizer that goes on from the saved step.
 
     A file holds none of that optimizer's `options`. `legacy_opts` has no effect.
     """
     known = {each.__name__: each for each in custom_optimizers or ()} | (custom_objects or {})
-    if not str(filepath).endswith((".h5", ".hdf5")):  # there, the two layers look the same
+    if not str(filepath).endswith((".h5", ".hdf5")):  # HDF5 does not tell our layer from Keras's.
         known.setdefault(SyncBatchNormalization.__name__, SyncBatchNormalization)
     model = keras.saving.load_model(filepath, custom_objects=known)
     if getattr(model, "optimizer", None) is not None:

@@ -18,7 +18,7 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[m
         self.supports_jit = backend.compiles_collectives
 
     def _moments(self, inputs: Any, mask: Any) -> tuple[Any, Any]:
-        """Sums, since a joined rank adds zeros to them; in two rounds, so that none cancel."""
+        """Reduce sums, to which a joined rank adds zeros. Two rounds avoid cancellation errors."""
         axes = list(self._reduction_axes)
         valid = True if mask is None else ops.expand_dims(ops.cast(mask, "bool"), -1)
 
@@ -31,14 +31,12 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[m
         count, first = ops.unstack(backend.front_end.allreduce(own, op=Sum), 2)
         count = ops.maximum(count, 1)
         mean = first / count
-        # The variance does not change with the mean at this point, where it is least.
+        # The variance's gradient with respect to the mean is zero, so it can be left out.
         squares = total(ops.square(inputs - ops.stop_gradient(mean)))
         variance = backend.front_end.allreduce(squares, op=Sum) / count
         return ops.reshape(mean, [-1]), ops.reshape(variance, [-1])
 
 
 # A saved model names Keras's own layer, but as a custom object, by which `load_model` knows it.
-SyncBatchNormalization.__module__, SyncBatchNormalization.__name__ = (
-    "keras.layers",
-    "BatchNormalization",
-)
+SyncBatchNormalization.__module__ = "keras.layers"
+SyncBatchNormalization.__name__ = "BatchNormalization"

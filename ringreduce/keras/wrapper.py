@@ -23,13 +23,13 @@ class KerasWrapper(OptimizerAccess):
         super().__init__(backend, f"keras {type(optimizer).__name__}", options, scale_local)
         self.sparse_as_dense = sparse_as_dense
         self.is_passing_through = False
-        self.has_stepped = False  # or has been traced
-        self.samples_given: Any = None  # to the apply_gradients that is running
-        self.notices: set[str] = set()  # that have been given
+        self.has_stepped = False  # Tracing a step counts too.
+        self.samples_given: Any = None  # This is the argument of the running apply_gradients.
+        self.notices: set[str] = set()  # These warnings have already been given.
         self.use(optimizer)
 
     def use(self, optimizer: Any) -> None:
-        """Updates are to go through this one."""
+        """Send all later updates through `optimizer`."""
         self.optimizer = optimizer
         self.step_variable = innermost(optimizer).variables[0]
         self.averager.expect_loss_scale(innermost(optimizer) is not optimizer)
@@ -70,9 +70,9 @@ class KerasWrapper(OptimizerAccess):
 
 
 def callers(kind: type) -> Iterator[Any]:
-    """The objects of that kind whose methods have led to this call, the nearest first.
+    """Yield the objects of that kind whose methods have led to this call, the nearest first.
 
-    Keras tells an optimizer or a callback in no other way what it has been put into.
+    An optimizer or a callback has no other way to learn what Keras has put it into.
     """
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_varnames[:1] == ("self",) and isinstance(
@@ -82,13 +82,13 @@ def callers(kind: type) -> Iterator[Any]:
 
 
 def parts_of(optimizer: Any) -> list[Any]:
-    """Itself, and all that a LossScaleOptimizer or a MultiOptimizer holds."""
+    """Return the optimizer and, for a LossScaleOptimizer or MultiOptimizer, all that it holds."""
     held = [*getattr(optimizer, "optimizers", ()), getattr(optimizer, "inner_optimizer", None)]
     return [optimizer, *(part for each in held if each is not None for part in parts_of(each))]
 
 
 def leaves(optimizer: Any) -> list[Any]:
-    """Those of its parts that change variables themselves."""
+    """Return the parts of the optimizer that change variables themselves."""
     return [part for part in parts_of(optimizer) if len(parts_of(part)) == 1]
 
 

@@ -1,4 +1,4 @@
-"""`python -IS bare.py MODULE ...` runs a module of this package without importing NumPy."""
+"""`python -IS bare.py MODULE ...` runs a module of `launch.rank` without importing NumPy."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""`ringreduce.run`: a function as the ranks of a job. worker.py is the other end."""
+"""`ringreduce.run`, which calls a function on each rank. rank/worker.py is the other end."""
 
 import base64
 import os
@@ -24,14 +24,14 @@ from ringreduce.launch.request.options import (
 _T = TypeVar("_T")
 _Path = str | os.PathLike[str]
 
-# No more than a pipe holds: MPICH's launcher gives up on a rank that falls behind with its input.
+# A chunk must fit in a pipe, since MPICH's launcher gives up on a rank that is slow to read.
 _CHUNK_BYTES = 1 << 15
 # Open MPI 5.0 drops input for another host if it reads over 4,096 bytes at once.
 _REMOTE_CHUNK_BYTES = 4000
 
 
 class RankTraceback(Exception):
-    """The cause of an exception that was raised again here: where it came from."""
+    """Holds a rank's traceback, as the cause of the exception that `run` raises again."""
 
 
 def run(
@@ -59,7 +59,7 @@ def run(
     The function calls `init()` itself. If it raises, the job ends and the first rank's exception is
     raised here. The options are `ringrun`'s, under the names that `horovod.run` gives them.
     """
-    # Loaded late, since every rank imports this module and few call it.
+    # These are imported late, since every rank imports this module and few call this function.
     from ringreduce.launch.plan import plan_job
     from ringreduce.launch.supervise.supervisor import Supervisor
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 
 def bare_command(module: str) -> list[str]:
-    """The command that runs a module of `launch.rank` quickly, without site packages."""
+    """Return a command that starts a module of `launch.rank` quickly, without site packages."""
     return [sys.executable, "-IS", str(Path(__file__).with_name("bare.py")), module]
 
 
 def as_main(module: str) -> list[str]:
-    """Python's arguments for `-m module`, but with the working folder searched last.
+    """Return arguments that act like `python -m module`, but search the working folder last.
 
     That folder may be a clone, whose uncompiled source would hide what is installed.
     """

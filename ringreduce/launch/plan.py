@@ -54,7 +54,7 @@ def plan_job(
 ) -> LaunchPlan:
     """With `survey`, it checks the other hosts and chooses the network."""
     env = _job_environment(options, environ)
-    settings = read_settings(env)  # one message here, rather than one from each rank
+    settings = read_settings(env)  # A bad setting gives one message here, not one per rank.
     start_timeout = _start_timeout(options, env)
     _check_command(command, env["PATH"])
     cluster = choose_cluster(options, env)
@@ -89,9 +89,9 @@ def plan_job(
 def _job_environment(options: LaunchOptions, environ: Mapping[str, str]) -> dict[str, str]:
     env = {**environ, **(_TCP_ONLY if options.tcp_only else {}), **options.variables}
     env.pop(PARENT_VARIABLE, None)
-    # As if the environment that ringrun came from were activated.
+    # Commands are found as if ringrun's own Python environment were activated.
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
-    # Or output would come late, and the last of it be lost when the job is ended.
+    # Buffered output would come late, and the last of it would be lost when the job is ended.
     env.setdefault("PYTHONUNBUFFERED", "1")
     if options.as_horovod:
         _put_on_python_path(env, _AS_HOROVOD)
@@ -114,7 +114,8 @@ def _briefing(
     by_address = cluster.variables_by_address()
     named = zip(cluster.machines, by_address, strict=True)
     variables[ADDRESSES_VARIABLE] = " ".join(f"{each.name}={address}" for each, address in named)
-    if "btl_tcp_if_exclude" in " ".join([*env, *options.mpi_args]):  # Open MPI refuses both
+    # Open MPI refuses to be given interfaces both to include and to exclude.
+    if "btl_tcp_if_exclude" in " ".join([*env, *options.mpi_args]):
         for each in by_address.values():
             del each["OMPI_MCA_btl_tcp_if_include"]
     return Briefing(
@@ -130,7 +131,7 @@ def _briefing(
 
 
 def _terminal_sizes(options: LaunchOptions, ranks: int) -> tuple[tuple[int, int] | None, ...]:
-    """The room that ranks have on stdout and on stderr, where that is a terminal."""
+    """Return the columns and lines left to ranks on stdout and stderr, if they are terminals."""
 
     def size_of(stream: TextIO) -> tuple[int, int] | None:
         if not stream.isatty():

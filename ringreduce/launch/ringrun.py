@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         sys.exit(_run(parse_flags(argv, os.environ)))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except BrokenPipeError:  # as after `| head`; Python would complain again as it exits
+    except BrokenPipeError:  # This follows `| head`. Python would complain again in a normal exit.
         os._exit(128 + signal.SIGPIPE)
     except (LaunchError, OSError, ValueError) as error:
         _say(str(error))
@@ -49,7 +49,7 @@ def _run(given: CommandLine) -> int:
         return 0
     supervisor = Supervisor(plan, given.options)
     for number in _PASSED_ON:
-        # A shell ignores SIGINT for whatever a script runs in the background, but only nohup this.
+        # An ignored SIGHUP means nohup, so it stays. An ignored SIGINT only means a background job.
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, supervisor.pass_on)
     outcome = supervisor.run()
@@ -78,7 +78,7 @@ def _plan_report(plan: LaunchPlan, given: CommandLine) -> Iterator[str]:
 
 
 def _build_report() -> Iterator[str]:
-    """Laid out as horovodrun's, which scripts search for such marks."""
+    """The layout is horovodrun's, since scripts search it for the [X] marks."""
 
     def line(name: str, available: object) -> str:
         return f"    [{'X' if available else ' '}] {name}"

@@ -13,15 +13,15 @@ from ringreduce.training.gradients.rows import Gradient, Rows
 from ringreduce.training.variables import Spec
 from ringreduce.training.wrapper import label_of
 
-_ALIGNMENT = 64  # that TensorFlow's kernels count on
+_ALIGNMENT = 64  # TensorFlow's kernels rely on this.
 _WORTH_SHARING = 1 << 16  # bytes
 
-# Whatever graph is being built or run.
+# Operations in this context run eagerly, even while a graph is being built or run.
 eagerly = tf.__internal__.eager_context.eager_mode
 
 
 def array_of(tensor: tf.Tensor) -> Array:
-    """Over the same memory, which must not be written. DLPack waits for TensorFlow's stream."""
+    """Return a view, which must not be written to. DLPack waits for TensorFlow's stream."""
     view: Array = gpu_view(tensor, "the tensor", False) if is_on_gpu(tensor) else np.asarray(tensor)
     return view
 
@@ -40,12 +40,12 @@ def tensor_of(array: Gradient) -> Any:
 
 
 def _from_gpu(array: Any) -> tf.Tensor:
-    """A copy. TensorFlow lets go of memory once a kernel is queued, and CuPy would reuse it."""
+    """Return a copy: TensorFlow frees memory once a kernel is queued, and CuPy would reuse it."""
     wait_for_stream(array)
     borrowed = tensorflow_capsules.tensor_over(array.__dlpack__(stream=-1))
     with tf.device(borrowed.device):
         own = tf.raw_ops.DeepCopy(x=borrowed)
-    tf.experimental.dlpack.to_dlpack(own)  # waits for the copy
+    tf.experimental.dlpack.to_dlpack(own)  # This waits for the copy.
     return own
 
 
@@ -66,7 +66,7 @@ def densified(grad: Any) -> Any:
 
 
 def plain(variable: Any) -> Any:
-    """The tf.Variable of one of Keras's, and anything else as it is."""
+    """Return the tf.Variable inside a Keras variable, and anything else as it is."""
     is_wrapped = hasattr(variable, "path") and hasattr(variable, "value")
     return variable.value if is_wrapped else variable
 

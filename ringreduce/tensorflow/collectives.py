@@ -64,10 +64,8 @@ def grouped_allreduce(
     name: str | None = None,
 ) -> list[Any]:
     """An `allreduce` of each tensor, in one transfer."""
-    call, scales = (
-        GraphCall(process_set, name, ignore_name_scope),
-        (prescale_factor, postscale_factor),
-    )
+    call = GraphCall(process_set, name, ignore_name_scope)
+    scales = (prescale_factor, postscale_factor)
     how = _arithmetic(call, Kind.ALLREDUCE, op, average, compression, *scales)
     with placed_on(device_dense):
         return operations.allreduce(call, list(tensors), how)
@@ -86,10 +84,8 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> tf.Tensor:
     """Combine a tensor over all ranks, and return this rank's share of its rows."""
-    call, scales = (
-        GraphCall(process_set, name, ignore_name_scope),
-        (prescale_factor, postscale_factor),
-    )
+    call = GraphCall(process_set, name, ignore_name_scope)
+    scales = (prescale_factor, postscale_factor)
     how = _arithmetic(call, Kind.REDUCESCATTER, op, None, compression, *scales)
     with placed_on(device_dense):
         return call.reduce(Kind.REDUCESCATTER, [tensor], how)[0]

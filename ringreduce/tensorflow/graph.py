@@ -36,7 +36,7 @@ _names_used: "weakref.WeakKeyDictionary[tf.Graph, Counter[object]]" = weakref.We
 
 
 def unconverted(function: _Function) -> _Function:
-    """AutoGraph leaves such a function alone, with all that it calls."""
+    """Make AutoGraph leave the function alone, with all that it calls."""
     return cast(_Function, tf.autograph.experimental.do_not_convert(function))
 
 
@@ -61,7 +61,7 @@ def pairing_name(kind: str, name: str | None, ignore_name_scope: bool, among: ob
 
 
 def loop_counters() -> list[tf.Tensor]:
-    """Of the loops around this point, if a session may run their iterations at the same time."""
+    """Return the counters of enclosing loops, whose iterations a session may run at once."""
     if not is_for_session():
         return []
     graph, counters = tf.compat.v1.get_default_graph(), []
@@ -76,7 +76,7 @@ def loop_counters() -> list[tf.Tensor]:
         loop = loop.outer_context and loop.outer_context.GetWhileContext()
     while getattr(graph, "is_control_flow_graph", False):
         if isinstance(graph, WhileBodyFuncGraph):
-            counters.append(graph.get_operations()[0].outputs[0])  # its first argument
+            counters.append(graph.get_operations()[0].outputs[0])  # The counter is argument 0.
         graph = graph.outer_graph
     return counters
 
@@ -84,7 +84,7 @@ def loop_counters() -> list[tf.Tensor]:
 def run(
     work: Work, inputs: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec], ordered: bool
 ) -> list[tf.Tensor]:
-    """In a tf.function, those that are `ordered` keep the program's order among themselves."""
+    """Run `work` on the inputs. In a tf.function, `ordered` calls keep the program's order."""
     if tf.executing_eagerly():
         with errors.as_horovods():
             return list(map(bridge.tensor_of, _on_arrays(work, list(map(bridge.array_of, inputs)))))
@@ -142,7 +142,7 @@ def _worker() -> Any:
 
 
 def _do(token: np.int64) -> np.int64:
-    """An error is kept for the next operation, since a data set would bury it in its own words."""
+    """Keep any error for the next operation, since a data set would wrap it in its own message."""
     outcome: Future[Sequence[Array]] = Future()
     try:
         outcome.set_result(_jobs[int(token)]())

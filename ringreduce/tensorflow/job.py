@@ -51,7 +51,7 @@ def join() -> tf.Tensor:
     Meanwhile this rank adds zeros to the others' allreduces. Afterwards every optimizer has the
     last rank's global step, but not its variables. For that, call the optimizer's `join`.
     """
-    sites = sites_with_step()  # a session's variables are out of Python's reach
+    sites = sites_with_step()  # Python cannot reach a session's variables directly.
 
     def work(steps: list[Array]) -> list[Array]:
         for site, step in zip(sites, steps, strict=True):

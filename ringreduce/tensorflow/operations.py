@@ -35,7 +35,7 @@ class GraphCall:
 
     @contextmanager
     def checking(self, kind: Kind) -> Iterator[None]:
-        """Around the checks of arguments. Building a graph takes no place among the calls."""
+        """Tell the other ranks if a check of arguments fails, unless a graph is being built."""
         if not tf.executing_eagerly():
             yield
             return
@@ -84,7 +84,7 @@ class GraphCall:
 
         def backward(call: GraphCall, grads: Tensors, _: Tensors) -> Tensors:
             means = call.reduce(Kind.ALLREDUCE, grads, Arithmetic(Average))
-            # Not zeros_like, with which a session would drop the allreduce.
+            # With zeros_like, a session would drop the allreduce.
             return means if global_process_set.rank() == root_rank else [0 * m for m in means]
 
         def work(call: GraphCall, arrays: list[Array]) -> list[Array]:
@@ -107,7 +107,7 @@ class GraphCall:
         return self._run(Kind.BROADCAST, work, given, specs, lambda _, grads, __: grads)
 
     def alltoall(self, tensor: Any, splits: Any) -> Tensors:
-        """The rows received, and their number from each rank."""
+        """Return the rows received, and how many came from each rank."""
         with self.checking(Kind.ALLTOALL):
             given = list(map(_dense, [tensor] if splits is None else [tensor, splits]))
 
@@ -204,7 +204,7 @@ def _scaled(array: Array, factor: float, dtype: np.dtype[Any]) -> Array:
 
 
 def allreduce(call: GraphCall, tensors: Sequence[Any], how: Arithmetic) -> list[Any]:
-    """Of tensors and IndexedSlices. Those are gathered, and stay sparse."""
+    """Reduce tensors and IndexedSlices. The latter are gathered, and stay sparse."""
     sparse = {i: each for i, each in enumerate(tensors) if isinstance(each, tf.IndexedSlices)}
     with call.checking(Kind.ALLREDUCE):
         if sparse and (how.op not in (Sum, Average) or how.scales):

@@ -13,13 +13,13 @@ from ringreduce.tensorflow.v1_wrapper import V1Wrapper
 from ringreduce.training.variables import Verdict
 from ringreduce.training.wrapper import Pairs
 
-# A graph's collections. Those whose keys are not strings are left out when it is saved.
+# These are keys of a graph's collections. A key that is not a string is left out of a saved graph.
 _SITES = ("ringreduce", "sites")
 _STEP = "ringreduce step"
 
 
 class _SessionVariables:
-    """It adds no operation, since a monitored session's graph is finalized."""
+    """Reaches variables without adding operations, since a monitored session's graph is final."""
 
     key_of = staticmethod(bridge.key_of)
     spec_of = staticmethod(bridge.spec_of)
@@ -58,7 +58,7 @@ class Site(V1Wrapper):
         def update() -> Any:
             return self.apply(self._crossing.pairs(grads))
 
-        # The caller's dependencies hold for what was sent. A flush must run without them.
+        # The caller's control dependencies already apply to the send. A flush must not need them.
         with tf.control_dependencies(None):
             compared = stepping.when(check, self._comparison)
             with tf.control_dependencies([compared]):
@@ -71,7 +71,8 @@ class Site(V1Wrapper):
     def bound_to(self, session: Any, feed_dict: Mapping[Any, Any] | None) -> Iterator[None]:
         if session is None and (session := tf.compat.v1.get_default_session()) is None:
             raise ValueError("this optimizer's variables are in a graph. Pass session=.")
-        if hasattr(session, "run_step_fn"):  # the plain one, which runs no hook and never stops
+        # Use the raw session, which runs no hook and never stops.
+        if hasattr(session, "run_step_fn"):
             session = session.run_step_fn(lambda step_context: step_context.session)
         self.framework = self._bound = _SessionVariables(session, feed_dict or {})
         try:
@@ -93,7 +94,7 @@ class Site(V1Wrapper):
             self._bound.run(self._update, dict(zip(self._results, values, strict=True)))
 
     def learning_rate(self) -> None:
-        """Only a run of the graph has it."""
+        """The rate is known only while the graph runs."""
 
     def optimizer_state(self, without: Collection[Any]) -> list[Any]:
         with self._update.graph.as_default():
@@ -112,23 +113,21 @@ class Site(V1Wrapper):
 
 
 def sites_for(sites: list[Site], session: Any) -> list[Site]:
-    """An optimizer may have been used in several graphs."""
+    """Return the sites in the session's graph, since an optimizer may be used in several."""
     session = session or tf.compat.v1.get_default_session()
-    return (
-        sites
-        if session is None
-        else [s for s in sites if s in session.graph.get_collection(_SITES)]
-    )
+    if session is None:
+        return sites
+    return [site for site in sites if site in session.graph.get_collection(_SITES)]
 
 
 def sites_with_step() -> list[Site]:
-    """Those of the graph that is being built."""
+    """Return the sites of the graph being built that have a global step."""
     sites = tf.compat.v1.get_collection(_SITES) if graph.is_for_session() else []
     return [site for site in sites if site.step_variable is not None]
 
 
 def _at_start_of_run(global_step: Any) -> tf.Tensor:
-    """Optimizers that share a step all wait for one read, which so comes before any advances it."""
+    """Optimizers that share a step all wait for one read of it, before any of them advances it."""
     with tf.init_scope():
         reads = tf.compat.v1.get_collection_ref((_STEP, id(global_step)))
         if not reads:

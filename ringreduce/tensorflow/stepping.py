@@ -14,7 +14,7 @@ from ringreduce.training.wrapper import Pairs, Wrapper
 
 
 def step(wrapper: Wrapper, pairs: Pairs, samples: Any) -> None:
-    """Eagerly, or in a tf.function."""
+    """Take one pass, eagerly or in a tf.function. A session's graph uses `Site` instead."""
     given = placed(wrapper, pairs)
     if tf.executing_eagerly():
         with errors.as_horovods():
@@ -22,7 +22,7 @@ def step(wrapper: Wrapper, pairs: Pairs, samples: Any) -> None:
             wrapper.step(given, count, _taken_from_tape(wrapper, given))
         return
     crossing = Crossing(wrapper, given)
-    # A condition costs several operations for each variable.
+    # Avoid a tf.cond where possible, since it costs several operations for each variable.
     always = wrapper.averager.always_updates(samples) and len(given) == len(wrapper.variables)
 
     def settle(verdict: Verdict) -> Verdict:
@@ -82,7 +82,7 @@ class Crossing:
     def send(
         self, global_step: Any, samples: Any, settle: Callable[[Verdict], Verdict]
     ) -> list[tf.Tensor]:
-        """Returns whether to update, whether to compare the replicas, and the gradients."""
+        """Return whether to update, whether to compare the replicas, and the gradients."""
         facts = [global_step, self._wrapper.rate_as_tensor(), samples]
         wanted = [each is not None for each in facts]
 
@@ -112,7 +112,7 @@ class Crossing:
         return flat
 
     def pairs(self, results: Sequence[tf.Tensor]) -> Pairs:
-        """For where an update is due. Elsewhere the results are empty."""
+        """Pair results with variables. Use it only if an update is due, or they are empty."""
         flat, pairs = iter(results), []
         for place, variable in self._variables.items():
             shape = list(variable.shape)

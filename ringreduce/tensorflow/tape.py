@@ -19,9 +19,9 @@ from ringreduce.tensorflow.compression import Compression, array_compressor
 from ringreduce.tensorflow.graph import unconverted
 from ringreduce.tensorflow.operations import GraphCall
 
-# By key: the variables whose gradients have been averaged since an optimizer last took them.
+# These variables' gradients have been averaged since an optimizer last took them.
 averaged: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-# And those that the latest tape to see them has left to each rank.
+# These variables were local to the last tape that saw them. Both maps are by `bridge.key_of`.
 local: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
@@ -39,7 +39,7 @@ class TapeAveraging:
     def of(
         self, grads: Sequence[Any], sources: Sequence[Any], local_keys: Iterable[int]
     ) -> list[Any]:
-        if self.process_set.included() is False:  # as in Horovod, such a rank trains alone
+        if self.process_set.included() is False:  # As in Horovod, such a rank trains alone.
             return list(grads)
         variables = {id(v): v for v in map(bridge.plain, sources) if isinstance(v, tf.Variable)}
         own = set(local_keys)

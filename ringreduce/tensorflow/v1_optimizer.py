@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 
 def _warn_of_use(plain: Any) -> None:
-    """Every update calls `_prepare`. One that comes before any use of the wrapper bypasses it."""
+    """Warn if the plain optimizer updates before its wrapper is used. Updates call `_prepare`."""
 
     def prepare() -> None:
         _allow_use(plain)

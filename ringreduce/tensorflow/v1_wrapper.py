@@ -31,7 +31,7 @@ class V1Wrapper(Wrapper):
         return None if rate is None or tf.is_symbolic_tensor(rate) else np.asarray(rate)
 
     def _own_rate(self) -> Any:
-        """These optimizers have no public one."""
+        """These optimizers have no public attribute for the learning rate."""
         rate = getattr(self.optimizer, "_learning_rate", getattr(self.optimizer, "_lr", None))
         return rate() if callable(rate) else rate
 

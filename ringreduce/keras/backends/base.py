@@ -1,4 +1,4 @@
-"""What a back end provides, with the defaults of one that runs Python as it is written."""
+"""What a Keras back end must provide. The defaults suit one that runs eagerly."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -24,19 +24,13 @@ class OptimizerAccess(Wrapper):
 
     @abc.abstractmethod
     def passing_through(self) -> AbstractContextManager[None]:
-        """Within it, the optimizers behave as plain ones."""
-
-    @abc.abstractmethod
-    def rate_as_tensor(self) -> Any: ...
-
-    def plain_method(self, name: str) -> Any:
-        return getattr(self.optimizer.__class__, name).__get__(self.optimizer)
+        """Within this context, the optimizer does not average, as if it were not wrapped."""
 
 
 class Backend(abc.ABC):
-    """It is the training layer's `Framework`."""
+    """A back end also serves as the training layer's `Framework`."""
 
-    front_end: ModuleType  # for collectives on its tensors
+    front_end: ModuleType  # This module has the collectives for the back end's tensors.
     compiles_collectives = True
 
     @abc.abstractmethod
@@ -65,7 +59,7 @@ class Backend(abc.ABC):
         wrapper.step(wrapper.by_place(pairs), samples)
 
     def update(self, wrapper: OptimizerAccess, pairs: Pairs) -> None:
-        """With gradients that are averaged."""
+        """Apply gradients that have already been averaged."""
         wrapper.optimizer.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
 
     def stateless_step(
@@ -76,21 +70,21 @@ class Backend(abc.ABC):
         values: list[Any],
         samples: Any,
     ) -> Any:
-        """The plain method ends in `apply`, which averages."""
+        """Keras's own `stateless_apply` calls our `apply`, which averages."""
         if samples is not None:
             raise ValueError("on this back end, stateless_apply takes no samples. Call apply.")
-        return wrapper.plain_method("stateless_apply")(state, grads, values)
+        return wrapper.optimizer.__class__.stateless_apply(wrapper.optimizer, state, grads, values)
 
     def making_variables(self) -> AbstractContextManager[object]:
-        """Those made within it have their values at once, even while a function is traced."""
+        """Variables made in this context get their values at once, even during tracing."""
         return nullcontext()
 
     def untraced(self, function: Function) -> Function:
-        """The back end's compiler is not to look inside it."""
+        """Keep the back end's compiler from tracing `function`."""
         return function
 
     def in_order(self, function: Function) -> Function:
-        """For a function that calls collectives outside the training step."""
+        """Make `function` wait for the collectives of training steps that are still running."""
         return function
 
     def compressor_for_arrays(self, compression: Any) -> Compressor:

@@ -7,7 +7,7 @@ import torch
 
 import ringreduce.torch
 from ringreduce.core.tensors.arrays import Array
-from ringreduce.core.tensors.compression import Cast, Compressor
+from ringreduce.core.tensors.compression import Cast
 from ringreduce.core.tensors.devices import is_on_gpu
 from ringreduce.keras.backends.base import Backend, Function, OptimizerAccess
 from ringreduce.torch import bridge
@@ -19,6 +19,7 @@ from ringreduce.training.wrapper import Pairs
 
 class _Torch(Backend):
     front_end = ringreduce.torch
+    compressor_for_arrays = staticmethod(array_compressor)
 
     def array_of(self, tensor: Any) -> Array:
         return bridge.array_of(bridge.checked(torch.as_tensor(tensor), "the tensor", False))
@@ -34,11 +35,8 @@ class _Torch(Backend):
     def untraced(self, function: Function) -> Function:
         return operations.eager(function)
 
-    def compressor_for_arrays(self, compression: Any) -> Compressor:
-        return array_compressor(compression)
-
     def compressor_for_front_end(self, compression: Any) -> Any:
-        """Keras's choices are the core's, which know only arrays."""
+        """`ringreduce.keras.Compression` works only on arrays, so use its twin for tensors."""
         if isinstance(compression, Cast):
             return getattr(ringreduce.torch.Compression, compression._name)
         return compression

@@ -22,9 +22,9 @@ from ringreduce.launch.request.options import LaunchOptions
 
 @dataclass(frozen=True)
 class Cluster:
-    hosts: list[Host]  # each with its ranks as slots
+    hosts: list[Host]  # A host's slots are the number of ranks that it runs.
     remote: Remote | None = None
-    # Once the hosts have been surveyed:
+    # These two are filled in by `surveyed`.
     machines: list[Machine] = field(default_factory=list)
     network: Network | None = None
 
@@ -54,14 +54,14 @@ class Cluster:
         try:
             return self._with(self.remote.survey(self.remote_names, needs, seconds), options)
         except (Unreachable, NoNetwork):
-            # A site's rules may forbid our steps, and its MPI is usually set up for its network.
+            # A site may forbid our srun steps, and its MPI is usually set up for its network.
             if self.by_slurm and not options.interfaces:
                 return self
             raise
 
     def _with(self, others: list[Machine], options: LaunchOptions) -> "Cluster":
         here = this_machine()
-        if self.by_slurm:  # where the names lead stands in for ssh's way
+        if self.by_slurm:  # Without ssh, the addresses of the hosts' names give the route.
             own = address_of(here.name)
             others = [each._replace(ssh_route=(own, address_of(each.name))) for each in others]
         found = {machine.name: machine for machine in [here, *others]}
@@ -79,7 +79,8 @@ class Cluster:
         return replace(self, hosts=hosts, machines=machines, network=network)
 
     def likely_cause(self, unheard: Collection[str | None]) -> str:
-        """Of a failure, given the hostnames of ranks that did not end; None if one never began."""
+        """Look for a network fault behind a failed job. `unheard` has the hostnames of the ranks
+        that did not end, and None if a rank never started."""
         if not self.ssh:
             return ""
         doubtful = (m.name for m in self.machines if m.hostname in unheard or None in unheard)
@@ -95,7 +96,7 @@ class Cluster:
         return ""
 
     def variables_by_address(self) -> dict[str, dict[str, str]]:
-        """What each host's ranks need in order to use the chosen network."""
+        """Return the variables that make each host's ranks use the chosen network."""
         chosen = zip(self.machines, self.network.interfaces if self.network else [], strict=True)
         return {
             str(interfaces[0].address.ip): variables_for(
@@ -108,7 +109,7 @@ class Cluster:
 
 
 def choose_cluster(options: LaunchOptions, environ: Mapping[str, str]) -> Cluster:
-    """Contacts no other host."""
+    """Place the ranks on hosts, without contacting any other host."""
     slurm.refuse_parallel_step(environ)
     own_name = os.uname().nodename
     for interface in options.interfaces:

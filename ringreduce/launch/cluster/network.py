@@ -15,7 +15,7 @@ from ringreduce.launch.errors import LaunchError
 
 _HOSTS_SHOWN = 16
 
-Choice = list[list[Interface]]  # for each machine
+Choice = list[list[Interface]]  # It has a list of interfaces for each machine.
 
 
 class NoNetwork(LaunchError):
@@ -23,8 +23,8 @@ class NoNetwork(LaunchError):
 
 
 class Network(NamedTuple):
-    interfaces: Choice  # for the ranks' data
-    # How mpiexec, which may be on none of the job's hosts, and its daemons reach each other.
+    interfaces: Choice  # These carry the ranks' data.
+    # mpiexec, which may be on none of the job's hosts, and its daemons reach each other by these.
     launchers_address: str | None
     control_subnets: list[str]
 
@@ -43,7 +43,7 @@ def choose_network(here: Machine, machines: Sequence[Machine], wanted: Sequence[
 
 
 def variables_for(names: Sequence[str], subnets: Sequence[str], has_rdma: bool) -> dict[str, str]:
-    """What makes each library use these interfaces for TCP. None of it hinders InfiniBand."""
+    """Return variables that make each library use these for TCP. None hinders InfiniBand."""
     variables = {
         "OMPI_MCA_btl_tcp_if_include": ",".join(subnets),
         "FI_TCP_IFACE": names[0],
@@ -53,7 +53,7 @@ def variables_for(names: Sequence[str], subnets: Sequence[str], has_rdma: bool) 
 
 
 def as_subnet(text: str) -> IPv4Network | None:
-    """None for an interface's name."""
+    """Return None if the text is an interface's name."""
     if "/" not in text:
         return None
     try:
@@ -87,7 +87,7 @@ def _by_itself(machines: Sequence[Machine], routes: Choice | None) -> Choice:
             tried.append(f"in {subnet} several hosts have the address {twice}")
         else:
             usable.append(chosen)
-    # ssh has shown that its way works, even through a router.
+    # ssh has shown that its route works, even through a router.
     if routes and (routes in usable or not usable):
         return routes
     if usable:
@@ -102,7 +102,7 @@ def _ssh_source(here: Machine, machines: Sequence[Machine]) -> Interface | None:
 
 
 def _ssh_routes(here: Machine, machines: Sequence[Machine]) -> Choice | None:
-    """The interfaces that ssh used, unless it went through a tunnel or changed address."""
+    """Return the interfaces that ssh used, or None if a tunnel or a changed address hides them."""
     source = _ssh_source(here, machines)
     ends = [m.interface_with(m.ssh_route[1]) if m.ssh_route else source for m in machines]
     chosen = [[end] for end in ends if end]

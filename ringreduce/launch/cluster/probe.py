@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ringreduce._version import __version__
 
-MARK = "ringreduce-probe:"  # a login script may print things too
+MARK = "ringreduce-probe:"  # This marks our line, since a login script may print too.
 
 
 class Interface(NamedTuple):

@@ -33,7 +33,7 @@ _T = TypeVar("_T")
 
 
 class Unreachable(LaunchError):
-    """No host was found wanting, but some could not be asked."""
+    """Some hosts could not be asked, but nothing is wrong with those that answered."""
 
 
 class Remote(abc.ABC):
@@ -47,7 +47,7 @@ class Remote(abc.ABC):
     def _command_on(self, name: str, command: str) -> list[str]: ...
 
     def survey(self, names: Sequence[str], needs: dict[str, Any], seconds: float) -> list[Machine]:
-        """Raises unless each host has what the job `needs`; see probe.py."""
+        """Run probe.py on each host, and raise unless all of them have what the job `needs`."""
         start = time.monotonic()
         results = _on_each(names, lambda name: self._probe(name, needs, seconds))
         self._survey_seconds = time.monotonic() - start
@@ -62,7 +62,7 @@ class Remote(abc.ABC):
         return self._failing(names, "true")
 
     def unable_to_call(self, names: Sequence[str], own_address: str) -> list[str]:
-        """The hosts that cannot connect to this one, as MPI's daemons must."""
+        """Return the hosts that cannot connect to this one, as MPI's daemons must."""
         with socket.create_server((own_address, 0), backlog=len(names)) as server:
             call = f"import socket; socket.create_connection({server.getsockname()}, 10)"
             return self._failing(names, self._python("-c", call))
@@ -140,11 +140,11 @@ class Ssh(Remote):
             self.command += ["-i", os.path.abspath(os.path.expanduser(key))]
             if not os.path.isfile(self.command[-1]):
                 raise ValueError(f"there is no identity file {key}")
-        # Nobody could answer the question about a new host. A user's other choices stand.
+        # Nobody can answer ssh's question about an unknown host, so accept it where ssh would ask.
         configs = _on_each(names, lambda name: self._run([*self.command, "-G", name], 0).stdout)
         pairs = zip(names, configs, strict=True)
         self._asking = {name for name, config in pairs if "stricthostkeychecking ask" in config}
-        if len(self._asking) == len(names):  # otherwise mpiexec relies on what the survey learnt
+        if len(self._asking) == len(names):  # Otherwise mpiexec relies on keys saved by the survey.
             self.command += _ACCEPT_NEW
             self._asking.clear()
 
@@ -154,7 +154,7 @@ class Ssh(Remote):
 
 class Srun(Remote):
     def __init__(self, environ: Mapping[str, str]) -> None:
-        # The batch script's own login says nothing of the way to a node.
+        # An inherited SSH_CONNECTION describes the user's login, not the route to a node.
         super().__init__({**environ, "SLURM_OVERLAP": "1", "SSH_CONNECTION": ""})
 
     def _command_on(self, name: str, command: str) -> list[str]:
@@ -165,12 +165,12 @@ class Srun(Remote):
 def address_of(name: str) -> str:
     try:
         return socket.gethostbyname(name)
-    except (OSError, UnicodeError):  # it may be a name that only ssh knows
+    except (OSError, UnicodeError):  # It may be a name that only ssh knows.
         return ""
 
 
 def names_of(machine: Machine, names: Sequence[str]) -> set[str]:
-    """Those of the `names` that mean this machine."""
+    """Return those of the `names` that refer to this machine."""
 
     def is_own(name: str) -> bool:
         if name.lower() in ("localhost", machine.hostname.lower()):

@@ -9,12 +9,12 @@ from ringreduce.launch.request.hosts import Host, parse_hosts
 
 
 def allocated_hosts(environ: Mapping[str, str]) -> list[Host]:
-    """Each with its tasks as slots. Empty outside an allocation."""
+    """Return the nodes with a slot for each task, or nothing outside an allocation."""
     nodes = environ.get("SLURM_JOB_NODELIST", "")
     if not nodes or "SLURM_JOB_ID" not in environ:
         return []
     names = _expanded(nodes, environ)
-    # As in 2(x3),1. A step's own count, which sets the same variable, may cover fewer nodes.
+    # The counts look like 2(x3),1. A step sets the same variable, and may cover fewer nodes.
     spans = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_TASKS_PER_NODE", ""))
     tasks = [int(count) for count, repeats in spans for _ in range(int(repeats or 1))]
     if len(tasks) != len(names):
@@ -23,7 +23,7 @@ def allocated_hosts(environ: Mapping[str, str]) -> list[Host]:
 
 
 def with_room_for(ranks: int | None, hosts: list[Host]) -> list[Host]:
-    """Jobs often ask Slurm for one task a node, and run a rank for each GPU. Those are spread."""
+    """Spread ranks evenly if slots are too few, as with one task per node and a rank per GPU."""
     if not hosts or ranks is None or ranks <= sum(host.slots for host in hosts):
         return hosts
     share, extra = divmod(ranks, len(hosts))

@@ -11,6 +11,6 @@ def usable_cores() -> int:
         # A container's CPU limit leaves all of the host's cores visible.
         with open(_CGROUP_LIMIT) as file:
             quota, period = map(int, file.read().split())
-    except (OSError, ValueError):  # no such file, or "max"
+    except (OSError, ValueError):  # The file is missing, or its quota is "max".
         return allowed
     return min(allowed, -(-quota // period))

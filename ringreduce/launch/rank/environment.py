@@ -7,7 +7,7 @@ from ringreduce.launch.rank.protocol import Briefing
 
 REPORT_VARIABLE = b"_RINGREDUCE_REPORT"  # core/process/environment.py reads it.
 
-# Horovod's names, which scripts read before init(), and Open MPI's and Hydra's.
+# Scripts read Horovod's variables before init(). Each is taken from Open MPI's or Hydra's.
 _PLACE = {
     "HOROVOD_RANK": ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK"),
     "HOROVOD_SIZE": ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"),
@@ -17,7 +17,7 @@ _PLACE = {
 
 
 def place_of(given: list[str]) -> dict[str, int]:
-    """The rank's place: as `given`, in the order above, or else as mpiexec has set it."""
+    """Return the values for `_PLACE`: those `given`, in its order, or else mpiexec's."""
     found = (next(filter(None, map(os.environ.get, each)), None) for each in _PLACE.values())
     values = zip(_PLACE, given or found, strict=True)
     return {name: int(value or name.endswith("SIZE")) for name, value in values}
@@ -31,7 +31,7 @@ def rank_environment(briefing: Briefing, place: dict[str, int]) -> dict[bytes, b
             defaults |= variables
             break
     environment = defaults | briefing.defaults | dict(os.environb) | briefing.variables
-    if not environment.get(b"OMP_NUM_THREADS"):  # OpenBLAS, MKL and PyTorch follow it too
+    if not environment.get(b"OMP_NUM_THREADS"):  # OpenBLAS, MKL and PyTorch follow it too.
         environment[b"OMP_NUM_THREADS"] = b"%d" % max(1, cores // neighbours)
     return environment | {name.encode(): b"%d" % value for name, value in place.items()}
 

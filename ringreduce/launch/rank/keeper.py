@@ -1,7 +1,7 @@
-"""A spawner starts this in place of each rank. It runs the rank, and tells ringrun about it.
+"""The keeper, which a spawner starts in place of each rank. It runs the rank, and tells ringrun.
 
-Launchers differ in how they tag output, report a failure and clear up; keepers are the same under
-all. One is in its rank's process group, so the launcher's signals reach both.
+Launchers such as mpiexec differ in how they tag output, report a failure and clear up, so keepers
+do that instead. A keeper shares its rank's process group, so the launcher's signals reach both.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ class Keeper:
         self._streams: dict[int, bytes] = {}  # the kind of record for each descriptor
         self._events = select.poll()
         os.set_blocking(2, True)
-        self._events.register(2, 0)  # an error there means that the launcher is gone
+        self._events.register(2, 0)  # An error on stderr means that the launcher is gone.
         self._signals, wake_up = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._events.register(self._signals, select.POLLIN)
         signal.set_wakeup_fd(wake_up, warn_on_full_buffer=False)
@@ -47,7 +47,7 @@ class Keeper:
             self._keep()
         except Exception:
             sys.excepthook(*sys.exc_info())
-        # By a signal, since MPICH's launcher may overlook a process that merely exits.
+        # End by a signal, since MPICH's launcher may overlook a process that merely exits.
         self._kill_all()
 
     def _keep(self) -> None:
@@ -60,7 +60,7 @@ class Keeper:
             while self._is_held and not self._stopped:
                 self._relay(1)
             os._exit(0)
-        # Were the launcher to see the failure first, it might drop the records that explain it.
+        # Wait for ringrun, since a launcher that sees the failure may drop the records about it.
         deadline = time.monotonic() + _SECONDS_FOR_RINGRUN
         while not self._stopped and time.monotonic() < deadline:
             self._relay(_SECONDS_FOR_LAST_OUTPUT)
@@ -101,7 +101,7 @@ class Keeper:
                 env=environment,
                 stdout=stdout,
                 stderr=stderr,
-                close_fds=False,  # MPI reaches its launcher through one
+                close_fds=False,  # MPI reaches its launcher through an inherited descriptor.
                 preexec_fn=lambda: tie_to_parent(keeper, signal.SIGKILL),
             )
         finally:
@@ -109,7 +109,7 @@ class Keeper:
                 os.close(descriptor)
 
     def _open(self, kind: bytes, terminal: tuple[int, int] | None) -> int:
-        """Returns the rank's end."""
+        """Open a pipe or a terminal to relay from, and return the rank's end of it."""
         ours, theirs = (terminal and _open_terminal(*terminal)) or os.pipe()
         os.set_blocking(ours, False)
         self._streams[ours] = kind
@@ -122,7 +122,7 @@ class Keeper:
             self._outlive_launcher()
         if self._signals in ready:
             os.read(self._signals, 4096)
-        # In the order opened, so that a report follows the output that came before it.
+        # Read in the order of opening, so that a report follows the output that came before it.
         for descriptor, kind in list(self._streams.items()):
             data, is_open = _read_waiting(descriptor)
             if data:
@@ -152,7 +152,7 @@ class Keeper:
             signal.signal(signal.SIGTERM, self._on_signal)
 
     def _outlive_launcher(self) -> NoReturn:
-        # A rank that has noticed too is removing the launcher's shared memory.
+        # The rank may have noticed too, and needs time to remove the launcher's shared memory.
         time.sleep(_SECONDS_FOR_LAST_OUTPUT)
         self._kill_all()
 
@@ -162,14 +162,14 @@ class Keeper:
 
 
 def _read_waiting(descriptor: int) -> tuple[bytes, bool]:
-    """As much as a pipe holds, which a terminal gives in pieces; and whether more may come."""
+    """Return up to a pipe's worth, which a terminal gives in pieces, and whether more may come."""
     data = b""
     try:
         while len(data) < 1 << 16:
             if not (piece := os.read(descriptor, 1 << 16)):
                 return data, False
             data += piece
-    except OSError as error:  # a terminal ends with an error
+    except OSError as error:  # A terminal signals its end with an error.
         return data, isinstance(error, BlockingIOError)
     return data, True
 
@@ -179,10 +179,10 @@ def _open_terminal(columns: int, lines: int) -> tuple[int, int] | None:
     import struct
     import termios
 
-    with contextlib.suppress(OSError):  # a container may have none
+    with contextlib.suppress(OSError):  # A container may have no terminals.
         ours, theirs = os.openpty()
         modes = termios.tcgetattr(theirs)
-        modes[1] &= ~termios.OPOST  # or each "\n" would gain a "\r"
+        modes[1] &= ~termios.OPOST  # Otherwise each "\n" would gain a "\r".
         termios.tcsetattr(theirs, termios.TCSANOW, modes)
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", lines, columns, 0, 0))
         return ours, theirs

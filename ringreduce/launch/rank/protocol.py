@@ -1,4 +1,4 @@
-"""What ringrun and the keepers of its ranks tell each other, by way of mpiexec.
+"""What ringrun and the keepers of its ranks tell each other, by way of the spawner.
 
 A briefing goes out in environment variables, where mpiexec cannot take any of it for an option.
 Records come back on the keepers' stderr. A rank itself speaks through its report pipe, which the
@@ -23,12 +23,12 @@ ALIVE = b"a"
 ENDED = b"x"  # the status, or minus the signal
 STOPPED = b"z"  # the same, after the launcher's signal
 
-# The words that begin a line on the report pipe. The MPI code in the rank writes these:
+# The words that begin a line on the report pipe. The library in the rank writes these:
 JOINED, LEFT = b"joined", b"left"
-FAILED = b"failed"  # then the status
-# And worker.py these, for `ringreduce.run`:
-WANTS_MORE = b"more"  # of the call, on stdin
-RETURNED, RAISED = b"result", b"error"  # then a pickle, in base 64
+FAILED = b"failed"  # The status follows.
+# And worker.py writes these, for `ringreduce.run`:
+WANTS_MORE = b"more"  # It asks for the next chunk of the pickled call on stdin.
+RETURNED, RAISED = b"result", b"error"  # A pickle follows, in base 64.
 
 # Launchers read pipes in multiples of this, so they never split a record and mix it with another.
 _RECORD_BYTES = 512
@@ -40,12 +40,12 @@ class Briefing(NamedTuple):
     command: list[bytes]
     folder: bytes
     variables: dict[bytes, bytes]
-    defaults: dict[bytes, bytes]  # for what is still unset after those
-    defaults_by_address: dict[str, dict[bytes, bytes]]  # the same, on the host that has it
+    defaults: dict[bytes, bytes]  # These apply only where a variable is still unset.
+    defaults_by_address: dict[str, dict[bytes, bytes]]  # These are for the host with that address.
     terminals: tuple[tuple[int, int] | None, ...]  # columns and lines, for stdout and stderr
     seconds_between_signs_of_life: float = 0
-    # Rank 0's keeper stays until ringrun has had everything and sends SIGUSR1. That is for a
-    # launcher which would drop output that is still on its way.
+    # If set, rank 0's keeper stays until ringrun has all the records and sends SIGUSR1. Some
+    # launchers would otherwise exit and drop output that is still on its way.
     holds_job_open: bool = False
 
     def as_variables(self) -> dict[str, str]:
@@ -67,18 +67,18 @@ class Record(NamedTuple):
     data: bytes
 
     def encoded(self) -> Iterator[bytes]:
-        """Each of these must be written in one call."""
+        """Return blocks of lines, each of which must be written in one call."""
         lines = []
         for start in range(0, len(self.data) or 1, _DATA_BYTES):
             text = binascii.b2a_base64(self.data[start : start + _DATA_BYTES], newline=False)
             line = b"@ringrun %06x %s %s" % (self.rank, self.kind, text)
             lines.append(line.ljust(_RECORD_BYTES - 1) + b"\n")
-        at_once = 4096 // _RECORD_BYTES  # a pipe takes that much whole
+        at_once = 4096 // _RECORD_BYTES  # A pipe writes 4,096 bytes atomically.
         return (b"".join(lines[at : at + at_once]) for at in range(0, len(lines), at_once))
 
 
 def split_record(line: bytes) -> tuple[bytes, Record | None]:
-    """A line from mpiexec, as what that said itself and any record."""
+    """Split a line of the spawner's output into its own text and the record, if there is one."""
     match = _RECORD.fullmatch(line, len(line) - _RECORD_BYTES)
     if not match or len(line) < _RECORD_BYTES:
         return line, None

@@ -10,12 +10,12 @@ _PR_SET_PDEATHSIG = 1
 
 def tie_to_parent(parent: int, death_signal: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(death_signal))
-    if os.getppid() != parent:  # too late
+    if os.getppid() != parent:  # The parent has already ended.
         os._exit(1)
 
 
 def main(arguments: list[str]) -> None:
-    """Become a command. A process with threads cannot safely do this between fork and exec."""
+    """Tie this process, then exec a command. A parent with threads cannot safely use preexec_fn."""
     parent, *command = arguments
     tie_to_parent(int(parent), signal.SIGTERM)
     try:

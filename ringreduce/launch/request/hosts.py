@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 _LARGEST_FILE = 1 << 20
 _MOST_SLOTS = 65_535
-# Nothing that ssh or mpiexec could take for an option, a list or a command.
+# A name holds nothing that ssh or mpiexec could take for an option, a list or a command.
 _NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
 _ENTRY = re.compile(
     r"""(?P<name>[^\s:]+)
@@ -38,7 +38,7 @@ def given_hosts(hosts: str | None, hostfile: str | os.PathLike[str] | None) -> l
 
 
 def parse_hosts(text: str) -> list[Host]:
-    """As in `-H a:2,b:2`."""
+    """Parse a list such as `a:2,b:2`."""
     entries = [entry.strip() for entry in text.split(",")]
     hosts = merged(_parse_entry(entry, "the list of hosts") for entry in entries if entry)
     if not hosts:
@@ -63,7 +63,7 @@ def read_small_file(path: str | os.PathLike[str], what: str) -> str:
         raise ValueError(f"cannot read the {what} {path}: {error.strerror}") from None
     if len(data) > _LARGEST_FILE:
         raise ValueError(f"{path} is larger than 1 MiB, the limit for a {what}. Check the path.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell writes it.
     return data.decode("utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
 
 
@@ -94,7 +94,7 @@ def merged(hosts: Iterable[Host]) -> list[Host]:
 
 
 def place(ranks: int | None, hosts: Sequence[Host]) -> list[Host]:
-    """Fill the hosts in order. Returns those that are used, with their ranks as slots."""
+    """Fill the hosts in order, and return those that are used, with one slot for each rank."""
     slots = sum(host.slots for host in hosts)
     left = slots if ranks is None else ranks
     if left > slots:
@@ -111,6 +111,6 @@ def place(ranks: int | None, hosts: Sequence[Host]) -> list[Host]:
 
 
 def some(things: Sequence[object], limit: int = 8) -> str:
-    """A list for a message, which a large cluster does not make endless."""
+    """List the first few things for a message, so that it stays short on a large cluster."""
     more = f" and {len(things) - limit} more" if len(things) > limit else ""
     return ", ".join(map(str, things[:limit])) + more

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ringreduce.launch.request.hosts import Host
 
-# horovodrun's flags, and what horovod.run calls them.
+# horovodrun's flags for elastic mode, and what horovod.run calls them.
 ELASTIC = {
     "--min-np": "min_np",
     "--max-np": "max_np",
@@ -53,7 +53,7 @@ def split_interfaces(lists: Iterable[str]) -> list[str]:
 
 
 def split_mpi_args(text: str) -> tuple[list[str], list[str]]:
-    """The words for mpiexec, and the variables given by -x, which not every mpiexec takes."""
+    """Separate mpiexec's arguments from the variables given by -x, which not every MPI takes."""
     try:
         words = iter(shlex.split(text))
     except ValueError as error:

@@ -18,10 +18,10 @@ def _number(text: str) -> float:
 
 
 class Tunable(NamedTuple):
-    flag: str  # a switch has a --no- form too
+    flag: str  # A switch has a --no- form too.
     key: str
     parse: Callable[[str], object]
-    variable: str = ""  # without one, it has no effect here
+    variable: str = ""  # Without a variable, the setting has no effect in ringreduce.
     help: str = ""
 
 

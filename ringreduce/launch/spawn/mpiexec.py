@@ -22,8 +22,8 @@ _SSH = str(STARTUP / "ringrun-ssh")
 # Horovod's manual has these, and Open MPI 5 takes them only with two dashes.
 _RESPELT = {f"-{name}": f"--{name}" for name in ("bind-to", "map-by", "rank-by", "mca")}
 _HARMLESS = (
-    b"Forwarding signal",  # Open MPI 4, of the signal with which we let a job close
-    b"failed in parent with errno=Permission denied",  # its ssh was quicker to call setpgid
+    b"Forwarding signal",  # Open MPI 4 says this of the SIGUSR1 that lets a job close.
+    b"failed in parent with errno=Permission denied",  # Its ssh called setpgid first.
 )
 
 
@@ -39,13 +39,13 @@ class Mpiexec:
     flavor: Flavor
 
     def library_defaults(self) -> dict[str, str]:
-        """Intel's wheel has no script to set this, and without it finds no network."""
+        """Intel MPI finds no network without this variable, and its wheel does not set it."""
         providers = self.path.parent.parent / "lib/libfabric"
         is_wheel = self.flavor is Flavor.INTEL and providers.is_dir()
         return {"FI_PROVIDER_PATH": str(providers)} if is_wheel else {}
 
     def drops_last_output(self, cluster: Cluster) -> bool:
-        """Open MPI's exits with output from other hosts still queued."""
+        """Open MPI's mpiexec exits while output from other hosts is still queued."""
         return self.flavor is Flavor.OPEN_MPI and not cluster.is_local
 
 
@@ -66,20 +66,20 @@ class MpiexecSpawner(Spawner):
         self._unasked = set(range(cluster.ranks))
         self._is_held_open = mpiexec.drops_last_output(cluster)
         program = bare_command("keeper")
-        # Otherwise mpiexec would go by the allocation.
+        # Unless Slurm starts the ranks, hide its variables, or mpiexec would use its allocation.
         env = {k: v for k, v in environ.items() if cluster.by_slurm or not k.startswith("SLURM")}
-        env["PATH"] += os.pathsep + str(mpiexec.path.parent)  # for its helper programs
+        env["PATH"] += os.pathsep + str(mpiexec.path.parent)  # Its helper programs are there.
         if cluster.ssh:
             env["_RINGREDUCE_SSH"] = shlex.join(cluster.ssh.command)
-        # The keeper's interpreter may need it to start.
+        # The keeper's interpreter may need LD_LIBRARY_PATH in order to start.
         exported = exported + ["LD_LIBRARY_PATH"] * ("LD_LIBRARY_PATH" in env)
         ranks = ["-n", str(cluster.ranks), *program]
         if mpiexec.flavor is Flavor.OPEN_MPI:
             options, defaults = _for_open_mpi(cluster, extra, exported)
         else:
             options, defaults = _for_hydra(cluster, extra, exported, mpiexec.flavor is Flavor.INTEL)
-            env["_RINGREDUCE_LAST"] = ""  # MPICH 5.0's -genvlist cannot find the last variable
-        if mpiexec.flavor is Flavor.INTEL and not cluster.is_local:  # its -hosts takes no counts
+            env["_RINGREDUCE_LAST"] = ""  # MPICH 5.0's -genvlist cannot find the last variable.
+        if mpiexec.flavor is Flavor.INTEL and not cluster.is_local:  # Its -hosts takes no counts.
             each = ([":", "-host", name, "-n", str(n), *program] for name, n in cluster.hosts)
             ranks = [word for words in each for word in words][1:]
         self._command = [str(mpiexec.path), *options, *ranks]
@@ -109,14 +109,14 @@ def _for_open_mpi(
     wanted = [["--bind-to", "none"], ["--oversubscribe"], ["--allow-run-as-root"]]
     if not cluster.is_local:
         wanted += [["--map-by", "slot"], ["-H", ",".join(map(str, cluster.hosts))]]
-    given = {word.partition("=")[0] for word in extra}  # it refuses an option that comes twice
+    given = {word.partition("=")[0] for word in extra}  # Open MPI refuses a repeated option.
     options = [word for option in wanted if option[0] not in given for word in option]
     options += [word for name in exported for word in ("-x", name)]
 
     settings = {}  # by their names in versions 4 and 5
     if cluster.ssh:
         settings["plm_rsh_agent", "plm_ssh_agent"] = _SSH
-        # Or hosts would start each other, without our ssh options.
+        # Otherwise hosts would start each other, without our ssh options.
         settings["plm_rsh_no_tree_spawn", "plm_ssh_no_tree_spawn"] = "1"
         settings["orte_keep_fqdn_hostnames", "prte_keep_fqdn_hostnames"] = "1"
     if cluster.network and cluster.network.control_subnets:
@@ -136,12 +136,12 @@ def _for_hydra(
         options += ["-genvlist", ",".join(exported)]
         options += [] if is_intel else ["-hosts", ",".join(map(str, cluster.hosts))]
         variables["I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] = "0"
-    if cluster.by_slurm and is_intel:  # given hosts, it would use ssh
+    if cluster.by_slurm and is_intel:  # Given a list of hosts, Intel MPI would use ssh.
         options += ["-bootstrap", "slurm"]
     if cluster.ssh:
         word = "-bootstrap" if is_intel else "-launcher"
         options += [word, "ssh", f"{word}-exec", _SSH]
-        variables["I_MPI_HYDRA_BRANCH_COUNT"] = "0"  # as for Open MPI's tree
+        variables["I_MPI_HYDRA_BRANCH_COUNT"] = "0"  # Hosts must not start each other.
     if cluster.network and cluster.network.launchers_address:
         options += ["-localhost", cluster.network.launchers_address]
     return [*options, *extra], variables
@@ -157,12 +157,13 @@ def find_mpiexec(environ: Mapping[str, str]) -> Mpiexec | None:
 
 
 def _library_prefixes(environ: Mapping[str, str]) -> Iterator[Path]:
-    """Where mpi4py looks for an MPI library, in its order."""
+    """Yield the prefixes in which mpi4py looks for an MPI library, in its order."""
     if chosen := environ.get("MPI4PY_LIBMPI"):
         for entry in map(Path, chosen.split(os.pathsep)):
             if entry.exists():
                 folder = (entry if entry.is_dir() else entry.parent).absolute()
-                yield from folder.parents[:2]  # the second for lib/x86_64-linux-gnu or lib/release
+                # The library may be in lib/x86_64-linux-gnu or lib/release.
+                yield from folder.parents[:2]
         return
     venv = [sys.exec_prefix] if sys.exec_prefix != sys.base_exec_prefix else []
     user = [site.getuserbase()] if site.ENABLE_USER_SITE else []

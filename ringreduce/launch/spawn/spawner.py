@@ -14,19 +14,19 @@ from ringreduce.launch.spawn.witness import Witness
 
 
 class Spawner(contextlib.ExitStack, abc.ABC):
-    """It starts each rank under a keeper, whose records tell of the rank's output and its end.
+    """Starts each rank under a keeper, which sends records of the rank's output and of its end.
 
-    A subclass says which processes to run for that. Their output carries the records.
+    A subclass says which processes to run, such as one mpiexec. Their output carries the records.
     """
 
-    NAME: str  # Messages call those processes this.
+    NAME: str  # Messages use this name for those processes.
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         super().__init__()
         self.feeds_input = False  # If this is set, rank 0 reads from `feed`, and not our stdin.
         self._environ = environ
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._unread: dict[int, bytes] = {}  # By descriptor, this is the start of the next line.
+        self._unread: dict[int, bytes] = {}  # This is each descriptor's unfinished line.
 
     @abc.abstractmethod
     def command_for(self, rank: int) -> list[str]:
@@ -37,7 +37,7 @@ class Spawner(contextlib.ExitStack, abc.ABC):
         """Start one rank. That may be put off until all have been asked for."""
 
     def all_ranks_ended(self) -> None:
-        """The supervisor has had the last record of every rank."""
+        """The supervisor calls this once it has the last record of every rank."""
 
     def is_noise(self, message: bytes) -> bool:
         """Does this line, which is not a record, mean nothing to the user?"""
@@ -60,8 +60,7 @@ class Spawner(contextlib.ExitStack, abc.ABC):
         self._unread |= {pipe.fileno(): b"" for pipe in (process.stdout, process.stderr) if pipe}
 
     def listen(self, seconds: float) -> list[tuple[bytes, Record | None]] | None:
-        """Return what each new line says besides any record, and that record; or None if nothing
-        has come in that time."""
+        """Return each new line's own text and its record, or None if nothing comes in time."""
         events = select.poll()
         for descriptor in self._unread:
             events.register(descriptor, select.POLLIN)
@@ -85,7 +84,7 @@ class Spawner(contextlib.ExitStack, abc.ABC):
                 process.communicate(timeout=seconds) if self._unread else process.wait(seconds)
 
     def status(self) -> int | None:
-        """None while a process runs; then the first status that is not 0, or 0."""
+        """Return None while a process runs, and then the first status that is not 0, or 0."""
         statuses = [process.poll() for process in self._processes]
         return None if None in statuses else next(filter(None, statuses), 0)
 
@@ -95,14 +94,13 @@ class Spawner(contextlib.ExitStack, abc.ABC):
                 stdin.write(data)
 
     def send_signal(self, number: int) -> None:
-        """Pass it on to the ranks."""
         # Ctrl-C has reached our whole group, and mpiexec would not clear up after a second one.
         if number != signal.SIGINT or not self._witness.was_interrupted():
             for process in self._processes:
                 process.send_signal(number)
 
     def kill(self) -> None:
-        """Helpers on other hosts end when they lose ours, and keepers when they lose those."""
+        """Kill our processes. That ends their helpers on other hosts, and so the keepers there."""
         import psutil
 
         for process in (each for each in self._processes if each.poll() is None):

@@ -1,6 +1,6 @@
-"""Tells a SIGINT to our whole process group, as from Ctrl-C, from one to this process alone.
+"""Tells whether a SIGINT went to our whole process group, as Ctrl-C does, or only to us.
 
-A Python handler is not told who sent a signal. But the group's ends this idle child too.
+A Python handler is not told who sent a signal, but one sent to the group also ends an idle child.
 """
 
 import contextlib
@@ -10,12 +10,12 @@ import subprocess
 
 class Witness:
     def __init__(self) -> None:
-        # By waiting for its input, it also ends if this process is killed.
+        # The child waits for input from us, so it also ends if this process is killed.
         script = "trap '' USR1 USR2; read line"
         self._shell = subprocess.Popen(script, shell=True, stdin=subprocess.PIPE)
 
     def was_interrupted(self) -> bool:
-        """Asking ends it, so ask only once."""
+        """This ends the child, so call it only once."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._shell.communicate(timeout=1)
         return self._shell.returncode == -signal.SIGINT

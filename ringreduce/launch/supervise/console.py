@@ -61,11 +61,11 @@ class Log:
 
 
 class Terminal(Log):
-    """Gets everything at once. An unfinished line makes way for another source's, then returns."""
+    """Shows output at once. An unfinished line is erased for another source's, then redrawn."""
 
     def __init__(self, stream: TextIO) -> None:
         super().__init__(stream)
-        self._on_screen: Hashable = None  # whose unfinished line the cursor is in
+        self._on_screen: Hashable = None  # The cursor is in this source's unfinished line.
 
     def write(self, source: Hashable, tag: bytes, data: bytes) -> None:
         _, line = self._unfinished.pop(source, (tag, bytearray()))
@@ -88,13 +88,13 @@ class Terminal(Log):
 
 
 def _as_last_drawn(line: bytes) -> bytes:
-    """Without what a carriage return has drawn over. One at the very end stays, as in CRLF."""
+    """Drop what a carriage return has drawn over. One at the very end stays, as in CRLF."""
     text = line.rstrip(b"\r")
     return text.rpartition(b"\r")[2] + b"\r" * (text != line)
 
 
 def open_outputs() -> tuple[Log, Log]:
-    """For stdout and stderr. If they are one terminal, they share its last line."""
+    """Return writers for stdout and stderr. If both go to one terminal, they share a writer."""
     sys.stdout.flush()
     out, err = (Terminal(s) if s.isatty() else Log(s) for s in (sys.stdout, sys.stderr))
     if sys.stdout.isatty() and sys.stderr.isatty():

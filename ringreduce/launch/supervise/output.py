@@ -16,7 +16,7 @@ class Output:
         self._ranks = ranks
         self._streams = open_outputs()
         self._folder = Path(options.output_folder) if options.output_folder else None
-        # Collected until the next flush: a large job has more files than may be open.
+        # Output waits here until the next flush, since a large job has too many files to keep open.
         self._unsaved: dict[tuple[int, bool], bytearray] = {}
         try:
             for rank in range(ranks if self._folder else 0):
@@ -46,7 +46,7 @@ class Output:
             for source, data in unsaved.items():
                 with self._file(*source).open("ab") as file:
                     file.write(data)
-        except OSError as error:  # not worth losing the job for
+        except OSError as error:  # A log file is not worth losing the job for.
             self.say(f"the files in {self._folder} end here: {error.strerror}")
             self._folder = None
         for stream in self._streams:

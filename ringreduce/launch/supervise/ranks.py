@@ -1,4 +1,4 @@
-"""What ringrun knows of each rank, and how it words one's failure."""
+"""What ringrun knows of each rank, and how it describes a rank's failure."""
 
 import re
 import signal
@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from ringreduce.core.errors import RankLostError, RingReduceError, StallError
 
-VANISHED = 256  # in place of a status of 0, from a rank that the others are left waiting for
+VANISHED = 256  # This is the status of a rank that exits with 0 but leaves the others waiting.
 
 _TAIL_BYTES = 16 << 10
 _LONGEST_REASON = 1000
 _TRACEBACK = "Traceback (most recent call last):"
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-# The rank's own farewell, which adds nothing to ours.
+# A failing rank prints this last, and it adds nothing to ringrun's message.
 _FAREWELL = re.compile(r"ringreduce: .* failed.*; ending the job")
 _CAUSED_ELSEWHERE = tuple(
     f"{error.__module__}.{error.__name__}:"
@@ -23,8 +23,8 @@ _CAUSED_ELSEWHERE = tuple(
 @dataclass
 class Rank:
     number: int
-    host: str | None = None  # known once it has started
-    in_job: bool | None = None  # False once it has left in good order
+    host: str | None = None  # It is known once the rank has started.
+    in_job: bool | None = None  # It is None before the rank joins, and False once it has left.
     has_ended: bool = False
     failure: int = 0  # the status, or minus the signal
     silent_seconds: float = 0
@@ -39,7 +39,7 @@ class Rank:
         return 1 if self.failure == VANISHED else as_exit_status(self.failure)
 
     def follows_another(self) -> bool:
-        """Did it fail for want of another rank?"""
+        """Does its last error point to a cause on another rank?"""
         return self._last_words().startswith(_CAUSED_ELSEWHERE)
 
     def has_lost_a_rank(self) -> bool:
@@ -57,7 +57,7 @@ class Rank:
         return f"rank {self.number} on {self.host} {failed}: it {how}{ending}"
 
     def _last_words(self) -> str:
-        """The exception of a traceback that ends the output, or else the last line."""
+        """Return the exception of a traceback that ends the output, or else the last line."""
         text = _COLOURS.sub("", self.stderr_tail.decode(errors="replace"))
         lines = [line for line in text.splitlines() if line.strip()]
         lines = [line for line in lines if not _FAREWELL.fullmatch(line)]

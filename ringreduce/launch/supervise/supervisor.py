@@ -15,9 +15,9 @@ from ringreduce.launch.supervise.output import Output
 from ringreduce.launch.supervise.ranks import VANISHED, Rank, as_exit_status, how_it_ended
 
 _TICK_SECONDS = 0.1
-_SECONDS_FOR_THE_CAUSE = 3  # less than a failed rank and its keeper wait for us
+_SECONDS_FOR_THE_CAUSE = 3  # A failed rank and its keeper wait longer than this for us.
 _SECONDS_TO_STOP = 2.5
-_SECONDS_TO_SAVE = 30  # after SIGTERM, on which a program may write a checkpoint
+_SECONDS_TO_SAVE = 30  # After SIGTERM, a program may need time to write a checkpoint.
 _SECONDS_TO_CLEAR_UP = 20
 
 
@@ -47,12 +47,12 @@ class Supervisor:
         self._signals: list[int] = []
         self._outcome: Outcome | None = None
         self._warned_of: set[str | None] = set()
-        # Seconds spent listening. Time suspended, or blocked on output, is nobody's silence.
+        # This counts only time spent listening, so being suspended or blocked uses up no deadline.
         self._clock = 0.0
         self._stop_at = self._kill_at = math.inf
 
     def pass_on(self, number: int, _: object = None) -> None:
-        """A signal handler."""
+        """Queue a signal for the ranks. This is safe to use as a signal handler."""
         self._signals.append(number)
 
     def run(self) -> Outcome:
@@ -127,7 +127,7 @@ class Supervisor:
         if status and not rank.failure and not self._outcome:
             rank.failure = status
             self._failures.append(rank)
-            # The lost rank may be on its way to a failure of its own.
+            # The rank that this one has lost may be about to report the real cause.
             wait = _SECONDS_FOR_THE_CAUSE if rank.has_lost_a_rank() else 0
             self._stop_at = min(self._stop_at, self._clock + wait)
 

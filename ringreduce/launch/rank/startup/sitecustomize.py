@@ -16,7 +16,7 @@ def _finalize_unless_ringreduce_will(pid: int) -> None:
     ours = sys.modules.get("ringreduce.core.bootstrap.mpi.library")
     if mpi is None or os.getpid() != pid or (ours and ours.will_finalize()):
         return
-    # After an uncaught exception, exiting without it makes the launcher end the job.
+    # After an uncaught exception, exiting without finalizing makes the launcher end the job.
     if mpi.Is_initialized() and not mpi.Is_finalized() and not hasattr(sys, "last_value"):
         mpi.Finalize()
 

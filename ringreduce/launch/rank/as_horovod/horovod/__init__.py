@@ -6,9 +6,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-__version__ = "0.28.1"  # the release whose interface this is
+__version__ = "0.28.1"  # ringreduce has the interface of this Horovod release.
 
-# The modules that importing a front end makes attributes of it.
+# Importing one of Horovod's front ends makes these modules attributes of it.
 _PARTS = {
     "torch": ("mpi_ops", "compression", "functions", "optimizer", "sync_batch_norm"),
     "tensorflow": ("mpi_ops", "compression", "functions", "sync_batch_norm"),
@@ -27,7 +27,7 @@ _OURS = {
 
 
 class _Aliases:
-    """Finds and loads. Each alias is a module of its own, so that ours gain no attributes."""
+    """An import hook. Each alias is a module of its own, so that ours gain no attributes."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name not in _OURS:

@@ -75,7 +75,7 @@ class Adam(Optimizer):
         square = abs(grad) ** 2
         if not slots:
             slots.update(updates=0, mean=np.zeros_like(grad), mean_square=np.zeros_like(square))
-        # Counted for each parameter, since one with no gradient sits an update out.
+        # Each parameter has its own count, since one with no gradient is not updated.
         slots["updates"] += 1
         slots["mean"] *= first
         slots["mean"] += (1 - first) * grad

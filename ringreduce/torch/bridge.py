@@ -26,7 +26,7 @@ def is_cuda(tensor: Tensor) -> bool:
 
 
 def stream_of(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
-    """Within it, CuPy's current stream is torch's, so that no call waits on the host."""
+    """Return a context in which CuPy uses torch's stream, so that no call waits on the host."""
     for tensor in tensors:
         if is_cuda(tensor):
             from ringreduce.core.tensors import cuda
@@ -37,7 +37,7 @@ def stream_of(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
 
 
 def checked(tensor: object, what: str, in_place: bool) -> Tensor:
-    """A tensor that `array_of` takes."""
+    """Return the tensor in a form that `array_of` takes, or raise."""
     if not isinstance(tensor, Tensor):
         raise TypeError(
             f"{what} must be a torch.Tensor, not {type(tensor).__name__}. Use torch.tensor(...), "
@@ -65,14 +65,13 @@ def array_of(tensor: Tensor) -> Array:
 
 
 def host_array_of(tensor: Tensor) -> Array:
-    """Of a tensor that is on the CPU."""
-    # Not tensor.numpy(), which forbids resizing the tensor ever after.
+    # tensor.numpy() is avoided, since the tensor could never be resized afterwards.
     dtype = numpy_dtype(tensor.dtype)
     return _native.array_over(tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), tensor)
 
 
 def arrays_of(tensors: list[Tensor]) -> list[Array]:
-    """Of tensors on one device, with no Python call for each."""
+    """Convert tensors that are on one device. On the CPU this runs no Python code for each."""
     if is_cuda(tensors[0]):
         return list(map(array_of, tensors))
     addresses, dtypes = map(Tensor.data_ptr, tensors), map(numpy_dtype, map(_DTYPE, tensors))
@@ -89,7 +88,7 @@ def tensor_of(array: Any) -> Tensor:
 
 
 def sparse_tensor_of(rows: Rows, like: Tensor, dims: int) -> Tensor:
-    """Each index of `rows` stands for one in each of the first `dims` dimensions."""
+    """Each index in `rows` is a flat index into the first `dims` dimensions."""
     flat, values = tensor_of(rows.indices), tensor_of(rows.values).to(like.dtype)
     indices = torch.stack(torch.unravel_index(flat, like.shape[:dims]) if dims > 1 else [flat])
     return torch.sparse_coo_tensor(
@@ -98,7 +97,7 @@ def sparse_tensor_of(rows: Rows, like: Tensor, dims: int) -> Tensor:
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
-    """It holds for empty tensors too."""
+    """Unlike a comparison of addresses, this works for empty tensors too."""
     is_plain = first.layout is torch.strided and not torch.nn.parameter.is_lazy(first)
     return is_plain and first.device == second.device and first.is_set_to(second)
 

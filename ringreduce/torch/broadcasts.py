@@ -39,7 +39,7 @@ def broadcast_parameters(
 
     `params` is `model.state_dict()`, or any dict, or tensors or (name, tensor) pairs.
     """
-    if isinstance(params, Mapping):  # A module's extra state is a copy, which it would not see.
+    if isinstance(params, Mapping):  # Extra state is a copy, so writing to it has no effect.
         params = {k: v for k, v in params.items() if not str(k).endswith("_extra_state")}
     _Tensors(params).sync(group_of(process_set), root_rank)
 
@@ -74,7 +74,7 @@ def parts_of(thing: Any) -> list[Part]:
 
 
 class _Tensors(Part):
-    """They keep their memory."""
+    """Tensors that are overwritten in place."""
 
     def __init__(self, tensors: Any) -> None:
         super().__init__(lambda: [each.detach() for _, each in _named(tensors)], self._write)
@@ -106,15 +106,14 @@ class _StateDict(Part):
         self._thing = thing
 
     def _load(self, state: Any) -> None:
-        for name, buffer in (
-            self._thing.named_buffers() if isinstance(self._thing, nn.Module) else ()
-        ):
+        buffers = self._thing.named_buffers() if isinstance(self._thing, nn.Module) else ()
+        for name, buffer in buffers:
             if name in state and not is_lazy(buffer) and buffer.shape != state[name].shape:
                 buffer.data = buffer.new_empty(state[name].shape)
         self._thing.load_state_dict(state)
 
     def sync(self, group: Group, root_rank: int) -> None:
-        """The tensors travel apart from the rest. Pickled, they would land on the root's GPU."""
+        """Tensors are sent apart from the pickle, which would put them on the root's GPU."""
         tensors: list[Tensor] = []
         made = []
 
@@ -168,8 +167,7 @@ def _entry(name: str, tensor: Any) -> StateEntry:
 
 
 def _fitted(tensor: Any, shape: tuple[int, ...] | None) -> Any:
-    """A lazy parameter takes the root's shape, and so does a buffer, such as a cache or a range
-    that has been observed. A trained parameter of another shape means another model."""
+    """Give a lazy parameter or a buffer the root's shape. Other parameters must match already."""
     if shape is None or (not is_lazy(tensor) and tensor.shape == shape):
         return tensor
     if is_lazy(tensor):

@@ -47,12 +47,12 @@ STEP_HOOKS = "_optimizer_step_post_hooks"
 
 
 def users_of(tensors: Iterable[Tensor]) -> Iterator[int]:
-    """How many tensors share each one's memory, itself included."""
+    """Count the tensors that share each one's memory, itself included."""
     return map(_users_of, map(_storage_of, tensors))
 
 
 def will_accumulate(param: Tensor) -> bool:
-    """In a parameter's hook: is this `backward()`, and not `torch.autograd.grad`?"""
+    """From a parameter's hook, say whether this is `backward()` and not `torch.autograd.grad`."""
     if (node := current_node()) is None:  # Compiled autograd has none.
         with torch.enable_grad():
             node = torch.autograd.graph.get_gradient_edge(param).node
@@ -67,7 +67,7 @@ def is_in_compiled_backward() -> bool:
 
 
 def never_trace(function: Callable[..., Any]) -> None:
-    """As `torch.compiler.disable` does for this one function, but at no cost for each call."""
+    """Keep torch.compile out of this function, without `torch.compiler.disable`'s cost per call."""
     _skip_code(function.__code__)
 
 

@@ -29,11 +29,11 @@ from ringreduce.training.state import seal, unseal
 from ringreduce.training.stateful import State
 
 _KIND = "torch.DistributedOptimizer"
-# It goes in the first parameter group, which a plain optimizer loads and saves whole.
+# Our counts go under this key in the first parameter group, which plain optimizers save whole.
 _STATE_KEY = "ringreduce"
-# What schedulers and GradScaler set on the optimizer that they are given.
+# Schedulers and GradScaler set these on the optimizer that they are given.
 _OWN_ATTRIBUTES = ("step", internals.WAS_STEPPED, "grad_scale", "found_inf")
-# A program that drops the wrapper before its first step still means to average.
+# This keeps the hooks alive if a program drops the wrapper before stepping: it still averages.
 _not_yet_stepped: "weakref.WeakKeyDictionary[Any, Hooks]" = weakref.WeakKeyDictionary()
 
 
@@ -214,7 +214,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             scaler = self._before_step(bool(closure or options))
             return None if self._relaxed else self._stepping.step(closure, options, *scaler)
         except BaseException:
-            # GradScaler would leave them, and multiply its next scale by this one.
+            # GradScaler would leave these set, and multiply its next scale by this one.
             vars(self).pop("grad_scale", None)
             vars(self).pop("found_inf", None)
             raise
@@ -282,7 +282,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for thing in things:
             if hasattr(thing, "param_groups"):
                 thing.zero_grad()
-        self.flush()  # This hears of the last replica check.
+        self.flush()  # This raises any error from the last replica check.
         return last
 
     def state_dict(self) -> dict[str, Any]:

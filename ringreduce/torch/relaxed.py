@@ -39,7 +39,7 @@ class TorchMember(Member):
         super().__init__(group_of(stepper.settings.process_set), rule, stepper, stepper.policy)
 
     def take_window(self) -> Window:
-        """The parameters' gradients, which are left where they are."""
+        """Return the parameters' gradients as a window, without clearing them."""
         samples = self._hooks.stepper.take_samples()
         grads = [None if samples == 0 else self._on_host(p.grad) for p in self._hooks.params]
         return Window(tuple(grads), 1, samples)
@@ -73,9 +73,8 @@ class TorchMember(Member):
     def _fingerprint(self) -> Fingerprint:
         params = self._hooks.params
         with bridge.stream_of(params):
-            return Fingerprint.of(
-                list(map(bridge.array_of, params)), self._stepping.learning_rate()
-            )
+            arrays = list(map(bridge.array_of, params))
+            return Fingerprint.of(arrays, self._stepping.learning_rate())
 
     def _apply(self, grads: list[Gradient | None]) -> None:
         params = self._hooks.params
@@ -96,7 +95,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _has_ended(scheduler: object) -> bool:
-    """Gradients that were under way can take training past the last step that it allows."""
+    """Gradients in flight can take training past OneCycleLR's last step, where it would raise."""
     return isinstance(scheduler, OneCycleLR) and scheduler.last_epoch + 1 >= scheduler.total_steps
 
 

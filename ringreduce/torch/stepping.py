@@ -22,7 +22,7 @@ class _SkippedError(Exception):
 
 
 class Stepping:
-    _running = 0  # calls of a wrapped optimizer's `step` that are ours
+    _running = 0  # This counts our own calls of a wrapped `step` that are in progress.
 
     def __init__(self, stepper: Stepper, optimizer: Any, scheduler: Any) -> None:
         self._stepper, self.optimizer, self.scheduler = stepper, optimizer, scheduler
@@ -37,7 +37,7 @@ class Stepping:
         scale: Tensor | None,
         found_inf: Tensor | None,
     ) -> Any:
-        """`scale` and `found_inf` come from GradScaler. torch.compile reaches the update alone."""
+        """`scale` and `found_inf` come from GradScaler. torch.compile traces only the update."""
         try:
             if closure:
                 loss = self.update(self._agreeing(closure), **options)
@@ -111,7 +111,7 @@ class Stepping:
                 loss = self._combined(loss.squeeze()).reshape(loss.shape)
             else:
                 loss = internals.tree_map(self._combined, loss)
-            if is_first:  # Later, the parameters have been changed.
+            if is_first:  # Only the first evaluation comes before the parameters change.
                 is_first = False
                 self._admit(None, None, loss)
             return loss
@@ -128,15 +128,12 @@ class Stepping:
         stepper = self._stepper
         if not (is_tensor or isinstance(value, float)) or not (peers := stepper.peers):
             return value
-        op, own = (
-            stepper.how.op,
-            value.detach() if is_tensor else torch.tensor(value, dtype=torch.float64),
-        )
+        op = stepper.how.op
+        own = value.detach() if is_tensor else torch.tensor(value, dtype=torch.float64)
         if stepper.share is not None:
             op, own = Sum, own * stepper.share if stepper.share else torch.zeros_like(own)
-        total = operations.run(
-            peers.group, Kind.ALLREDUCE, own, 0, None, op, Terms("a closure's loss")
-        )
+        terms = Terms("a closure's loss")
+        total = operations.run(peers.group, Kind.ALLREDUCE, own, 0, None, op, terms)
         return total if is_tensor else total.item()
 
 

@@ -55,14 +55,13 @@ def _by_channel(values: Tensor, like: Tensor) -> Tensor:
 
 
 def _summed(tensor: Tensor, purpose: str) -> Tensor:
-    operations.run(
-        world(), Kind.ALLREDUCE, tensor, IN_PLACE, None, Sum, Terms(f"SyncBatchNorm {purpose}")
-    )
+    terms = Terms(f"SyncBatchNorm {purpose}")
+    operations.run(world(), Kind.ALLREDUCE, tensor, IN_PLACE, None, Sum, terms)
     return tensor
 
 
 def _statistics(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Sums, since a joined rank adds zeros to them; in float64, since they are subtracted."""
+    """Ranks send sums, since a joined rank adds zeros. They use float64 to limit cancellation."""
     sums = torch.zeros(3, input.shape[1], dtype=torch.float64, device=input.device)
     if count := input.numel() // input.shape[1]:
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
@@ -101,11 +100,5 @@ class _Normalize(torch.autograd.Function):
             of_input = normal.mul_(-_by_channel(slope, input)).add_(grad)
             of_input.sub_(_by_channel(shift, input)).mul_(_by_channel(gain, input))
         needed = ctx.needs_input_grad
-        return (
-            of_input,
-            of_weight if needed[1] else None,
-            of_bias if needed[2] else None,
-            None,
-            None,
-            None,
-        )
+        of_parameters = of_weight if needed[1] else None, of_bias if needed[2] else None
+        return of_input, *of_parameters, None, None, None

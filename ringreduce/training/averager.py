@@ -1,4 +1,4 @@
-"""One optimizer's way from each rank's passes to the gradients of an update."""
+"""Accumulates the gradients that a program passes to `step`, and combines them into updates."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,11 +39,11 @@ class Replica(NamedTuple):
 
     params: Parameters
     learning_rate: object = None
-    # If not, `params` gives only shapes and dtypes, and comparing the ranks is left to the caller.
+    # If this is false, `params` has only shapes and dtypes, and the caller compares the replicas.
     has_values: bool = True
 
 
-# Called where an error reaches the other ranks too.
+# This is a function so that it can run where its errors are reported to the other ranks too.
 Look: TypeAlias = Callable[[], Replica]
 
 
@@ -62,7 +62,7 @@ class Averager:
         grace: the number of updates before ranks must have equal steps and parameters.
     """
 
-    # The steps and skips after this rank's latest update, if it has made one since its join.
+    # This is (steps, skips) after this rank's latest update, or empty if none since its last join.
     reached: tuple[int, ...] = ()
     _numbered_in = 1  # This is the job in which `_number` holds. Pickles of format 1 lack it.
 
@@ -82,7 +82,7 @@ class Averager:
         self.grace = grace
         self._process_set = options.process_set
         self._name = name
-        self._calls = 0  # of step(), since the last update
+        self._calls = 0  # This counts the calls of step() since the last update.
         self._number: int | None = None
         joining.register(self, model)
 
@@ -97,7 +97,7 @@ class Averager:
     def step(
         self, look: Look, grads: Arrays, samples: object, averaged: bool = False
     ) -> Update | None:
-        """Collective at the end of a window. `averaged` says that `grads` are already."""
+        """It is collective on an update's last pass. `averaged` grads need no reduction."""
         group = self._numbered_group()
         if self._accumulate(look, grads, samples, averaged):
             return None
@@ -115,7 +115,7 @@ class Averager:
         return self._end_window(group, replica, self.window)
 
     def gather(self, look: Look, grads: Arrays, samples: object) -> Window | None:
-        """Like `step`, but the caller gets the window that it ends, and no rank hears of it."""
+        """Accumulate as `step` does, but return the full window instead of reducing it."""
         if self._accumulate(look, grads, samples, averaged=False):
             return None
         self.window = self._with_pass(look().params, grads, samples, averaged=False, kept=False)
@@ -130,7 +130,7 @@ class Averager:
         update.params.give_back()
 
     def compare_replicas(self, params: Parameters, global_step: int, rate: object) -> None:
-        """Collective. It follows an update that asks for it."""
+        """Collective. Call this for an update that has `check_replicas` set."""
         self.policy.check_replicas(self.group, params, global_step, rate)
         self.policy.schedule.checked()
 
@@ -149,12 +149,12 @@ class Averager:
         last = joining.join_and_sync(
             self._process_set, state, lambda: self.reached, next_update, flush
         )
-        flush()  # Passes may be left, after which no rank made an update.
+        flush()  # This applies any passes that came after the last update of all ranks.
         self.reached = ()
         return last
 
     def counts_part(self) -> Part:
-        """The global step and the other counts. The passes that are accumulating stay."""
+        """Return the counts as a part of the state. Writing it keeps the accumulated passes."""
         return Part(self._counts, self._set_counts)
 
     def restart(self, global_step: int, skipped_steps: int, window: Window) -> None:
@@ -192,10 +192,10 @@ class Averager:
         return Terms(optimizer=f"optimizer {name} at {when} with {params.summary()}")
 
     def _accumulate(self, look: Look, grads: Arrays, samples: object, averaged: bool) -> bool:
-        """Unless this pass ends the window."""
+        """Add the pass and return True, unless it is the last of its window."""
         if self._calls + 1 >= self.options.passes_per_step:
             return False
-        # Even if it is refused, or this rank's updates would come one call after the others'.
+        # A refused pass counts too, or this rank would update one call later than the others.
         self._calls += 1
         params = look().params
         self.window = self._with_pass(params, grads, samples, averaged, kept=True)
@@ -223,7 +223,7 @@ class Averager:
             elif update and update.rates_differ:
                 self.policy.check_replicas(group, Parameters([]), step, rate)
         except MismatchError:
-            self.window, self._calls = before  # as on a rank that refused its arguments
+            self.window, self._calls = before  # A rank with bad arguments keeps them too.
             raise
         if self.grace and (update or self.policy.skipped_steps > skipped):
             self.grace -= 1

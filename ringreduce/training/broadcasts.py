@@ -52,15 +52,12 @@ class ArraysInPlace(Part):
 
 
 class StateEntry(NamedTuple):
-    """Describes one tensor of a model's state."""
-
     name: str
     dtype: str
     shape: tuple[int, ...] | None  # None if it has not been made yet
 
 
 def entries_of_root(group: Group, own: list[StateEntry], root_rank: int) -> list[StateEntry]:
-    """Collective."""
     return list(spread_object(group, lambda: own, root_rank, "names and shapes"))
 
 

@@ -55,7 +55,7 @@ def shard(data: Any, *, shuffle: bool = False, epoch: int = 0, seed: int = 0) ->
 
     if is_count:
         return indices
-    if hasattr(data, "iloc"):  # pandas would take the indices for labels
+    if hasattr(data, "iloc"):  # pandas would take the indices for labels.
         return data.iloc[indices]
     if hasattr(data, "__dlpack__"):
         return data[indices]
@@ -87,7 +87,7 @@ class Share(MutableSequence[Any]):
         return self._data[int(self._indices[place])]
 
     def __iter__(self) -> Iterator[Any]:
-        """The inherited one would take an IndexError from the data set for the end."""
+        """The inherited method would mistake the data set's IndexError for the end."""
         return map(self.__getitem__, range(len(self)))
 
     def __eq__(self, other: object) -> bool:

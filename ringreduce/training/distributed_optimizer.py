@@ -40,7 +40,7 @@ class DistributedOptimizer:
         max_staleness: drop a gradient that was computed more than this many global steps ago.
     """
 
-    # So that `opt.lr = 0.01`, which would do nothing, raises. Set it on `opt.optimizer`.
+    # With slots, `opt.lr = 0.01` raises instead of doing nothing. Set it on `opt.optimizer`.
     __slots__ = ("__weakref__", "_averager", "_optimizer", "_relaxed")
 
     def __init__(

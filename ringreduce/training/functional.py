@@ -1,5 +1,4 @@
-"""Averaging for frameworks that keep all state in values, and apply updates themselves. Each call
-starts from the progress that it is given, and returns the new one."""
+"""Averaging for frameworks such as JAX, which pass state as values and apply updates themselves."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ class Progress(NamedTuple):
     skipped_steps: Any
     passes: Any
     samples: Any
-    accumulated: Named  # meaningless while there are no passes
+    accumulated: Named  # It is ignored while `passes` is 0.
 
 
 class Functional:
@@ -39,7 +38,7 @@ class Functional:
         samples: Any,
         learning_rates: list[Array],
     ) -> tuple[Any, Named, Progress]:
-        """Without `grads`, a flush. Returns whether an update is due, and its gradients."""
+        """Step, or flush if `grads` is None. Returns (update is due, gradients, new progress)."""
         unused = params if grads is None else grads
         assert unused is not None
 
@@ -72,7 +71,8 @@ class Functional:
         keys: list[Any] = sorted(progress.accumulated)
         sums = tuple(map(progress.accumulated.get, keys)) if samples != 0 else ()
         window = Window(sums, passes, None if samples == NO_SAMPLES else samples, keys)
-        # A wrapper that accumulates throws most updates away. That is no load, so checks stay rare.
+        # An accumulating wrapper discards most updates, so the same step comes again. Treating that
+        # as a loaded state would restart the schedule of replica checks.
         if step == self._resumed_at:
             self.averager.counter.global_step = step
         self._resumed_at = step

@@ -22,9 +22,9 @@ class Counts(NamedTuple):
 
     global_step: int
     skipped_steps: int
-    calls: int  # of step(), since the last update
+    calls: int  # calls of step() since the last update
     number: int | None
-    grace: int = 0  # updates before ranks must have equal steps and parameters
+    grace: int = 0  # Ranks may differ in step and parameters for this many more updates.
 
 
 class Joinable(Protocol):
@@ -41,7 +41,7 @@ class Follower(Protocol):
 
     group: Group
     is_at_rest: bool
-    failure: Exception | None  # that it has raised
+    failure: Exception | None  # It has already raised this error.
 
     def is_open(self) -> bool: ...
     def leave(self) -> None: ...
@@ -104,8 +104,7 @@ def join_and_sync(
 
 
 def _wait_for_all(group: Group, recall_for: Terms) -> int | None:
-    """Return the last rank to join; or None if the others have begun an operation whose terms are
-    `recall_for`, which this rank must then take part in before it joins again."""
+    """Return the last rank to join, or None if the others need this one for `recall_for`."""
     own = [each for each in followers() if each.group is group]
     _on_each(own, lambda each: each.leave())
     ticket = signal(group, Kind.JOIN, ASYNC, recall_for)
@@ -118,10 +117,10 @@ def _wait_for_all(group: Group, recall_for: Terms) -> int | None:
 
 
 def _on_each(followers: list[Follower], act: Callable[[Follower], bool | None]) -> bool:
-    """Is any answer true?"""
+    """Call `act` on each follower, and return whether any call returned True."""
     answers = []
     for follower in followers:
-        # Another rank has collected its garbage sooner. If it is gone itself, the join says so.
+        # Another rank may have freed this optimizer. If that rank has exited, the join reports it.
         with contextlib.suppress(RankLostError):
             answers.append(act(follower))
     return any(answers)
@@ -141,5 +140,5 @@ def _equalize_steps(process_set: ProcessSet, source: int) -> None:
     for key, theirs in counts.items():
         if theirs.number and theirs.number in by_number:
             by_number[theirs.number]._set_counts(theirs)
-        elif key in own and own[key]._counts().number is None:  # this rank had no data for it
+        elif key in own and own[key]._counts().number is None:  # It never stepped here.
             own[key]._set_counts(theirs)

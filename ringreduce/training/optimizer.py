@@ -17,7 +17,7 @@ Slots: TypeAlias = dict[str, Any]
 
 
 class Optimizer(abc.ABC):
-    """Uses only operators and NumPy functions that CuPy arrays dispatch too."""
+    """It uses only operators and NumPy functions that also work on CuPy arrays."""
 
     _KIND: ClassVar[str]
     _OPTIONS: ClassVar[tuple[str, ...]]
@@ -109,11 +109,11 @@ class Optimizer(abc.ABC):
 
     @abc.abstractmethod
     def _direction(self, grad: Array, slots: Slots) -> Any:
-        """What to subtract from the parameter, before scaling by the learning rate."""
+        """Return what to subtract from the parameter, before scaling by the learning rate."""
 
 
 def _copied(slots: Slots, param: Array | None = None) -> Slots:
-    """To where `param` is, or to the host, so that a checkpoint opens with or without a GPU."""
+    """Copy to `param`'s device, or else to the host, so that a checkpoint opens without a GPU."""
     return {
         name: slot if isinstance(slot, int) else beside(to_host(slot).copy(), param)
         for name, slot in slots.items()

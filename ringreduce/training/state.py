@@ -1,4 +1,4 @@
-"""The envelope of saved optimizer state."""
+"""Adds a format number, a kind and the global step to saved optimizer state, and checks them."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -20,17 +20,17 @@ class Part:
 
 
 class State:
-    """Every rank must give like parts, in the same order."""
+    """Every rank must give matching parts, in the same order."""
 
     def __init__(self, parts: Iterable[Part]) -> None:
         self._parts = list(parts)
 
     def snapshot(self) -> list[Any]:
-        """A copy that further training does not change."""
+        """Return a copy that further training does not change."""
         return copy.deepcopy([part.read() for part in self._parts])
 
     def restore(self, snapshot: list[Any]) -> None:
-        """It writes a copy, since an object may keep what it loads. So a snapshot can be reused."""
+        """Load a copy, since an object may keep what it loads and the snapshot may be reused."""
         for part, state in zip(self._parts, snapshot, strict=True):
             part.write(copy.deepcopy(state))
 

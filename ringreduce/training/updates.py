@@ -25,7 +25,7 @@ _MOST_SKIPS_IN_A_ROW = 100
 
 
 class Update(NamedTuple):
-    global_step: int  # before it
+    global_step: int  # before the update
     params: Parameters
     grads: list[Gradient | None]  # equal on all ranks
     check_replicas: bool
@@ -38,7 +38,8 @@ class UpdatePolicy:
         if self.how.op not in (Average, Sum):
             raise ValueError(f"gradients are combined by Average or Sum, not by {self.how.op.name}")
         self.skip_nonfinite = skip_nonfinite
-        self.skip_level = logging.WARNING  # a loss scale overflows now and then on purpose
+        # It is lowered under a loss scale, which often overflows.
+        self.skip_level = logging.WARNING
         self._name = name
         self._drift_reported = False
         self.schedule = Schedule()
@@ -72,12 +73,10 @@ class UpdatePolicy:
         census = take_census(group, params, window, terms, due, learning_rate, self._name)
         if not census.dense and not census.sparse:
             return None
-        if census.averaged:
-            combined = params.in_own_dtypes(window.grads)
-        else:
-            combined = params.in_own_dtypes(
-                combine(group, params, window, census, self.how, self._name)
-            )
+        combined: Sequence[Gradient | None] = window.grads
+        if not census.averaged:
+            combined = combine(group, params, window, census, self.how, self._name)
+        combined = params.in_own_dtypes(combined)
         if self.skip_nonfinite:
             finite, own = list(map(is_finite, combined)), window.grads
 

@@ -1,7 +1,7 @@
 """Averaging for frameworks that keep their state in variables, and apply updates themselves.
 
-Variables go by their place in the optimizer, since the names that a framework makes up can differ
-between ranks. The global step is the framework's; accumulated passes are kept here.
+A variable is known by its *place*, its index in the optimizer, since generated names can differ
+between ranks. The framework holds the global step, and accumulated passes are kept here.
 """
 
 import itertools
@@ -31,12 +31,12 @@ class Spec(NamedTuple):
     label: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    local: bool = False  # each rank has its own, so it is not averaged
+    local: bool = False  # Each rank has its own, so it is not averaged.
 
 
 class Verdict(NamedTuple):
-    grads: Gradients  # to apply, if there are any
-    check_replicas: bool = False  # the caller is to call `compare` before it applies them
+    grads: Gradients  # The caller applies these, if there are any.
+    check_replicas: bool = False  # The caller must call `compare` before it applies them.
 
 
 class StepStore(Protocol):
@@ -47,7 +47,7 @@ class StepStore(Protocol):
 
 
 class _Key(str):
-    """Sorts and pairs up by number, and is shown by name."""
+    """A key that sorts and compares by its number, but shows its label in messages."""
 
     label: str
 
@@ -63,7 +63,7 @@ class _Key(str):
         return repr(self.label)
 
 
-# Stands for them all, so that every rank learns if one is not finite.
+# This one entry stands for all local variables, so every rank learns if one is not finite.
 _LOCALS = _Key(-1, "a local variable")
 
 
@@ -78,7 +78,7 @@ class _OwnPart(Part):
 
 
 def _comparable(rate: Any) -> object:
-    """In 32 bits, which is all that a compiled function keeps of a Python number."""
+    """Round the rate to 32 bits, which is all that a compiled function keeps of a Python number."""
     if rate is None:
         return None
     rates = [float(str(each)) for each in to_host(rate).astype(np.float32).flat]
@@ -94,7 +94,7 @@ class VariableAverager(Averager):
         scale_local: bool,
         name: str | None,
     ) -> None:
-        # Their scripts broadcast after the first batch, which makes the variables.
+        # Scripts broadcast only after the first batch, which creates the variables.
         super().__init__(model, options, name=name, grace=1)
         self._store = store
         self._loss_is_scaled = False
@@ -110,7 +110,7 @@ class VariableAverager(Averager):
             self._specs, self._keys = specs, keys
 
     def expect_loss_scale(self, is_scaled: bool) -> None:
-        """With one, an update that overflows counts as skipped, and gives NaN, which lowers it."""
+        """Under a loss scale, an overflow skips the update and returns NaN to lower the scale."""
         self._loss_is_scaled = is_scaled
         self.policy.skip_nonfinite = is_scaled or self.options.skip_nonfinite
         self.policy.skip_level = logging.INFO if is_scaled else logging.WARNING
@@ -129,7 +129,7 @@ class VariableAverager(Averager):
         samples: Any,
         averaged: Collection[int] = (),
     ) -> Verdict:
-        """One pass. `averaged` has the places for which a distributed tape has given gradients."""
+        """Take one pass. `averaged` has the places whose gradients came from a distributed tape."""
         self.start_at(global_step)
         count = count_in(samples)
         shared, is_averaged = self._shared_part(grads, count, averaged)
@@ -142,20 +142,20 @@ class VariableAverager(Averager):
         return self._verdict(update, skipped, local, grads)
 
     def drain(self, values: Sequence[Array], rate: Any) -> Verdict:
-        """Collective. A flush, given the values of all variables."""
+        """Collective. Flushes the accumulated passes, given the values of all variables."""
         self.start_at(self._store.read_step())
         known, skipped = dict(enumerate(values)), self.policy.skipped_steps
         update = self.flush(lambda: self._replica(known, rate))
         return self._verdict(update, skipped, self._local_window, known)
 
     def compare(self, values: Sequence[Array], rate: Any) -> None:
-        """Collective. It follows a verdict that asks for it."""
+        """Collective. Call this for a verdict that has `check_replicas` set."""
         shared = {key: values[place] for place, key in self._keys.items()}
         params = Parameters(shared, written=False)
         self.compare_replicas(params, self.global_step - 1, _comparable(rate))
 
     def serve(self, flush: Callable[[], object], state: State) -> int:
-        """As `join`."""
+        """Call `join`, starting from the framework's global step."""
         self.start_at(self._store.read_step())
         return self.join(lambda: self._replica({}, None), flush, state)
 
@@ -168,7 +168,7 @@ class VariableAverager(Averager):
     def start_at(self, global_step: Any) -> None:
         if global_step is None:
             return
-        # A load has taken it back. It also moves forward where optimizers share one step.
+        # Only a lower step proves a load, since optimizers that share a step also raise it.
         if int(global_step) < self.global_step:
             self.policy.schedule.restart()
         self.counter.global_step = int(global_step)
@@ -176,7 +176,7 @@ class VariableAverager(Averager):
     def _shared_part(
         self, grads: Gradients, samples: Any, averaged: Collection[int]
     ) -> tuple[dict[_Key, Gradient], bool]:
-        """The gradients to average, and whether a tape has done all of that."""
+        """Return the gradients to average, and whether a tape has averaged all of them already."""
         shared = {key: grads[place] for place, key in self._keys.items() if place in grads}
         if not averaged:
             return shared, False
@@ -193,7 +193,7 @@ class VariableAverager(Averager):
         return self.policy.skip_nonfinite and len(self._keys) < len(self._specs)
 
     def _stand_ins(self, places: Collection[int], known: Mapping[int, Gradient]) -> list[Array]:
-        """Each is on the device of what is known for its place, or else of anything known."""
+        """Return arrays shaped like these variables, on the devices of the `known` gradients."""
         neighbour = next(map(values_of, known.values()), None)
 
         def like(place: int) -> Array:
@@ -238,10 +238,8 @@ class VariableAverager(Averager):
         combined: Any = update.params.pack(update.grads)
         grads = {place: combined[key] for place, key in self._keys.items() if key in combined}
         if local.passes:
-            params, local = (
-                self._locals(known),
-                local.mean() if self.options.mean_of_passes else local,
-            )
+            params = self._locals(known)
+            local = local.mean() if self.options.mean_of_passes else local
             grads.update(params.pack(params.in_own_dtypes(local.grads)))
         return Verdict(grads, check_replicas=update.check_replicas)
 

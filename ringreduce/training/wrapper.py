@@ -1,4 +1,7 @@
-"""What the wrappers of TensorFlow's and Keras's optimizers share, outside compiled functions."""
+"""What the wrappers of TensorFlow's and Keras's optimizers share, outside compiled functions.
+
+A variable's *place* is its index among those that the optimizer trains. Its *key* identifies it.
+"""
 
 import abc
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -21,12 +24,10 @@ from ringreduce.training.gradients.rows import Gradient, values_of
 from ringreduce.training.stateful import Part, State
 from ringreduce.training.variables import Spec, VariableAverager, Verdict
 
-Pairs = Sequence[tuple[Any, Any]]  # of a gradient and its variable
+Pairs = Sequence[tuple[Any, Any]]  # (gradient, variable)
 
 
 class Framework(Protocol):
-    """A module or an object."""
-
     def key_of(self, variable: Any, /) -> int: ...
     def spec_of(self, variable: Any, /) -> Spec: ...
     def read(self, variables: Sequence[Any], /) -> list[Array]: ...
@@ -46,28 +47,28 @@ class Wrapper(abc.ABC):
     ) -> None:
         self.framework = framework
         self.averager = VariableAverager(model, options, self, scale_local, name)
-        self.variables: list[Any] = []  # that are trained, by place
+        self.variables: list[Any] = []  # the trained variables, by place
         self.step_variable: Any = None
         self.local: dict[int, Any] = {}  # by key
         self._places: dict[int, int] = {}
-        # The first values of variables that a snapshot was too early for, by key.
+        # This has, by key, the initial values of variables that were first seen after a snapshot.
         self._initial: dict[int, Array] | None = None
 
     @abc.abstractmethod
     def apply(self, pairs: Pairs) -> Any:
-        """The wrapped optimizer's update."""
+        """Run the wrapped optimizer's update."""
 
     @abc.abstractmethod
     def rate_as_tensor(self) -> Any:
-        """The learning rate for a function that is being compiled, or None."""
+        """Return the learning rate for a function that is being compiled, or None."""
 
     @abc.abstractmethod
     def learning_rate(self) -> Any:
-        """An array, or None if it is not known."""
+        """Return an array, or None if the rate is not known."""
 
     @abc.abstractmethod
     def optimizer_state(self, without: Collection[Any]) -> list[Any]:
-        """The wrapped optimizer's variables, made if need be, but for those of `without`."""
+        """Return the optimizer's variables, built if need be, except those kept for `without`."""
 
     @property
     def takes_part(self) -> bool:
@@ -90,12 +91,11 @@ class Wrapper(abc.ABC):
         return self.framework.key_of(variable) in self.local
 
     def places_of(self, variables: Iterable[Any]) -> list[int]:
-        """Those that are new get the next."""
+        """Return each variable's place. A new variable gets the next free one."""
         places, known = [], len(self.variables)
         for variable in variables:
-            places.append(
-                self._places.setdefault(self.framework.key_of(variable), len(self._places))
-            )
+            key = self.framework.key_of(variable)
+            places.append(self._places.setdefault(key, len(self._places)))
             if len(self._places) > len(self.variables):
                 self.variables.append(variable)
         if self._initial is not None and len(self.variables) > known:
@@ -108,7 +108,6 @@ class Wrapper(abc.ABC):
         return places
 
     def by_place(self, pairs: Pairs) -> dict[int, Any]:
-        """The gradients that are not None."""
         placed = zip(self.places_of(variable for _, variable in pairs), pairs, strict=True)
         given = [(place, grad) for place, (grad, _) in placed if grad is not None]
         if not given:
@@ -127,13 +126,11 @@ class Wrapper(abc.ABC):
     def act(self, verdict: Verdict) -> None:
         self.compare(verdict)
         if verdict.grads:
-            tensor_of = self.framework.tensor_of
-            self.apply(
-                [(tensor_of(g), self.variables[p]) for p, g in sorted(verdict.grads.items())]
-            )
+            tensor_of, grads = self.framework.tensor_of, sorted(verdict.grads.items())
+            self.apply([(tensor_of(grad), self.variables[place]) for place, grad in grads])
 
     def fitting(self, verdict: Verdict, given: Collection[int]) -> Verdict:
-        """For an update that was compiled with the places that were `given`."""
+        """Raise unless the verdict has just the places that the update was compiled for."""
         if odd := verdict.grads and verdict.grads.keys() ^ given:
             raise MismatchError(
                 f"variable {self.framework.spec_of(self.variables[min(odd)]).label!r} has a "
@@ -162,7 +159,7 @@ class Wrapper(abc.ABC):
         return self.averager.serve(lambda: self.flush(has_joined=True), self.state(offered))
 
     def state(self, offered: Sequence[Any]) -> State:
-        """All that training changes. A sync leaves each rank its local variables and its passes."""
+        """Return all that training changes. Syncing it skips local variables and passes."""
         averager = self.averager
         return State([averager.counts_part(), averager.passes_part(), _Variables(self, offered)])
 
@@ -177,13 +174,13 @@ class Wrapper(abc.ABC):
         self.framework.write([variables[key] for key in keys], [known[key] for key in keys])
 
     def _values(self, offered: Sequence[Any]) -> dict[int, Array]:
-        """In host memory, since a GPU seldom has room for a second model."""
+        """Read the values into host memory, since a GPU seldom has room for a second model."""
         variables = self._by_key(offered, without={})
         values = self.framework.read(list(variables.values()))
         return dict(zip(variables, map(to_host, values), strict=True))
 
     def _by_key(self, offered: Sequence[Any], without: dict[int, Any]) -> dict[int, Any]:
-        """The trained variables, the optimizer's and those `offered`."""
+        """Return the trained variables, the optimizer's own and those `offered`."""
         everything = [*self.variables, *self.optimizer_state(without.values()), *offered]
         keyed = {self.framework.key_of(variable): variable for variable in everything}
         return {key: variable for key, variable in keyed.items() if key not in without}
@@ -199,7 +196,7 @@ class Wrapper(abc.ABC):
         spread_variables(self.averager.group, self.framework, shared, source)
 
     def _same_as_on(self, source: int, own: Sequence[Any], offered: Sequence[Any]) -> list[Any]:
-        """A rank that has had no data finds its variables where `source` has its own."""
+        """Return `own`. A rank that has had no data picks from `offered` as `source` has."""
         group, key_of = self.averager.group, self.framework.key_of
         places = {key_of(variable): place for place, variable in enumerate(offered)}
         theirs = spread_object(
@@ -228,13 +225,13 @@ class _Variables(Part):
 
 
 def variables_in(things: Any) -> list[Any]:
-    """Of variables, lists of them, and models, layers or optimizers."""
+    """Collect the variables from variables, lists of them, models, layers and optimizers."""
     found: list[Any] = []
     is_one = hasattr(things, "assign") or not isinstance(things, Iterable)
     for thing in [things] if is_one else things:
         if isinstance(thing, list | tuple):
             found += variables_in(thing)
-        elif hasattr(thing, "non_trainable_weights"):  # a layer's variables include random state
+        elif hasattr(thing, "non_trainable_weights"):  # A layer's `variables` include random state.
             found += thing.weights
         elif hasattr(thing, "variables"):
             found += thing.variables() if callable(thing.variables) else thing.variables
@@ -283,7 +280,7 @@ def spread_entries(
     accept: Callable[[int, StateEntry, StateEntry], StateEntry],
     name: str | None = None,
 ) -> list[Array]:
-    """Collective. `accept` returns the nearest to the root's entry that this rank can take."""
+    """Collective. `accept` returns the entry closest to the root's that this rank can take."""
     own = [
         StateEntry(label, v.dtype.name, v.shape) for label, v in zip(labels, values, strict=True)
     ]

@@ -63,12 +63,8 @@ def allgather(group: Group, tensors: Any, mode: int, name: str | None) -> Any:
         everyone = operations.run(group, Kind.ALLGATHER, rows, 0)
         starts = everyone[: group.roster.rank].sum(0).tolist()
         means = allreduce(group, grads, GROUPED, None, Average)
-        return [
-            mean.narrow(0, start, count).reshape(shape)
-            for mean, start, count, shape in zip(
-                means, starts, rows[0].tolist(), shapes, strict=True
-            )
-        ]
+        parts = zip(means, starts, rows[0].tolist(), shapes, strict=True)
+        return [mean.narrow(0, start, count).reshape(shape) for mean, start, count, shape in parts]
 
     return _apply(run, backward, tensors, mode)
 

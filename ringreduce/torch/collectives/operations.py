@@ -74,7 +74,7 @@ def run(
     terms: Terms = NO_TERMS,
     then: Callable[[list[Tensor]], list[Tensor]] = list,
 ) -> Any:
-    """As core's `submit`, with a Handle for a Ticket. `then` makes the results final."""
+    """Do core's `submit` on tensors, with a Handle for a Ticket. `then` converts the results."""
     with group.refusing(kind, name):
         given, stream = _checked(tensors, mode)
         arrays = list(map(bridge.array_of, given))
@@ -165,15 +165,15 @@ def alltoall(group: Group, tensor: Any, splits: Any, mode: int, name: str | None
         return Handle(outcome, given, finish) if mode & ASYNC else finish(outcome)
 
 
-def start_sparse_sum(group: Group, tensor: Any, name: str | None, weight: float) -> Handle:
-    """Its result is a list with the sum of all ranks' `tensor` times `weight`, still sparse."""
+def start_sparse_sum(group: Group, tensor: Any, name: str | None) -> Handle:
+    """Start summing all ranks' sparse `tensor`. The result is a list of one sparse tensor."""
     with group.refusing(Kind.ALLGATHER, name):
         if not isinstance(tensor, Tensor) or not tensor.is_sparse:
             raise TypeError(
                 "the tensor must be a sparse COO tensor. For a dense one, use allreduce."
             )
         tensor = tensor.detach().coalesce()
-        parts = [tensor.indices().t(), tensor.values() * weight if weight != 1 else tensor.values()]
+        parts = [tensor.indices().t(), tensor.values()]
 
     def finish(gathered: Sequence[Tensor]) -> list[Tensor]:
         indices, values = gathered

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ringreduce.core.collectives.submit import ASYNC, GROUPED, IN_PLACE
 from ringreduce.core.groups.calls import Kind
-from ringreduce.core.groups.group import Group
 from ringreduce.core.groups.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.core.ops import Average, Sum
 from ringreduce.core.tensors.compression import Cast, Compressor, checked_compressor
@@ -23,7 +22,7 @@ from ringreduce.torch.compression import Compression, array_compressor
 
 
 def _compressing(
-    group: Group,
+    process_set: ProcessSet,
     kind: Kind,
     tensors: Any,
     mode: int,
@@ -31,6 +30,7 @@ def _compressing(
     compression: Compressor,
     *how: Any,
 ) -> Any:
+    group = group_of(process_set)
     run = autograd.allreduce if kind is Kind.ALLREDUCE else autograd.reducescatter
     # The core scales before it narrows to 16 bits, so a prescale can prevent an overflow.
     if compression is Compression.none or (isinstance(compression, Cast) and how[-2] != 1):
@@ -46,7 +46,7 @@ def _compressing(
 
 
 def _allreduce_form(mode: int, doc: str) -> Callable[..., Any]:
-    """One without autograd. They differ in nothing but the mode, and the first parameter's name."""
+    """Make an allreduce without autograd. These differ only in mode and first parameter name."""
 
     def single(
         tensor: Tensor,
@@ -102,7 +102,7 @@ def allreduce(
 ) -> Any:
     """Combine `tensor` over all ranks; by default, average it. Integers round toward zero."""
     how = op, average, prescale_factor, postscale_factor
-    return _compressing(group_of(process_set), Kind.ALLREDUCE, tensor, 0, name, compression, *how)
+    return _compressing(process_set, Kind.ALLREDUCE, tensor, 0, name, compression, *how)
 
 
 @eager
@@ -118,9 +118,7 @@ def grouped_allreduce(
 ) -> Any:
     """An `allreduce` of each in a list, fused."""
     how = op, average, prescale_factor, postscale_factor
-    return _compressing(
-        group_of(process_set), Kind.ALLREDUCE, tensors, GROUPED, name, compression, *how
-    )
+    return _compressing(process_set, Kind.ALLREDUCE, tensors, GROUPED, name, compression, *how)
 
 
 @eager
@@ -135,9 +133,7 @@ def reducescatter(
 ) -> Any:
     """Combine `tensor` over all ranks, and return this rank's share of the rows."""
     how = op, prescale_factor, postscale_factor
-    return _compressing(
-        group_of(process_set), Kind.REDUCESCATTER, tensor, 0, name, compression, *how
-    )
+    return _compressing(process_set, Kind.REDUCESCATTER, tensor, 0, name, compression, *how)
 
 
 @eager
@@ -166,9 +162,7 @@ def grouped_reducescatter(
 ) -> Any:
     """A `reducescatter` of each, fused."""
     how = op, prescale_factor, postscale_factor
-    return _compressing(
-        group_of(process_set), Kind.REDUCESCATTER, tensors, GROUPED, name, compression, *how
-    )
+    return _compressing(process_set, Kind.REDUCESCATTER, tensors, GROUPED, name, compression, *how)
 
 
 @eager
@@ -196,7 +190,7 @@ def sparse_allreduce_async(
     with group.refusing(Kind.ALLGATHER, name):
         if chosen_op(op) not in (Average, Sum):
             raise ValueError("a sparse tensor takes only the ops Average and Sum")
-    handle = operations.start_sparse_sum(group, tensor, name, 1)
+    handle = operations.start_sparse_sum(group, tensor, name)
 
     def result() -> Tensor:
         total: Tensor = operations.result_of(handle)[0]

@@ -1,4 +1,4 @@
-"""The other collectives of horovod.torch, with its signatures, and the handles of all."""
+"""The collectives of horovod.torch that do not reduce, and `poll` and `synchronize`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -26,16 +26,17 @@ _numbers = itertools.count()
 
 
 class Hooks:
-    """Those of one optimizer. They go when it goes."""
+    """The hooks of one optimizer, which are removed when it is freed."""
 
-    has_orphans = False  # an optimizer has gone, and its parameters are still to be given to others
+    has_orphans = False  # A freed optimizer's parameters have yet to be handed to the others.
 
     def __init__(
         self, names: list[tuple[str, Tensor]], settings: StepperOptions, period: int
     ) -> None:
         self.names, self.params = names, list[Tensor]()
         self._handles: list[RemovableHandle] = []
-        self._attributes: list[Any] = []  # of each parameter; they go with a swapped tensor
+        # Swapping a tensor replaces its `vars`, which are kept here.
+        self._attributes: list[Any] = []
         self._forward_hook: RemovableHandle | None = None
         self._lazy: list[Tensor] = []
         self.gradients = TorchGradients(_all_parameters)
@@ -61,7 +62,7 @@ class Hooks:
         if not (is_same and all(map(operator.is_, map(vars, params), self._attributes))):
             self._attributes = list(map(vars, params))
             self._attach(list({id(param): param for param in params}.values()))
-        # Both happen with no call to the optimizer, but before a forward pass ends.
+        # Lazy tensors are made, and others swapped, unseen by the optimizer, so look after forward.
         watches = self._lazy or torch.__future__.get_swap_module_params_on_conversion()
         if watches and not self._forward_hook:
             hook = functools.partial(_follow_after_forward, weakref.ref(self))
@@ -92,7 +93,7 @@ class Hooks:
 
 
 def run_ours_last() -> None:
-    """Ours weight a gradient by its samples, and the program's hooks must see it as it came."""
+    """Our hooks weight a gradient by its samples, so the program's hooks must run first."""
     for hooks in list(_live.values()):
         for handle in hooks._handles:
             if (table := handle.hooks_dict_ref()) and len(table) > 1:

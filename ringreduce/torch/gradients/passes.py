@@ -19,7 +19,7 @@ class _Pass:
 
     def __init__(self) -> None:
         self.trackers: dict[Peers, Tracker] = {}
-        self.task = -1  # the latest that is known to accumulate
+        self.task = -1  # This is the latest autograd task that is known to write to `.grad`.
         self.has_failed = False
         self._is_compiled = internals.is_in_compiled_backward()
         callback = self._after_backward
@@ -42,7 +42,7 @@ class _Pass:
 
     @eager
     def _on_callback_dropped(self, _: object) -> None:
-        """Autograd drops it uncalled if backward() raises, and compiled autograd always does."""
+        """Autograd drops the callback uncalled if backward() raises, and always when compiled."""
         global _error
         if self._is_compiled:
             try:
@@ -76,7 +76,7 @@ _lock = threading.RLock()  # Autograd has a thread for each device.
 
 
 def end_last_pass() -> None:
-    """If that is still to do. The other ranks may be waiting for a pass that has raised here."""
+    """End a pass that has raised, since other ranks may wait for it. Raise any deferred error."""
     global _error
     if error := _error:
         _error = None

@@ -11,7 +11,7 @@ GRAD, IS_SPARSE = operator.attrgetter("grad"), operator.attrgetter("is_sparse")
 
 
 class Slots:
-    """A loop asks for the same few masks at every step, so the lists for each are kept."""
+    """A loop asks for the same few masks at every step, so the lists for each are cached."""
 
     def __init__(self, by_bit: dict[int, Tensor]) -> None:
         self.by_bit = by_bit
@@ -26,7 +26,6 @@ class Slots:
         return list(map(GRAD, self.params(mask)))
 
     def existing(self, mask: int) -> dict[int, Tensor]:
-        """The gradients that are not None."""
         return {bit: param.grad for bit, param in self.items(mask) if param.grad is not None}
 
     def mask_where(self, condition: Callable[[Tensor], object]) -> int:

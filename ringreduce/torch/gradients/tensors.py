@@ -19,7 +19,7 @@ from ringreduce.training.passes.gradients import Parameter
 
 
 class TorchGradients:
-    # They are counted for all optimizers together, since views of one buffer share a version.
+    # Our own writes are counted across optimizers, since views of one buffer share a version.
     _writes = _writes_seen = 0
 
     def __init__(self, all_parameters: Callable[[], Iterable[Tensor]]) -> None:
@@ -33,11 +33,11 @@ class TorchGradients:
         self.params = {1 << place: param for place, param in enumerate(params)}
         self._slots, self._names = Slots(self.params), dict(zip(self.params, names, strict=True))
         self.owned, self._summary = owned, ""
-        self._orders: dict[int, tuple[int, ...]] = {}  # of the axes in memory, if it is unusual
+        self._orders: dict[int, tuple[int, ...]] = {}  # memory order, if not contiguous
         self._watch.follow(self._slots, owned)
 
     def summary(self) -> str:
-        """It is made late, after any model.to(...)."""
+        """The summary is made on first use, so that it comes after any model.to(...)."""
         if self._summary:
             return self._summary
         made = {bit: param for bit, param in self.params.items() if not is_lazy(param)}
@@ -125,7 +125,7 @@ class TorchGradients:
                 param.grad = _densified(param)
                 TorchGradients._writes += 1
         grads = self._slots.grads(mask)
-        if mask & sum(self._orders):  # In their own order, channels-last tensors need no copy.
+        if mask & sum(self._orders):  # Permuted like this, channels-last tensors need no copy.
             orders = map(self._orders.get, self._slots.bits(mask))
             grads = [
                 g.permute(order) if order else g for g, order in zip(grads, orders, strict=True)

@@ -1,4 +1,4 @@
-"""Finds out what has happened to some parameters' gradients since it last looked."""
+"""Finds out what has happened to some parameters' gradients since the last call of `look`."""
 
 import enum
 from collections.abc import Callable, Iterable
@@ -16,7 +16,7 @@ from ringreduce.torch import internals
 from ringreduce.torch.gradients.slots import GRAD, IS_SPARSE, Slots
 from ringreduce.training.passes.book import Seen
 
-# A small gradient is known again by a reference to it. That would keep a large one's memory, and
+# A small gradient is recognised by a reference to it. That would hold a large one's memory, and
 # a weak one would make `swap_tensors` raise, so a large one carries a token in this attribute.
 _TOKEN, _LARGE_BYTES = "_ringreduce_token", 32 << 10
 
@@ -36,17 +36,17 @@ class GradientWatch:
         """`everyone` gives the parameters of all optimizers."""
         self._everyone = everyone
         self._last = Seen(0, {}, 0)
-        # For the gradients that there were at the last look.
+        # These describe the gradients that existed at the last look.
         self._bits, self._tokens, self._versions = list[int](), list[Any](), list[int]()
-        self.taken = 0  # the gradients that have been taken for a transfer since then
-        # By address, a gradient that autograd made of shared memory, and the parameters it gave it.
+        self.taken = 0  # These gradients have been taken for sending since then.
+        # By address, this has gradients that autograd made share memory, with their parameters.
         self._twins: dict[int, tuple[Tensor, list[Tensor]]] = {}
         self.follow(Slots({}), 0)
 
     def follow(self, slots: Slots, mask: int) -> None:
         self._slots, self._mask = slots, mask
         self._large = slots.mask_where(lambda p: is_lazy(p) or p.nbytes >= _LARGE_BYTES)
-        # Only their gradients can be conjugated or negated views when autograd stores them.
+        # Only these parameters can get conjugated or negated views as gradients from autograd.
         self._odd = slots.mask_where(lambda p: is_lazy(p) or p.is_complex() or p.numel() == 1)
 
     def look(self, author: Author, for_zeros: bool = False) -> Seen:
@@ -67,9 +67,8 @@ class GradientWatch:
         changed = before.present & (new | ~present)
         if before.present & ~changed and (bits, versions) != (self._bits, self._versions):
             earlier = dict(zip(self._bits, self._versions, strict=True))
-            changed |= before.present & sum(
-                compress(bits, map(ne, map(earlier.get, bits), versions))
-            )
+            written = compress(bits, map(ne, map(earlier.get, bits), versions))
+            changed |= before.present & sum(written)
         may_be_cleared = for_zeros and (changed or author is Author.AUTOGRAD)
         is_cleared = may_be_cleared and not any(map(_has_values, grads))
         self._bits, self._tokens, self._versions, self.taken = bits, tokens, versions, 0
@@ -80,7 +79,7 @@ class GradientWatch:
 
     @property
     def dense(self) -> int:
-        """The gradients that were there at the last look, and not sparse."""
+        """A mask of the dense gradients that existed at the last look."""
         return self._last.present & ~sum(self._last.sparse)
 
     def _existing(self) -> tuple[int, list[Tensor]]:
@@ -106,7 +105,7 @@ class GradientWatch:
         return sum(compress(bits, map(is_not, map(earlier.get, bits), tokens)))
 
     def take_early(self, mask: int) -> bool:
-        """Amid a pass. The look at its end must not replace what is being sent."""
+        """Mark these as being sent during a pass, so that the next look does not replace them."""
         grads = self._slots.grads(mask)
         if any(grad is None or grad.is_sparse for grad in grads):
             return False
@@ -116,7 +115,7 @@ class GradientWatch:
         return True
 
     def _adopt(self, mask: int, grads: list[Tensor] | None, author: Author) -> bool:
-        """New dense gradients are reduced where they lie, so each must have memory of its own."""
+        """Copy new gradients that cannot be reduced in place, and say whether there were any."""
         slots, unfit = self._slots, []
         if author is Author.PROGRAM:  # Views of one flat buffer are fine, and must stay.
             unfit = _overlapping(self._everyone())
@@ -135,7 +134,7 @@ class GradientWatch:
         return bool(unfit)
 
     def share_again(self) -> None:
-        """Gradients that shared memory do so again if they are equal, since clipping shows that."""
+        """Restore sharing between equal gradients, since it affects the result of clipping."""
         twins, self._twins = self._twins, {}
         for _, (first, *others) in twins.values():
             for other in others:
@@ -155,7 +154,7 @@ def _is_unwritable(grad: Any) -> bool:
 
 
 def _overlapping(params: Iterable[Tensor]) -> list[Tensor]:
-    """Without these, no two contiguous gradients share memory."""
+    """Return the parameters whose gradients must be copied so that no contiguous ones overlap."""
     plain = [
         p for p in params if (g := p.grad) is not None and not g.is_sparse and g.is_contiguous()
     ]

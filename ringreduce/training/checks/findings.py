@@ -1,4 +1,4 @@
-"""Something amiss that all active ranks have found together."""
+"""A problem that all ranks which have not joined have found together."""
 
 from typing import NamedTuple
 

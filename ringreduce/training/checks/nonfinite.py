@@ -18,12 +18,12 @@ def explain_nonfinite(
     first_fault: Callable[[int], float],
     name: str | None = None,
 ) -> Diagnosis | None:
-    """Say what is wrong, or return None.
+    """Say which gradient is not finite and which ranks caused that, or return None.
 
-    `finite` has the answer for each combined gradient, which is the same on all ranks. Reading the
-    first waits for a GPU, so all are asked for beforehand. `first_fault` says, for one of them, in
-    which reduction this rank first sent a value that was not finite, or infinity for none. In the
-    later ones every rank does.
+    `finite` says whether each combined gradient is finite, and is the same on all ranks. The caller
+    computes all answers first, since reading one waits for the GPU. `first_fault(index)` gives the
+    first reduction in which this rank sent a non-finite value, or infinity if it never did. Only
+    the earliest counts, since every rank sends such values afterwards.
     """
     bad = [index for index, answer in enumerate(finite) if not answer]
     if not bad:

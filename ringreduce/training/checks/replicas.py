@@ -34,7 +34,7 @@ class Schedule:
 
     @property
     def is_due(self) -> bool:
-        """Is it due at the coming event? It stays so until `checked` is called."""
+        """Is a check due at the coming event? It stays due until `checked` is called."""
         return self.events + 1 >= self._next
 
     def checked(self) -> None:
@@ -45,14 +45,12 @@ _schedules: "weakref.WeakSet[Schedule]" = weakref.WeakSet()
 
 
 def restart_schedules() -> None:
-    """Call this after a broadcast, since whatever it has left out shows in the next updates."""
+    """Call this after a broadcast. Any state that it missed shows in the next few updates."""
     for schedule in list(_schedules):
         schedule.after_broadcast()
 
 
 class Fingerprint(NamedTuple):
-    """Of one replica."""
-
     learning_rate: str
     checksums: list[int]
 
@@ -68,7 +66,7 @@ def explain_drift(
     rates, sums_by_rank = zip(*by_rank.values(), strict=True)
 
     def camps(values: Sequence[Hashable]) -> dict[Hashable, str]:
-        """For each of the first few distinct values, the ranks that hold it."""
+        """Map each of the first few distinct values to the ranks that hold it."""
         held = dict(zip(by_rank, values, strict=True))
         return {
             value: roster.name(rank for rank in held if held[rank] == value)
@@ -107,7 +105,6 @@ def checksums(arrays: list[Array]) -> list[int]:
 
 
 def gradient_checksums(grads: list[Gradient]) -> list[int]:
-    """One for each gradient, be it dense or sparse."""
     sums = checksums(list(map(values_of, grads)))
     return [
         own ^ checksums([grad.indices])[0] if isinstance(grad, Rows) else own

@@ -12,7 +12,7 @@ from ringreduce.training.gradients.window import scaled
 
 
 class TapedPass:
-    """Making one is collective, since the program may have changed gradients, or used others."""
+    """Making one is collective: ranks compare checksums to see which gradients are still equal."""
 
     def __init__(
         self, group: Group, grads: dict[Any, Gradient], taped: Collection[Any], name: str | None
@@ -26,9 +26,9 @@ class TapedPass:
         self._is_whole = all(len(each) == len(self.combined) for each in everyone)
 
     def contribution(self, op: ReduceOp, is_whole_update: bool) -> tuple[dict[Any, Gradient], bool]:
-        """This rank's gradients, and whether they need no reduction.
+        """Return this rank's gradients, and whether they need no reduction.
 
-        A combined one becomes this rank's share of it, which a reduction turns back into itself.
+        One that the tape has combined is scaled to this rank's share, so a reduction restores it.
         """
         share = (self._size if op is Average else 1) / self._active
         if share == 1 or (self._is_whole and is_whole_update):

@@ -1,4 +1,4 @@
-"""Combines the ranks' gradients into those of one process. Every front end's go through here."""
+"""Combines the ranks' gradients into what one process would get. Every front end uses this."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -40,7 +40,7 @@ class Averaging:
     def of_dense(
         self, grads: Sequence[Gradient | None], like: Sequence[Array], widen: bool, name: str | None
     ) -> list[Array]:
-        """Returns new arrays. None counts as zeros. With `widen`, 16 bits travel as 32."""
+        """Return new arrays. None counts as zeros. `widen` sends 16-bit floats in 32 bits."""
         widen |= self._share is not None
 
         def whole(grad: Gradient | None, param: Array) -> Array:
@@ -57,7 +57,7 @@ class Averaging:
         return submit_by_device(self._group, Kind.ALLREDUCE, sent, 0, how, Terms("gradients"), name)
 
     def start_in_place(self, grads: list[Array], name: str, wait: bool) -> Callable[[], None]:
-        """The arrays are on one device. They hold the result once what this returns is called."""
+        """Start reducing arrays on one device. Call the returned function to complete that."""
         sent = grads if self._share is None else list(map(self._weighted, grads))
         mode = GROUPED | IN_PLACE | ASYNC * (not wait)
         outcome = submit(self._group, Kind.ALLREDUCE, sent, mode, name, self._how.simplest)
@@ -72,7 +72,7 @@ class Averaging:
         return finish
 
     def _weighted(self, grad: Array) -> Array:
-        """It is changed in place, unless it has only 16 bits."""
+        """Multiply by this rank's share, in place unless the gradient has only 16 bits."""
         wide = grad.astype(working_dtype(grad.dtype), copy=False)
         if self._share:
             wide *= self._share
@@ -89,9 +89,7 @@ class Averaging:
             for grad in grads:
                 rows = Rows.of(scaled(grad if weight else grad.emptied(), weight))
                 sent += [rows.indices, rows.values]
-        parts = iter(
-            submit_by_device(
-                self._group, Kind.ALLGATHER, sent, JOINABLE, None, Terms("gradients"), name
-            )
-        )
+        terms = Terms("gradients")
+        gathered = submit_by_device(self._group, Kind.ALLGATHER, sent, JOINABLE, None, terms, name)
+        parts = iter(gathered)
         return [Rows(next(parts), next(parts), grad.shape) for grad in grads]

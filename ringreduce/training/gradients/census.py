@@ -1,4 +1,4 @@
-"""Finds out what the ranks bring to an update, and combines their windows accordingly."""
+"""A *census* is one small allreduce that tells the ranks what all of them bring to an update."""
 
 import zlib
 from dataclasses import dataclass, replace
@@ -19,17 +19,15 @@ from ringreduce.training.gradients.parameters import Parameters
 from ringreduce.training.gradients.rows import Gradient, Rows
 from ringreduce.training.gradients.window import Window
 
-# What a rank adds to a parameter's count. Their sum says which kinds there were.
+# Each rank adds one of these to a parameter's count, so the sum shows which kinds there were.
 _DENSE, _SPARSE = 1, 1 << 32
 
 
 @dataclass(frozen=True)
 class Census:
-    """What the ranks, taken together, bring to an update."""
-
     share: float | None  # this rank's part of all samples, unless the ranks count equally
     dense: list[int]  # the indices of parameters with a dense gradient on some rank
-    sparse: list[int]  # and of those with sparse ones only
+    sparse: list[int]  # the indices of those with only sparse gradients
     accumulated: bool
     averaged: bool
     check_replicas: bool
@@ -75,9 +73,9 @@ def take_census(
 
 
 def _vote(value: object) -> list[int]:
-    """Three numbers whose sums over the ranks show whether all had the same value. None abstains.
+    """Return three numbers whose sums show whether all ranks had the same value. None abstains.
 
-    They are the terms of the variance of a checksum, which is short enough for 32,768 ranks.
+    The sums give the variance of a checksum, which is short enough not to overflow on 32,768 ranks.
     """
     checksum = zlib.crc32(repr(value).encode()) >> 8
     return [0, 0, 0] if value is None else [1, checksum, checksum**2]

@@ -26,7 +26,7 @@ class Parameters:
             raise TypeError(
                 f"params must be a dict or a list of arrays, not {type(params).__name__}"
             )
-        self._borrowed: Array | None = None  # any view of another framework's GPU tensor
+        self._borrowed: Array | None = None  # This is set if another framework's tensor is in use.
         self.arrays: list[Array] = [params[key] for key in self.keys]
         for index, (key, array) in enumerate(zip(self.keys, self.arrays, strict=True)):
             if type(array) is not np.ndarray and is_on_gpu(array):
@@ -48,17 +48,17 @@ class Parameters:
         return view
 
     def give_back(self) -> None:
-        """Call this before the program goes on with tensors that were read or written."""
+        """Wait for GPU work on another framework's tensors, before the program uses them again."""
         if self._borrowed is not None:
             wait_for_stream(self._borrowed)
 
     def summary(self) -> str:
-        """Differs between ranks whose parameters have different names."""
+        """Describe the parameters in a text that differs between ranks if their names do."""
         names = zlib.crc32(ascii(list(map(str, self.keys))).encode())
         return f"{len(self.keys)} parameters (checksum of their names: {names:08x})"
 
     def match(self, grads: Arrays) -> list[Any]:
-        """Each parameter's gradient, in the parameter's dtype, or None if it has none."""
+        """Return each parameter's gradient in the parameter's dtype, or None if it has none."""
         entries: Iterable[Any]
         if self._is_dict and isinstance(grads, Mapping):
             if unknown := grads.keys() - set(self.keys):
@@ -108,7 +108,7 @@ class Parameters:
 
 
 def stand_in(shape: tuple[int, ...], dtype: np.dtype[Any], neighbour: object) -> Array:
-    """For a parameter whose values are out of reach. It takes no memory."""
+    """Return an array of this shape and dtype on `neighbour`'s device, which takes no memory."""
     return np.broadcast_to(beside(np.zeros((), dtype), neighbour), shape)
 
 

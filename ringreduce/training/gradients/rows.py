@@ -1,4 +1,4 @@
-"""A sparse gradient: some rows of a parameter's, which may repeat and then add up."""
+"""A sparse gradient, held as some of its rows. Rows with the same index add up."""
 
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias

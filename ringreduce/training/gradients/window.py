@@ -1,4 +1,4 @@
-"""The gradients that one rank has gathered since the last update."""
+"""A *window* holds the gradients that one rank has accumulated since the last update."""
 
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -12,7 +12,7 @@ from ringreduce.training.gradients.rows import Gradient, Rows, added, values_of
 
 @dataclass(frozen=True)
 class Window:
-    """Never changed, so a step that fails leaves the one before it intact.
+    """It is immutable, so a step that fails leaves the earlier window intact.
 
     `grads` are sums over the passes or, if those gave `samples`, means over the samples.
     """
@@ -21,7 +21,7 @@ class Window:
     passes: int = 0
     samples: int | None = None
     keys: list[object] | None = None
-    averaged: bool = False  # every pass has been averaged over the ranks already
+    averaged: bool = False  # Every pass has been averaged over the ranks already.
 
     def check_parameters(self, params: Parameters) -> None:
         if self.passes and self.keys != params.keys:
@@ -43,7 +43,7 @@ class Window:
         self.check_parameters(params)
         if self.passes and (samples is None) != (self.samples is None):
             raise ValueError("pass samples to every step() of an update, or to none")
-        if samples == 0:  # the mean over an empty batch is usually NaN
+        if samples == 0:  # The mean over an empty batch is usually NaN.
             grads = [None] * len(grads)
         if not self.passes and not kept:
             return Window(tuple(grads), 1, samples, params.keys, averaged)
@@ -68,7 +68,7 @@ class Window:
 
 
 def scaled(grad: Gradient, weight: float) -> Gradient:
-    """A new array, in at least 32 bits."""
+    """Return the product as a new gradient of at least 32 bits."""
     values = values_of(grad).astype(working_dtype(grad.dtype), order="C")
     if weight != 1:
         values *= weight

@@ -1,5 +1,6 @@
-"""Averaging for a framework that adds up gradients on the parameters, where the program can see and
-change them between backward passes. docs/architecture.md gives the rules that hold here.
+"""Averaging for frameworks such as PyTorch, whose gradients add up on the parameters.
 
-A set of parameters is an integer with a bit for each, which is quick to combine and small to send.
+The program can read and change those gradients between backward passes. docs/architecture.md gives
+the rules that hold here. A set of parameters is a *mask*: an integer with one bit for each, which
+is quick to combine and small to send.
 """

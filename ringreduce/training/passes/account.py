@@ -1,4 +1,4 @@
-"""One optimizer in the meetings: it carries out on the gradients what its book decides."""
+"""An account joins one optimizer's gradients to its `Book`, and does what the book decides."""
 
 from collections.abc import Sequence
 
@@ -19,13 +19,13 @@ class Account:
     ) -> None:
         self.gradients, self.how, self.sparse_as_dense = gradients, how, sparse_as_dense
         self.book = Book(period, is_sum=how.op is Sum)
-        self.key = ""  # what the ranks know it by
+        self.key = ""  # All ranks know the optimizer by this name.
         self.global_step = 0
         self.buckets = Buckets(0, {})
         self.share: float | None = None  # this rank's part of the samples in the last reduction
-        self.lacked_samples = False  # the last reduction had a pass without set_samples
+        self.lacked_samples = False  # A pass in the last reduction had no set_samples.
         self.pass_schedule = Schedule()
-        self.skips_check = False  # after the next pass that is reduced
+        self.skips_check = False  # The next reduced pass asks for no replica check.
         self._notices: set[str] = set()
         self.end_pass()
 
@@ -46,13 +46,13 @@ class Account:
 
     def look_after_pass(self) -> None:
         seen, sent = self.gradients.look(after_pass=True), self.sent
-        if sent:  # A gradient that is on its way may be parked.
+        if sent:  # A gradient that is being sent may have been taken off its parameter.
             sparse = {bit: dims for bit, dims in seen.sparse.items() if not bit & sent}
             seen = seen._replace(present=seen.present | sent, sparse=sparse)
         self.book.found(seen)
 
     def look_after_failure(self) -> None:
-        """The program has had the gradients since. If it has cleared them, the pass is gone."""
+        """If the program has cleared the gradients since the pass raised, forget that pass."""
         seen = self.gradients.look(after_pass=True, for_zeros=True)
         self.book.touched(seen, applied=0)
         self.book.is_reached = not seen.all_zero
@@ -64,7 +64,7 @@ class Account:
             self.gradients.scale(decision.scale, decision.factor)
 
     def give_up(self, mask: int) -> None:
-        """Leave the gradients to the other ranks. `mask` has those that this one holds."""
+        """Leave the result to the other ranks, and zero this rank's gradients in `mask`."""
         self.gradients.scale(mask, 0)
         self.book.gave_up(mask)
 
@@ -89,7 +89,7 @@ class Account:
         self._notices.add(text)
 
     def watch_transfer(self, mask: int, grads: Sequence[Gradient]) -> None:
-        """These gradients are about to be sent."""
+        """A subclass can inspect these gradients here, just before they are sent."""
 
     def check_after_pass(self, peers: Peers) -> None:
-        """Collective. It is called on the schedule of `pass_schedule`."""
+        """Collective. A subclass compares the replicas here, when `pass_schedule` says so."""

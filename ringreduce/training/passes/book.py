@@ -1,9 +1,9 @@
-"""What one rank knows about one optimizer's gradients. Events come in and decisions go out: nothing
-here touches a tensor or talks to another rank.
+"""What one rank knows about one optimizer's gradients. It touches no tensor and sends nothing.
 
-A gradient is either the rank's *own*, or *reduced*: a copy of the result that several ranks hold.
-Before anything is added to a reduced gradient, it is turned into this rank's share of the result,
-and is then its own. So a reduction always has the same task, however often it is repeated.
+A gradient is either the rank's *own*, or *reduced*: a copy of a result that several ranks, the
+*holders*, have alike. Before anything is added to a reduced gradient, it is scaled to this rank's
+share of the result, and is then its own. So reducing again never changes the result. The *window*
+is the passes since the last step or clearing. Sets of gradients are bit masks.
 """
 
 from functools import reduce
@@ -18,10 +18,10 @@ class Seen(NamedTuple):
 
     present: int
     sparse: dict[int, int]  # the number of sparse dimensions, by bit
-    changed: int  # removed, replaced or written to since it last looked
-    new: int = 0  # that were not there then
+    changed: int  # These were removed, replaced or written to since the last look.
+    new: int = 0  # These tensors were not there at the last look.
     all_zero: bool = False
-    all_edited: bool = False  # the program has made all of them, and then written to each
+    all_edited: bool = False  # The program has assigned every gradient, and then written to it.
 
 
 class Rescale(NamedTuple):
@@ -46,7 +46,7 @@ class Facts(NamedTuple):
     is_reached: bool
     has_local: bool
     has_content: bool
-    has_news: bool  # it has more to give than a copy of what the other ranks hold
+    has_news: bool  # The rank has more than a copy of what the other ranks hold.
     changed_local: bool
     changed_kept: bool
     samples: float | None
@@ -59,14 +59,14 @@ class Facts(NamedTuple):
 
 class Book:
     def __init__(self, period: int, is_sum: bool) -> None:
-        self.period = period  # every so many passes are reduced
+        self.period = period  # One pass in this many is reduced.
         self.syncs = True
         self._is_sum = is_sum
-        self._holders = 0  # how many ranks hold the last result, or 0 if this one does not
-        self._is_written_unseen = False  # the program changes gradients in ways that do not show
+        self._holders = 0  # This many ranks hold the last result. It is 0 if this one does not.
+        self._is_written_unseen = False  # The program has changed gradients undetectably before.
         self._present, self._sparse = 0, dict[int, int]()
-        self.hollow = 0  # zeros that stand in for no gradient, and so keep the tensor's memory
-        self.is_reached = False  # by the pass that is running
+        self.hollow = 0  # These count as missing, and are zeros only to keep their memory.
+        self.is_reached = False  # The running pass has given this optimizer a gradient.
         self.samples = Samples()
         self.zeroed()
 
@@ -74,8 +74,9 @@ class Book:
         """The program has cleared these gradients."""
         if mask == -1:
             self.reduced = 0
-            self.kept = 0  # own gradients whose reduced part is copied, in case a holder leaves
-            self._changed = 0  # since they were reduced
+            # These own gradients have a copy of the last result, in case a holder joins.
+            self.kept = 0
+            self._changed = 0  # The program has changed these since they were reduced.
             self._stepped: dict[str, int] = {}  # by optimizer, the gradients that it has applied
             self.samples.clear()
             self._begin_window()
@@ -90,9 +91,9 @@ class Book:
 
     def _begin_window(self) -> None:
         self.passes = 0
-        self.has_content = False  # so that a change to nothing but zeros has cleared the gradients
-        self.has_local = False  # there are passes that have not been reduced
-        self.ran_reduction = False  # a pass of this rank's has been reduced
+        self.has_content = False  # If true, finding only zeros means that they were cleared.
+        self.has_local = False  # Some passes have not been reduced yet.
+        self.ran_reduction = False  # One of this rank's passes has been reduced.
         self._changed_local = self._changed_kept = self._is_by_hand = False
 
     def leaving(self) -> bool:
@@ -103,19 +104,20 @@ class Book:
         return self.has_local and self.syncs
 
     def touched(self, seen: Seen, applied: int) -> None:
-        """The program has had its turn. A change to an `applied` gradient makes that its own."""
+        """Record the program's changes. An `applied` gradient that it changes becomes own."""
         # Clearing a model does not tell its optimizer.
         if seen.all_zero or (seen.changed and not seen.present):
             self.zeroed()
         self.found(seen)
-        all_changed = bool(self._present) and seen.changed == self._present  # as by clipping
+        all_changed = bool(self._present) and seen.changed == self._present  # Clipping does this.
         self._changed_local |= self.has_local and all_changed
         self._changed_kept |= bool(seen.changed & self.kept)
         self._changed |= seen.changed & self.reduced
         self.reduced &= ~(self._changed & applied)
         self._changed &= self.reduced | self.kept
         self._changed_local |= seen.all_edited and not self.reduced
-        # Reading what a step has left often counts as a change, so there only a new tensor does.
+        # Merely reading a gradient that a step has left can look like a change, so for those only a
+        # new tensor counts as written by hand.
         left = self.applied_by(None)
         replaced = seen.new & left
         written = (seen.changed | seen.new) & self._own & ~left
@@ -126,27 +128,27 @@ class Book:
         return self._present & ~self.reduced
 
     def found(self, seen: Seen) -> None:
-        """Takes note of which gradients there are."""
         self.hollow &= seen.present & ~seen.changed
         self._present = seen.present & ~self.hollow
         self._sparse = {bit: dims for bit, dims in seen.sparse.items() if bit & self._present}
         self.zeroed(seen.changed & ~seen.present)
 
     def applied_by(self, optimizer: str | None) -> int:
-        """The gradients that are left from its last step or, for None, from any optimizer's.
+        """Return the gradients that are left over from the last step of any optimizer.
 
-        If it has had its turn with these gradients, so have the others that have stepped.
+        If `optimizer` is given and has not stepped with the present gradients, none count as left
+        over.
         """
         if optimizer is None or optimizer in self._stepped:
             return reduce(or_, self._stepped.values(), 0)
         return 0
 
     def settled(self, optimizer: str) -> None:
-        """What was left from its last step now stands for its next, and may be clipped for that."""
+        """Gradients left from its last step now belong to its next, and may be clipped for it."""
         self._stepped.pop(optimizer, None)
 
     def batch_begun(self, for_pass: bool) -> Rescale | None:
-        """A pass or a step begins, so an announced batch counts, with or without gradients."""
+        """Count an announced batch when a pass or a step begins, even if it has no gradients."""
         weight = self.samples.count(for_pass)
         self.has_local |= weight is not None
         if weight is None or weight == 1:
@@ -161,7 +163,7 @@ class Book:
         return self.syncs and self.passes + 1 >= self.period
 
     def pass_counted(self, passes: int, was_reduced: bool) -> None:
-        """The ranks have found that a pass reached the optimizer on one of them at least."""
+        """The meeting has found that a pass reached the optimizer on at least one rank."""
         self.passes = passes
         self.ran_reduction |= was_reduced
         self.samples.use(elsewhere=True)
@@ -174,21 +176,21 @@ class Book:
         self.samples.use()
 
     def made_own(self, mask: int, ranks: int, keep: bool = True) -> Rescale:
-        """These gradients are about to be added to, or sent."""
+        """Turn reduced gradients into this rank's share, before they are added to or sent."""
         mask &= self.reduced
         self.reduced &= ~mask
         copied = mask if keep else 0
         self.kept |= copied
-        is_weighted = self.samples.total is not None  # Then its samples are the rank's share.
+        is_weighted = self.samples.total is not None  # Then the sample count expresses the share.
         factor = 1 if is_weighted or not mask else self.divisor(ranks) / self._holders
         return Rescale(copied, mask, factor)
 
     def divisor(self, ranks: int) -> int:
-        """Without samples, one process would have the sum of the ranks' own gradients over this."""
+        """Return what the sum of all ranks' own gradients is divided by, if none gave samples."""
         return 1 if self._is_sum else ranks
 
     def facts(self, applied: int = 0) -> Facts:
-        """A change through `.data` does not show, so gradients that were `applied` are doubtful."""
+        """`applied` gradients count as doubtful, since a change through `.data` does not show."""
         doubtful = self._changed | self.reduced & (-1 if self._is_written_unseen else applied)
         has_own = self._own or self._changed
         samples = self.samples
@@ -223,7 +225,7 @@ class Book:
     def reduction_ended(
         self, mask: int, sparse: dict[int, int], holders: int, samples: tuple[float, float] | None
     ) -> None:
-        """This rank is one of the `holders`. `samples` are its part of all, and all."""
+        """Record that this rank holds a result. `samples` is (its share, all ranks' total)."""
         self._present = self.reduced = self.reduced | mask
         self._sparse = {bit: dims for bit, dims in self._sparse.items() if not bit & mask} | sparse
         self._holders, self.kept, self._changed = holders, 0, 0

@@ -1,19 +1,22 @@
-"""Groups gradients into buckets, each of which travels in one call."""
+"""Groups gradients into *buckets*, each of which is sent in one call.
+
+A parameter is known by one bit, and a bucket by the sum of its parameters' bits. A bucket of large
+gradients is *early*: it can be sent once it is full, while the backward pass is still running.
+"""
 
 from ringreduce.training.passes.gradients import Parameter
 
 # Larger buckets save calls, and smaller ones start earlier.
 _BUCKET_BYTES = 8 << 20
-# Smaller gradients wait for the end of the pass, so that nothing need be done for each of them.
+# Smaller gradients are sent after the pass, so that their hooks have no work to do during it.
 _SMALL_BYTES = 32 << 10
 
 
 class Buckets:
     def __init__(self, mask: int, params: dict[int, Parameter]) -> None:
-        """`params` describes those in `mask`, by bit."""
         self.mask = mask
-        self.names: dict[int, str] = {}  # by bucket, in the order to send them
-        self.early: dict[int, int] = {}  # by bit, the bucket, if that may leave during the pass
+        self.names: dict[int, str] = {}  # by bucket, in sending order
+        self.early: dict[int, int] = {}  # This maps a parameter's bit to its early bucket.
         for on_gpu in (False, True):
             # A backward pass begins with the last parameters.
             bits = [bit for bit in reversed(params) if params[bit].is_on_gpu == on_gpu]

@@ -1,4 +1,4 @@
-"""What a front end provides for one optimizer. It converts tensors, and decides nothing."""
+"""How a front end exposes one optimizer's gradients. A `mask` has a bit for each parameter."""
 
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
@@ -17,29 +17,29 @@ class Parameter(NamedTuple):
 class Gradients(Protocol):
     """A gradient keeps its tensor and its memory, unless it turns from sparse to dense."""
 
-    owned: int  # the parameters whose gradients this optimizer reduces
+    owned: int  # This optimizer reduces the gradients of these parameters.
 
     def summary(self) -> str:
-        """Differs between ranks whose parameters do."""
+        """Describe the parameters in a text that differs between ranks if they do."""
 
     def describe(self, mask: int) -> dict[int, Parameter]: ...
 
     def parameters(self) -> dict[str, Array]: ...
 
     def stream(self, mask: int = -1) -> AbstractContextManager[object]:
-        """Within it, work on these arrays is in order with the framework's own."""
+        """Return a context in which GPU work on these arrays is ordered with the framework's."""
 
     def look(self, after_pass: bool = False, for_zeros: bool = False) -> Seen:
-        """With `for_zeros`, it finds out whether a change has left nothing but zeros."""
+        """Report changes since the last look. `for_zeros` also checks if only zeros are left."""
 
     def remember(self) -> None:
-        """Keeps the next look from blaming the program for what the methods below have done."""
+        """Keep the next `look` from taking ringreduce's own writes for the program's."""
 
     def end_meeting(self) -> None:
-        """As `remember`, before the program has its turn again."""
+        """Do as `remember` does, just before control returns to the program."""
 
     def take_early(self, mask: int) -> bool:
-        """Amid a pass, make these ready to be sent. Returns False unless all are dense."""
+        """Prepare these for sending during a pass. Returns False unless all are dense."""
 
     def scale(self, mask: int, factor: float) -> None:
         """A factor of 0 gives zeros, even for NaN."""
@@ -47,7 +47,7 @@ class Gradients(Protocol):
     def drop(self, mask: int) -> None: ...
 
     def keep(self, mask: int) -> None:
-        """Copy these, for `add_kept`."""
+        """Copy these gradients for `add_kept`."""
 
     def add_kept(self, mask: int, factor: float) -> None: ...
 
@@ -60,16 +60,16 @@ class Gradients(Protocol):
         """Give them back, with the new gradients added."""
 
     def read(self, mask: int, kept: int = 0) -> list[Gradient]:
-        """They must exist. For those in `kept`, it gives the copy."""
+        """Return these gradients, which must exist. Those in `kept` give the copy from `keep`."""
 
     def dense(self, mask: int) -> list[Array]:
-        """Over the gradients' memory. A parameter that has none gets zeros."""
+        """Return arrays over the gradients' memory. A missing gradient is created as zeros."""
 
     def dense_copy(self, bit: int) -> Array:
-        """Of a sparse gradient, which may be missing."""
+        """Return a sparse gradient as a new dense array, or zeros if it is missing."""
 
     def rows(self, bit: int, dims: int) -> Rows:
-        """Of a gradient with so many sparse dimensions, which count as one. It may be missing."""
+        """Return a sparse gradient with its `dims` sparse axes merged. If missing, it is empty."""
 
     def set_sparse(self, bit: int, dims: int, value: Gradient) -> None:
-        """The inverse of `rows` and of `dense_copy`."""
+        """Store a value in the form of `rows` or `dense_copy` as a sparse gradient."""

@@ -1,8 +1,9 @@
-"""How the ranks of a process set agree on what to reduce, and do it.
+"""A *meeting* is how the ranks of a process set agree on what to reduce, and then reduce it.
 
-A meeting serves all optimizers, since a backward pass may reach different ones on different ranks.
-It opens with a note from each rank. From then on, full buckets may leave. If a rank wrote its note
-before its pass had ended, all send a second one. Then the rest of the gradients leave.
+One meeting serves all optimizers, since a backward pass may reach different ones on different
+ranks. It opens when each rank has sent a *note* about its gradients (see notes.py). Full buckets
+can then be sent. If any rank wrote its note during its pass, all send a second one afterwards. Then
+the remaining gradients are sent.
 """
 
 from typing import Any
@@ -36,7 +37,7 @@ class Meeting:
         self._reductions: dict[str, GradientReduction] = {}
 
     def is_open(self) -> bool:
-        """Have all ranks begun it?"""
+        """Have the first notes of all ranks arrived?"""
         return bool(self._opening) or self.peers.has_heard(self._told)
 
     @property
@@ -57,7 +58,7 @@ class Meeting:
             self._reductions[key].send_early(bucket)
 
     def close(self, last_note: Note | None = None) -> dict[str, ReductionPlan]:
-        """`last_note` replaces one from amid a pass. Returns the plans that were carried out."""
+        """Reduce the rest and return the plans. `last_note` replaces a note sent during a pass."""
         tally, note = self.opening, last_note or self._note
         if tally.needs_second_notes:
             tally = tally_of(tuple(self.peers.gather(note, "gradients of the whole pass").items()))
@@ -85,7 +86,7 @@ class Meeting:
         return plans
 
     def abandon(self) -> None:
-        """The job has been started anew, so only this rank's own count of passes is left."""
+        """The job has restarted, so count the pass without hearing from the other ranks."""
         for entry in self._note.entries:
             if entry.facts.is_reached and entry.facts.period:
                 self.accounts[entry.key].book.pass_counted(entry.facts.passes + 1, False)
@@ -104,15 +105,10 @@ class Meeting:
             account.gradients.end_meeting()
 
     def _disagreement(self, key: str) -> MismatchError | None:
-        excused = {
-            rank
-            for rank, standings in self._standings.items()
-            if key in standings and not standings[key]
-        }
         found = {
             rank: standings.get(key)
             for rank, standings in self._standings.items()
-            if rank not in excused
+            if key not in standings or standings[key]  # A rank that has joined may send None.
         }
         if len(set(found.values())) == 1:
             return None
@@ -138,7 +134,8 @@ class Meeting:
                 f"Mismatched optimizers: {odd} is stepping another one. Every rank must step its "
                 "optimizers in the same order."
             )
-        if tally.short:  # Some pass was paired with another rank's next, perhaps of another loss.
+        # A pass was averaged with another rank's next one, perhaps of another loss.
+        if tally.short:
             raise MismatchError(
                 f"{self.peers.name(tally.short)} ran fewer backward passes than others: {RULE}"
             )

@@ -1,7 +1,8 @@
-"""What ranks tell each other in a meeting, and what follows from it.
+"""The *notes* that ranks exchange in a meeting, and the decisions that follow from them.
 
-Everything here takes the notes of all ranks and nothing else, so all ranks decide alike. A steady
-loop writes the same notes at every step, and then the decisions are made only once.
+Decisions depend on all ranks' notes and nothing else, so all ranks decide alike. A steady loop
+writes the same notes at every step, so they are cached. In a reduction, *givers* contribute
+gradients, *holders* keep the result, and *carriers* are givers that held the previous result.
 """
 
 import enum
@@ -24,11 +25,9 @@ class Role(enum.IntEnum):
 
 
 class Entry(NamedTuple):
-    """One optimizer in a note."""
-
     key: str
-    layout: int  # the parameters that it has buckets for
-    late: int  # gradients that were added to after they had been sent
+    layout: int  # a mask of the parameters that are in buckets
+    late: int  # These gradients were added to after they had been sent.
     wants_check: bool
     facts: Facts
 
@@ -37,8 +36,8 @@ class Note(NamedTuple):
     role: Role
     entries: tuple[Entry, ...]
     settles: tuple[str, ...] = ()  # the optimizer that steps, then those that reduce for it
-    is_short: bool = False  # it ran fewer passes than another rank
-    is_thorough: bool = False  # it asks to compare the gradients that seem unchanged too
+    is_short: bool = False  # This rank ran fewer passes than another.
+    is_thorough: bool = False  # Gradients that seem unchanged are to be compared too.
 
 
 def _union(masks: Iterable[int]) -> int:
@@ -46,13 +45,11 @@ def _union(masks: Iterable[int]) -> int:
 
 
 class ReductionPlan:
-    """The reduction of one optimizer's gradients."""
-
     def __init__(self, notes: dict[int, Note], entries: dict[int, Entry]) -> None:
         roles = {rank: note.role for rank, note in notes.items()}
         self.is_settling = min(roles.values()) == Role.SETTLING
         staying = (Role.SETTLING,) if self.is_settling else (Role.OPENING, Role.PASSING)
-        # Only these go on as the program expects, and so will clip or clear the result with it.
+        # Only these ranks return to the code that clips or clears the result, so only they keep it.
         self.holders = [rank for rank, role in roles.items() if role in staying]
         self.present = {rank: entry.facts.present for rank, entry in entries.items()}
 
@@ -63,7 +60,6 @@ class ReductionPlan:
 
         self.givers = {r: each.facts for r, each in entries.items() if gives(roles[r], each.facts)}
         facts = self.givers.values()
-        # Of the ranks that held the last result, these still have a part in this one.
         self.carriers = [rank for rank, each in self.givers.items() if each.holders]
         self.earlier_holders = max(each.holders for each in facts)
         self.has_lost_holders = len(self.carriers) < self.earlier_holders
@@ -100,7 +96,7 @@ class ReductionPlan:
         self.is_idle = is_as_before and not has_work
 
     def inheritance(self, rank: int, divisor: int) -> float:
-        """The weight of the last result that this rank takes over from holders that have left."""
+        """Return the weight of the last result that `rank` takes over from departed holders."""
         if not self.has_lost_holders or rank not in self.carriers:
             return 0
         if not self.is_weighted:
@@ -110,7 +106,7 @@ class ReductionPlan:
 
     @functools.cached_property
     def _samples(self) -> dict[int, float]:
-        """By rank, with what each inherits."""
+        """Each giver's samples, including those that it takes over from departed holders."""
         return {r: (each.samples or 0) + self.inheritance(r, 0) for r, each in self.givers.items()}
 
     def share(self, rank: int, ranks: int) -> float | None:
@@ -123,7 +119,7 @@ class ReductionPlan:
         return samples.get(rank, 0) / (total or 1)
 
     def samples_held(self, rank: int) -> tuple[float, float] | None:
-        """Afterwards, a holder's samples and everyone's. Holders divide up those of the others."""
+        """Return a holder's samples and the total. Holders split the other givers' evenly."""
         if not self.is_weighted:
             return None
         total, held = sum(self._samples.values()), sum(map(self._samples.__getitem__, self.holders))
@@ -131,7 +127,7 @@ class ReductionPlan:
 
 
 class Tally:
-    """It covers the optimizers that all ranks have. A rank may have dropped another one sooner."""
+    """The decisions for the optimizers that all ranks have. One may have freed another already."""
 
     def __init__(self, by_rank: tuple[tuple[int, Note], ...]) -> None:
         self.notes = notes = dict(by_rank)
@@ -154,15 +150,14 @@ class Tally:
             for key, each in facts.items()
             if any(one.is_reached and one.period for one in each)
         }
-        self.needs_second_notes = bool(self.due) and Role.OPENING in (
-            n.role for n in notes.values()
-        )
+        has_running_pass = any(note.role == Role.OPENING for note in notes.values())
+        self.needs_second_notes = bool(self.due) and has_running_pass
         self.stepping = {rank: note.settles[0] for rank, note in by_rank if note.settles}
         self.short = [rank for rank, note in by_rank if note.is_short]
 
         settled = {key for note in notes.values() for key in note.settles}
         self.asked = self.due & (self.passes.keys() if passing else settled)
-        # Others that earlier passes have reached go along, since the program may clip next.
+        # Optimizers that only earlier passes reached are reduced too, as the program may clip next.
         periods = {each[0].period for key, each in facts.items() if each and key in self.asked}
         self.plans = {
             key: ReductionPlan(notes, self.entries[key])

@@ -1,4 +1,4 @@
-"""The other ranks, as the meetings see them. Those that have joined are left out."""
+"""All that a meeting (see meeting.py) needs to talk to the ranks that have not joined."""
 
 import functools
 import pickle
@@ -39,7 +39,7 @@ class Peers:
         return self.group.roster.name(ranks)
 
     def tell(self, note: Note, more: object, wait: bool) -> Any:
-        """Open a meeting. The result is for `has_heard` and `hear`."""
+        """Send this rank's note to all. Pass the result to `has_heard` and `hear`."""
         message, mode = (self.rank, _packed(note), more), JOINABLE | ASYNC * (not wait)
         return gather_objects(self.group, message, RULE, "gradients", mode)
 
@@ -47,7 +47,7 @@ class Peers:
         return type(told) is not Ticket or poll(told)
 
     def hear(self, told: Any) -> list[tuple[int, Note, Any]]:
-        """What each rank has told, after its number."""
+        """Wait for all notes, and return (rank, note, more) for each rank."""
         messages = synchronize(told) if type(told) is Ticket else told
         return [(rank, _unpacked(note), more) for rank, note, more in messages]
 

@@ -1,4 +1,4 @@
-"""Carries out the plan for one optimizer in one meeting."""
+"""Reduces one optimizer's gradients in one meeting, by a plan from notes.py."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,7 @@ _CHANGED_EARLY = (
 
 
 class GradientReduction:
-    """It begins with the plan from the meeting's first notes, which fix the weights."""
+    """The weights come from the first plan, since buckets may be sent before the second notes."""
 
     def __init__(self, account: Account, peers: Peers, plan: ReductionPlan) -> None:
         self._account, self._book, self._gradients = account, account.book, account.gradients
@@ -36,16 +36,16 @@ class GradientReduction:
             self._inheritance /= total
             self._own_weight -= self._inheritance
         self._has_buckets = plan.has_same_buckets
-        self._transfers: list[tuple[int, Callable[[], None]]] = []  # each with one of its bits
+        self._transfers: list[tuple[int, Callable[[], None]]] = []  # (a bit of the bucket, finish)
 
     def send_early(self, bucket: int) -> None:
-        """The other ranks will send the whole of it too, sooner or later."""
+        """Send a full bucket during the pass. The other ranks send the same one, now or later."""
         if self._has_buckets and self._gradients.take_early(bucket):
             self._prepare(bucket)
             self._send(bucket, self._account.buckets.names[bucket], wait=False)
 
     def send_rest(self, plan: ReductionPlan, applied: int, is_last: bool) -> None:
-        """`applied` has the gradients that are left from the last step of the one that settles."""
+        """`applied` has the gradients left over from the stepping optimizer's last step."""
         account, rank = self._account, self._peers.rank
         if rank not in plan.givers:
             account.give_up(plan.present[rank])
@@ -91,7 +91,7 @@ class GradientReduction:
         """A change that all ranks have made alike, such as clipping, needs no second reduction."""
         peers, reporter = self._peers, min(plan.present)
         needed = plan.needed if plan.is_settling else plan.needed | plan.doubtful
-        # Otherwise a gradient that is a rank's own has another weight than one that is reduced.
+        # If this is false, an own gradient and a reduced one count with different weights.
         is_even = plan.is_weighted or plan.earlier_holders == self._book.divisor(peers.size)
         compared, unequal = plan.compared & ~needed if is_even else plan.compared, 0
         if compared and len(plan.carriers) > 1:
@@ -104,7 +104,7 @@ class GradientReduction:
         return needed | unequal
 
     def _unequal(self, mask: int) -> int:
-        """Collective. Compares what was reduced, as the program has left it."""
+        """Collective. Returns the reduced gradients whose checksums now differ between ranks."""
         own = mask & (self._book.reduced | self._book.kept)
         with self._gradients.stream():
             sums = gradient_checksums(self._gradients.read(own, self._book.kept))
@@ -118,7 +118,7 @@ class GradientReduction:
         return sum(bit for bit, checksums in found.items() if len(checksums) > 1)
 
     def _prepare(self, mask: int) -> None:
-        """Make these this rank's own, with what it inherits from ranks that have left."""
+        """Scale these to this rank's share, plus what it takes over from ranks that have joined."""
         book, inheritance = self._book, self._inheritance
         self._account.rescale(book.made_own(mask, self._peers.size, keep=bool(inheritance)))
         if inheritance:
@@ -126,7 +126,7 @@ class GradientReduction:
             self._gradients.add_kept(mask & book.kept, inheritance)
 
     def _buckets_for(self, mask: int) -> dict[int, str]:
-        """The usual ones where all of a bucket is wanted, and new ones for what that leaves."""
+        """Reuse each existing bucket that lies wholly in `mask`, and make new ones for the rest."""
         usual = self._account.buckets.names if self._has_buckets else {}
         whole = {bucket: name for bucket, name in usual.items() if bucket & mask == bucket}
         left = mask & ~sum(whole)

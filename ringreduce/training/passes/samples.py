@@ -1,31 +1,34 @@
-"""Counts the samples behind one rank's gradients, which are then the mean over those samples."""
+"""Counts the samples behind one rank's gradients, so that those stay the mean over all of them.
+
+A *batch* is all backward passes from one `set_samples` to the next, or to the step. `set_samples`
+*announces* its size, which is *counted* when the next pass or step begins. The batch is *used* once
+one of its passes reaches this optimizer, and *repeated* if the gradients are then cleared.
+"""
 
 
 class Samples:
-    """All backward passes from one `set_samples` to the next, or to the step, are of one batch."""
-
     def __init__(self) -> None:
-        self.announced: int | None = None  # the size of a batch that has had no pass yet
+        self.announced: int | None = None
         self._batch: int | None = None
-        self._is_used = False  # a pass of the batch has reached the optimizer
-        self.is_new = False  # the batch has begun since the last reduction
-        self._is_repeated = False  # the gradients from its earlier passes have been cleared
+        self._is_used = False
+        self.is_new = False  # The batch began after the last reduction.
+        self._is_repeated = False
         self.clear()
 
     def clear(self) -> None:
-        """The gradients are gone. The batch can still give others."""
+        """Forget the counts of cleared gradients. Later passes still belong to the same batch."""
         self.total: float | None = None
-        self.unweighted = False  # a pass has reached the optimizer outside any batch
+        self.unweighted = False  # A pass reached the optimizer with no batch announced.
         self.held = 0.0  # this rank's part of `reduced`
-        self.reduced = 0.0  # the samples of all ranks that the last reduction was the mean over
+        self.reduced = 0.0  # The last reduction was the mean over this many samples of all ranks.
         self._is_counted = False
         self._is_repeated |= self._is_used and self._batch is not None
         self._is_used = False
 
     def count(self, for_pass: bool) -> float | None:
-        """Add a new batch, if there is one, and return the weight that older gradients now have."""
+        """Count the batch, and return the factor for older gradients, or None if not counted."""
         if self.announced is not None:
-            if self._is_repeated and not self._is_used:  # Its later passes were not for us.
+            if self._is_repeated and not self._is_used:  # None of its later passes reached us.
                 self.clear()
             self._batch, self.announced, self.is_new = self.announced, None, True
             self._is_counted = self._is_used = self._is_repeated = False
@@ -49,7 +52,7 @@ class Samples:
 
     @property
     def weight(self) -> float:
-        """The weight of a gradient from the present batch."""
+        """A new gradient is multiplied by this, which is its batch's part of the samples."""
         if self._batch is None:
             return 1
         return self._batch / self.total if self.total else 0

@@ -53,7 +53,7 @@ class StepperOptions:
 class Scaler(NamedTuple):
     """What a loss scaler has found on this rank."""
 
-    scale: float | None  # if it has left the unscaling to the optimizer
+    scale: float | None  # It is None unless the optimizer is to do the unscaling.
     overflow: bool
 
 
@@ -68,16 +68,16 @@ class Stepper(Account):
         self.settings, self._process_set = settings, settings.process_set
         self.policy = UpdatePolicy(settings.how, settings.skip_nonfinite)
         self.tracker = _trackers.setdefault(settings.process_set, Tracker())
-        # The newer optimizers that reduce some of these parameters, each with its bits for them.
+        # Newer optimizers reduce the parameters that they share with this one. Each has its mask.
         self.reducers: dict[Stepper, int] = {}
-        self.model = ""  # equal on all ranks, and tells it from optimizers that only some have made
+        self.model = ""  # This describes the model, so that ranks can pair up their optimizers.
         self.is_relaxed = self._had_unequal_batches = False
-        self._reached: tuple[int, ...] = ()  # by its latest step since a join or a load
+        self._reached: tuple[int, ...] = ()  # (steps, skips) at the last step since a join or load
         self._was_finite: dict[int, list[object]] = {}  # by bit, for each time that it was sent
         self._unstepped: list[list[int]] = []  # the parameters' checksums since the last step
 
     def register(self) -> None:
-        """Ranks must do this for like optimizers in the same order. A second call does nothing."""
+        """Ranks must register optimizers of like models in one order. A repeat does nothing."""
         if not self.key:
             model, job, place = joining.register(self, self.model)
             self.key = f"optimizer {zlib.crc32(model.encode()):08x}-{job}-{place}"
@@ -90,12 +90,12 @@ class Stepper(Account):
 
     @property
     def peers(self) -> Peers | None:
-        """None outside the process set."""
+        """Return None on a rank outside the process set."""
         is_outside = self._process_set.included() is False
         return None if is_outside else Peers(group_of(self._process_set))
 
     def _involved(self) -> list["Stepper"]:
-        """This one, and those that reduce gradients for it."""
+        """Return this stepper and those that reduce gradients for it."""
         if any(each._sharing_options() != self._sharing_options() for each in self.reducers):
             raise ValueError(
                 "a newer DistributedOptimizer has some of these parameters too, and reduces them "
@@ -176,7 +176,7 @@ class Stepper(Account):
 
     def _check_samples(self, peers: Peers, involved: list["Stepper"], reporter: int) -> None:
         counts = [round(each.book.samples.reduced) for each in involved]
-        if not self.gradients.owned:  # It cannot see that the model was cleared, so it counts on.
+        if not self.gradients.owned:  # It cannot see gradients being cleared, so it overcounts.
             counts[0] = min(counts)
         if len(set(counts) - {0}) > 1:
             raise ValueError(
@@ -192,7 +192,7 @@ class Stepper(Account):
             each.gradients.scale(mask, factor)
 
     def take_samples(self) -> int | None:
-        """In place of `admit` and `stepped`, for gradients that stay this rank's own."""
+        """Relaxed updates call this instead of `admit` and `stepped`, and reduce nothing here."""
         self.look(applied=-1)
         samples = self.book.samples
         if samples.total is not None and samples.unweighted:
@@ -202,7 +202,7 @@ class Stepper(Account):
         return None if samples.total is None else round(samples.total)
 
     def _masks(self) -> dict["Stepper", int]:
-        """This one's parameters, by the stepper that reduces them."""
+        """Map each stepper that reduces some of this one's parameters to a mask of them."""
         return {self: self.gradients.owned, **self.reducers}
 
     def stepped(self) -> None:
@@ -244,7 +244,7 @@ class Stepper(Account):
         self.pass_schedule.restart()
 
     def watch_transfer(self, mask: int, grads: Sequence[Gradient]) -> None:
-        """Once gradients are reduced, there is no telling which rank was at fault."""
+        """Record which are finite, since after the reduction no rank could be blamed."""
         if self.settings.skip_nonfinite:
             for bit, grad in zip(bits_of(mask), grads, strict=True):
                 self._was_finite.setdefault(bit, []).append(is_finite(grad))

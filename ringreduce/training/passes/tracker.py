@@ -1,4 +1,4 @@
-"""Follows one rank's training loop for the optimizers of one process set."""
+"""Follows one rank's training loop, and starts the meetings for one process set's optimizers."""
 
 import threading
 import weakref
@@ -15,14 +15,13 @@ class Tracker:
 
     def __init__(self) -> None:
         self.accounts: weakref.WeakValueDictionary[str, Account] = weakref.WeakValueDictionary()
-        self._in_pass: dict[str, Account] = {}  # all of them, while a pass runs
-        self._meeting: Meeting | None = (
-            None  # of the running pass, or of the last if it did not wait
-        )
-        self._full: list[tuple[Account, int, int]] = []  # buckets, with the thread that filled each
+        self._in_pass: dict[str, Account] = {}  # This keeps all accounts alive during a pass.
+        # This is the running pass's meeting, or the last pass's if that did not wait for it.
+        self._meeting: Meeting | None = None
+        self._full: list[tuple[Account, int, int]] = []  # (account, full bucket, filling thread)
 
     def catch_up(self, peers: Peers) -> None:
-        """Hear which optimizers the last pass reached on other ranks, if that is still open."""
+        """Finish the last pass's meeting if it is still open, to learn what that pass reached."""
         meeting, self._meeting = self._meeting, None
         if meeting and meeting.peers == peers:
             meeting.close()
@@ -65,7 +64,7 @@ class Tracker:
         return book.samples.weight
 
     def _send_full_buckets(self, peers: Peers) -> None:
-        """By a thread's next gradient, it has added the one that filled a bucket."""
+        """Hooks run before a gradient is added, so a bucket waits for its thread's next hook."""
         while self._full and self._full[0][2] == threading.get_ident():
             if self._meeting is None:
                 note = _note(Role.OPENING, self._in_pass)
@@ -76,7 +75,7 @@ class Tracker:
             self._meeting.send_early(account, bucket)
 
     def pass_interrupted(self) -> None:
-        """The pass has raised. The next gradient must be reported, so that it can be ended."""
+        """The pass has raised. Watch all gradients, so that the next one can end that pass."""
         for account in self._in_pass.values():
             account.watched = account.gradients.owned
 
@@ -87,7 +86,7 @@ class Tracker:
         try:
             reached = [account for account in accounts.values() if account.book.is_reached]
             for account in accounts.values():
-                if has_failed and account not in reached:  # The program has had its turn since.
+                if has_failed and account not in reached:  # The program has run since.
                     account.look(applied=0)
                 elif has_failed and not meeting:
                     account.look_after_failure()
@@ -97,7 +96,7 @@ class Tracker:
             if meeting:
                 meeting.close(note)
             elif any(account.book.syncs for account in reached):
-                # If nothing can be due, the ranks' counts are not needed before the next event.
+                # If no reduction can be due, the others' notes are not needed until the next event.
                 wait = any(entry.facts.is_due for entry in note.entries)
                 self._meeting = Meeting(peers, accounts, note, wait)
                 if wait:
@@ -131,7 +130,7 @@ class Tracker:
             is_short |= any(key in plans for key in had_run)
 
     def has_passes_to_give(self, peers: Peers) -> bool:
-        """For a rank that has run out of data. If so, it must `serve` the next meeting."""
+        """Has this joining rank any unreduced passes? If so, it must `serve` the next meeting."""
         accounts = self._begin(peers, Role.LEAVING).values()
         return True in [account.book.leaving() for account in accounts]
 

@@ -1,4 +1,9 @@
-"""The thread that takes part in every update for its rank, whatever the program is doing."""
+"""The *agent* is a thread that takes part in every update for its rank while the program works.
+
+The program posts a *request* on the board (see job/board.py) in each step, flush and join. Every
+agent reads all requests in one order, so all find the same updates due. They combine the gradients,
+and each queues the result as *news* for its program to apply. The *backlog* of news is limited.
+"""
 
 import queue
 import threading
@@ -27,7 +32,7 @@ from ringreduce.training.updates import Update, UpdatePolicy
 Layout: TypeAlias = list[tuple[object, tuple[int, ...], np.dtype[Any]]]
 
 _DROPS_WORTH_A_NOTICE = 10
-# What an update takes besides its numbers, in round figures.
+# These estimate the memory that a queued update needs besides its values.
 _BYTES_PER_ARRAY, _BYTES_PER_UPDATE = 256, 1024
 _SHUT_DOWN = "the optimizer's job has been shut down. Make a new one after init()."
 # Stall messages show this as the purpose of an update's first collective.
@@ -37,7 +42,7 @@ _UPDATE = Terms(
 
 
 class Report(NamedTuple):
-    """A rank's part in a replica check."""
+    """A program posts this for a replica check."""
 
     check: int
     global_step: int
@@ -45,22 +50,20 @@ class Report(NamedTuple):
 
 
 class News(NamedTuple):
-    """From the agent to its rank's program."""
-
-    dropped: int  # so far, as is the next
+    dropped: int  # This and `skipped` are running totals.
     skipped: int
     update: Update | None = None
-    check: int = 0  # the number of a replica check that is due, before any update
-    answers: bool = False  # the program's request is settled
-    refusal: Exception | None = None  # of that request
+    check: int = 0  # If not 0, the replica check of this number is due before `update`.
+    answers: bool = False  # This ends the program's wait for its request.
+    refusal: Exception | None = None  # The request was refused with this error.
 
 
 class Agent:
-    """It never touches the parameters. Updates wait in `news`, which ends with an exception."""
+    """It never touches the parameters. When it stops, it puts an exception last in `news`."""
 
     def __init__(self, board: Board, rule: Rule, layout: Layout, policy: UpdatePolicy) -> None:
         self.news: queue.SimpleQueue[News | Exception] = queue.SimpleQueue()
-        self.window = Window()  # of the program's latest offer
+        self.window = Window()  # These are the gradients of the program's open request.
         self.is_awaited = False
         self._board, self._group, self._policy = board, board.group, policy
         self._rank = board.group.roster.rank
@@ -68,7 +71,7 @@ class Agent:
         self._params = Parameters([stand_in(s, dtype, None) for _, s, dtype in layout], False)
         self._params.keys = [key for key, *_ in layout]
         size = _BYTES_PER_UPDATE + sum(_BYTES_PER_ARRAY + a.nbytes for a in self._params.arrays)
-        # The program releases it for each update that it has applied.
+        # This limits the backlog. The program releases it for each update that it applies.
         self.room = threading.Semaphore(max(1, (self._group.settings.backlog_mb << 20) // size))
         self._reports: dict[int, dict[int, Fingerprint]] = {}  # by check, then by rank
         self._checks = self._updates_at_rest = 0
@@ -89,12 +92,12 @@ class Agent:
         group, watch = self._group, None
         group.finish(ended_call := self._barrier())
         while not self._board.is_closed:
-            has_ended = group.engine.has_ended()  # asked first, or its last posts could be missed
+            has_ended = group.engine.has_ended()  # Ask first, or the last posts could be missed.
             if posts := self._board.read():
                 watch = None
                 self._take(posts)
             elif has_ended:
-                group.finish(self._barrier())  # which raises, with the reason
+                group.finish(self._barrier())  # This raises the reason why the engine ended.
             elif self.is_awaited:
                 ended_call.watch = watch = watch or QuorumWatch(group, self._quorum)
                 group.keep_deadline(ended_call)
@@ -132,8 +135,8 @@ class Agent:
             if update or answers:
                 self._tell(update, answers, checks=bool(update and update.check_replicas))
         if rested := quorum.take_rested():
-            self._policy.schedule.restart()  # the programs are free to change their replicas
-            # Now too, since a join is about to cover up any difference.
+            self._policy.schedule.restart()  # Programs may change replicas after a flush or join.
+            # Check now as well, since a join copies one replica and would hide any difference.
             checks = not quorum.away and quorum.updates > self._updates_at_rest
             checks &= self._policy.may_check(self._group)
             if checks:
@@ -171,13 +174,13 @@ class Agent:
             self._tell(answers=True)
 
     def _combine(self, takes_part: bool) -> Update | None:
-        """Collective."""
+        """Collective. First it waits for room in the backlog."""
         while not self.room.acquire(timeout=READING_SECONDS):
             if self._board.is_closed:
                 raise RingReduceError(_SHUT_DOWN)
         window, step = self.window if takes_part else Window(), self._quorum.global_step
         if takes_part and window.samples is None and self._policy.how.op is Average:
-            window = replace(window, samples=1)  # which leaves the other ranks out of the divisor
+            window = replace(window, samples=1)  # This leaves idle ranks out of the divisor.
         update = self._policy.update(self._group, self._params, window, step, _UPDATE)
         if update is None:
             self.room.release()

@@ -1,4 +1,7 @@
-"""The program's side of relaxed updates: it offers gradients, and applies what was decided."""
+"""The program's side of relaxed updates: it offers gradients, and applies what agent.py queues.
+
+A rank is *at rest* from a flush or join until its next step. Then all have the same global step.
+"""
 
 import abc
 import weakref
@@ -31,10 +34,10 @@ class Member(abc.ABC):
         self.dropped_gradients = 0
         self._counter, self._policy = counter, policy
         self._first_layout = layout = self._layout()
-        self._updates = self._skips = 0  # that have been taken from the agent
-        self._asked: Then | None = None  # while a request is open
+        self._updates = self._skips = 0  # These count what has been taken from the agent.
+        self._asked: Then | None = None  # It is None unless a request is open.
         self._has_left = False
-        self.is_at_rest = True  # all ranks were at this step when this one last heard of them
+        self.is_at_rest = True
         self._expected_options: dict[str, object] = {}
         self.failure: Exception | None = None
 
@@ -53,21 +56,20 @@ class Member(abc.ABC):
 
     @abc.abstractmethod
     def _options(self) -> dict[str, object]:
-        """The wrapped optimizer's, such as its learning rate."""
+        """Return the wrapped optimizer's options, such as its learning rate."""
 
     @abc.abstractmethod
     def _fingerprint(self) -> Fingerprint: ...
 
     @abc.abstractmethod
     def _apply(self, grads: list[Gradient | None]) -> None:
-        """They are in host memory."""
+        """Step the wrapped optimizer with these gradients, which are in host memory."""
 
     def is_open(self) -> bool:
-        """Not after its job's shutdown."""
         return not self._board.is_closed
 
     def step(self, window: Window) -> bool:
-        """Offer it, wait until it is used or dropped, and catch up. Was any update applied?"""
+        """Offer the gradients, wait until they are used or dropped, and say if any update came."""
         self._check_is_alone()
         before = self._updates
         try:
@@ -75,7 +77,7 @@ class Member(abc.ABC):
             self._await_answer()
             self.catch_up()
         except RankLostError:
-            # That rank may have ended its loop at the step which this one has just reached.
+            # The lost rank may just have finished training at the step that this one has reached.
             if self._updates == before:
                 raise
         return self._updates > before
@@ -94,16 +96,16 @@ class Member(abc.ABC):
             self._has_left = True
 
     def catch_up(self) -> bool:
-        """Apply the updates that are waiting now, since more may come as fast as they go."""
+        """Apply only the updates already queued, since new ones might keep coming for ever."""
         before = self._updates
         for _ in range(self._agent.news.qsize()):
-            if self.is_at_rest:  # what follows was decided after the others went on
+            if self.is_at_rest:  # Later news is from after the flush or join.
                 break
             self._take_news()
         return self._updates > before
 
     def settle(self) -> None:
-        """Once every rank has left."""
+        """Wait for the answer to any open request. After `leave`, all ranks must have left."""
         self._await_answer()
         self._has_left = False
 
@@ -118,10 +120,10 @@ class Member(abc.ABC):
         self._check_unchanged(window)
         origin = self._counter.global_step - self._updates
         offer = Offer(self._updates, origin, window.samples is not None) if window.passes else None
-        self.settle()  # if an earlier call was interrupted
+        self.settle()  # An interrupted call may have left a request open.
         if self.failure:
             raise self.failure
-        # A copy, since an interrupted step would leave the agent with the program's arrays.
+        # The agent gets a copy, since the program may reuse its arrays after an interrupted step.
         self._agent.window = replace(window, grads=tuple(map(_host_copy, window.grads)))
         self.is_at_rest, self._expected_options = False, self._options()
         self._asked = then

@@ -35,7 +35,7 @@ class ArrayMember(Member):
     def _fingerprint(self) -> Fingerprint:
         try:
             rate = self._rate_of(self._optimizer)
-        except Exception:  # a schedule need not reach the step at which training has ended
+        except Exception:  # A schedule may be undefined at the step where training has ended.
             rate = None
         return Fingerprint.of(Parameters(self._optimizer.params).arrays, rate)
 

@@ -14,17 +14,17 @@ from ringreduce.training.relaxed.rule import Rule
 class Offer(NamedTuple):
     """A gradient that a rank has ready."""
 
-    updates: int  # that the rank had applied when it computed it
-    origin: int  # its global step, less those updates
+    updates: int  # The rank had applied this many updates when it computed the gradient.
+    origin: int  # This is the rank's global step minus `updates`.
     weighted: bool
 
 
 class Then(enum.Enum):
-    """What a rank waits for after its offer is settled."""
+    """What a rank waits for once its offer has been used or dropped."""
 
     NOTHING = enum.auto()
-    FLUSH = enum.auto()  # until every rank has flushed or joined
-    JOIN = enum.auto()  # until every rank has joined
+    FLUSH = enum.auto()  # It waits until every rank has flushed or joined.
+    JOIN = enum.auto()  # It waits until every rank has joined.
 
 
 class StepRequest(NamedTuple):
@@ -39,27 +39,25 @@ class Quorum:
         self.ready: set[int] = set()
         self.away: dict[int, Then] = {}  # by rank
         self.drops_in_a_row: Counter[int] = Counter()  # by rank
-        self.used: set[int] = set()  # the ranks that have been in an update
+        self.used: set[int] = set()  # These ranks have had a gradient accepted.
         self._roster = roster
-        self._first: tuple[int, Offer] | None = None  # since the last rest, and its rank
+        # the first (rank, offer) since a flush or join
+        self._first: tuple[int, Offer] | None = None
 
     @property
     def global_step(self) -> int:
         return self.updates + (self._first[1].origin if self._first else 0)
 
     def computing(self) -> list[int]:
-        """The ranks that have yet to make their next request."""
+        """Return the ranks that have yet to make their next request."""
         return sorted(set(range(self._roster.size)) - self.ready - self.away.keys())
 
     def objection(self, rank: int, offer: Offer | None) -> str | None:
-        """Why the offer cannot go with those before it. Its request must then not be taken."""
+        """Say why the offer conflicts with earlier ones, if it does. Then do not `take` it."""
         if offer is None or self._first is None:
             return None
-        this, that, first = (
-            self._roster.name([rank]),
-            self._roster.name([self._first[0]]),
-            self._first[1],
-        )
+        first_rank, first = self._first
+        this, that = self._roster.name([rank]), self._roster.name([first_rank])
         if offer.origin != first.origin:
             return (
                 f"Mismatched optimizers: {this} went on from a global step that is "
@@ -77,7 +75,7 @@ class Quorum:
     def take(self, rank: int, request: StepRequest) -> None:
         if offer := request.offer:
             self._first = self._first or (rank, offer)
-            # One that is ready cannot go stale, since the next update takes all of them.
+            # An accepted gradient cannot go stale, since the next update takes all of them.
             if self.updates - offer.updates <= self.rule.max_staleness:
                 self.ready.add(rank)
                 self.used.add(rank)
@@ -89,17 +87,17 @@ class Quorum:
             self.away[rank] = request.then
 
     def take_due(self) -> set[int]:
-        """The ranks whose gradients are to be combined now. Count the update if that gives one."""
+        """Return the ranks to combine now. The caller adds to `updates` if that gives one."""
         if len(self.ready) < self.rule.replicas_to_aggregate and self.computing():
             return set()
         due, self.ready = self.ready, set()
         return due
 
     def take_rested(self) -> set[int]:
-        """The ranks whose flush or join ends now."""
+        """Return the ranks whose flush or join ends now."""
         if self.ready or self.computing():
             return set()
         rested = {rank for rank, then in self.away.items() if then is Then.FLUSH} or set(self.away)
         self.away = {rank: then for rank, then in self.away.items() if rank not in rested}
-        self._first = None  # they may load a state now
+        self._first = None  # The ranks may load a state with another global step now.
         return rested

@@ -1,4 +1,4 @@
-"""The two options that relax an optimizer."""
+"""Checks the two options that let an update go ahead without every rank."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class Rule(NamedTuple):
 
 
 def checked_rule(replicas: object, staleness: object, process_set: ProcessSet) -> Rule | None:
-    """None if every update waits for all ranks, or if this rank is not one of them."""
+    """Return None if every update waits for all ranks, or if this rank is outside the set."""
     staleness = whole_number(staleness, "max_staleness")
     if replicas is None:
         if staleness and process_set.rank() == 0 and process_set.size() != 1:

@@ -1,4 +1,4 @@
-"""Explains a wait for a quorum."""
+"""Words the stall messages for a rank that waits for enough others to offer gradients."""
 
 from ringreduce._native import Holdup, Ticket
 from ringreduce.core.groups.group import Group
@@ -7,7 +7,7 @@ from ringreduce.training.relaxed.quorum import Quorum, Then
 
 
 class QuorumWatch(StallWatch):
-    """No operation is pending, so it is shown one that has ended."""
+    """No operation is pending in such a wait, so the agent puts this on a finished one's ticket."""
 
     def __init__(self, group: Group, quorum: Quorum) -> None:
         super().__init__(group.roster, group.settings)

@@ -20,7 +20,7 @@ namespace nb = nanobind;
 namespace ringreduce {
 namespace {
 
-// An int, or a member of an IntEnum, from 0 to `limit` - 1.
+// Accepts an int or a member of an IntEnum, from 0 to `limit` - 1.
 std::optional<int> small_int(nb::handle value, int limit) {
   if (!PyLong_Check(value.ptr()) || PyBool_Check(value.ptr())) return std::nullopt;
   int overflow = 0;
@@ -85,11 +85,7 @@ void bind_tickets(nb::module_& module) {
                      }
                      return calls;
                    })
-      .def_prop_ro("name",
-                   [](Ticket& self) {
-                     const Operation& operation = *self.operation;
-                     return operation.named ? name_in(operation.key) : std::nullopt;
-                   })
+      .def_prop_ro("name", [](Ticket& self) { return self.operation->name(); })
       .def_prop_ro("gpu_token", [](Ticket& self) { return self.operation->gpu_token; })
       .def_prop_ro("gpu_number", [](Ticket& self) { return self.operation->gpu_number; })
       .def_prop_ro("row_offsets",
@@ -163,7 +159,7 @@ Ticket submit_on_gpu(BoundEngine& self, nb::handle kind, nb::list tensors, int m
   return self.submit_on_gpu(request, splits_of(request, argument), tensors, mode, name, token);
 }
 
-// Mapped before there is an engine, so that ranks can first agree that all of them have it.
+// This is mapped before there is an engine, so that ranks can first agree that all have it.
 struct SharedMemory {
   SharedMemory(int fd, int ranks) : bytes(map_shared_memory(fd, ranks)), ranks(ranks) {}
 

@@ -30,16 +30,17 @@ class Ticket:
     calls_by_rank: list[_Call]
     lost_ranks: list[int]
     failure: str
-    gpu_token: int  # 0 where this rank has joined
-    gpu_number: int  # 0 until it has matched
-    row_offsets: list[list[int]]  # by tensor: where each source's rows start, then the total
+    gpu_token: int  # It is 0 if this rank has joined.
+    gpu_number: int  # It is 0 until the operation has matched.
+    # For each tensor, this has where each source's rows start, and then the total.
+    row_offsets: list[list[int]]
     group: Any
     deliver: Any
     watch: Any
     def collect(self) -> Any:
         """The result, or None if it is pending or has failed. A GPU operation gives a Ticket."""
     def collect_if_plain(self) -> Any:
-        """The same, but None also if there is a `deliver`."""
+        """Like `collect`, but return None also if `deliver` is set."""
 
 class Holdup:
     missing_ranks: list[int]
@@ -93,7 +94,7 @@ class Engine:
         set_id: int,
         /,
     ) -> None:
-        """It takes the links over, so they serve no second engine."""
+        """The engine takes the links over, so no other engine can use them."""
     def submit(
         self,
         kind: int,
@@ -125,12 +126,12 @@ class Engine:
     def refuse(self, kind: int, name: str | None, refusal: Refusal, reason: str, /) -> None: ...
     def wait(self, ticket: Ticket, seconds: float, /) -> bool: ...
     def map_array(self, fd: int, size: int, rank: int, /) -> np.ndarray[Any, np.dtype[Any]]:
-        """This rank's bytes in a file with `stride_for(size)` for each."""
+        """Map a file with `stride_for(size)` bytes for each rank, and return this rank's."""
     def let_go(self, ticket: Ticket, /) -> None: ...
     def poll(self) -> None: ...
     def post(self, text: bytes, /) -> None: ...
     def listen(self, seconds: float, /) -> list[tuple[int, bytes]]:
-        """The posts of one round, each after its sender; or none, in that time or ever again."""
+        """Return a round's (sender, text) pairs, or none at the timeout or the engine's end."""
     def has_ended(self) -> bool: ...
     def free_finished_names(self) -> None: ...
     def progress(self, ticket: Ticket, /) -> int: ...

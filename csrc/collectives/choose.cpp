@@ -14,7 +14,7 @@ Algorithm choose(Kind kind, size_t bytes, const Layout& layout) {
   if (kind == Kind::kAlltoall) return Algorithm::kPairwise;
   if (kind == Kind::kAllreduce && layout.data == Layout::kSharedArrays) return Algorithm::kDirect;
   if (kind == Kind::kAllreduce && layout.hosts > 1) return Algorithm::kTwoLevelRing;
-  // The ring copies twice. That wins only between cores that share a cache, and else takes double.
+  // The ring copies twice, which is quicker only if cores share a cache, and else twice as slow.
   const bool copies_once =
       layout.reads_peers && layout.data == Layout::kOneTensor && bytes >= kSmallestRead;
   return copies_once && !reduces(kind) ? Algorithm::kPairwise : Algorithm::kFlatRing;

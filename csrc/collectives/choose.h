@@ -1,4 +1,4 @@
-// Picks the algorithm for a transfer. It is pure, so ranks that ask alike get the same answer.
+// Picks the algorithm for a transfer from the arguments alone, so that all ranks pick the same.
 #pragma once
 
 #include "operations/operation.h"

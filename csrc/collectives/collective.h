@@ -19,7 +19,7 @@ class Collective {
   // Does a bounded amount of work without blocking, and says whether there was any.
   virtual bool advance() = 0;
   virtual bool done() const = 0;
-  // Once it is done: have all ranks left the batch untouched, for another algorithm to take?
+  // Ask after done(). If true, no rank has touched the batch, and another algorithm must run it.
   virtual bool declined() const { return false; }
 };
 

@@ -26,7 +26,7 @@ class Direct final : public Collective {
 
   struct Piece {
     Reduction reduction;
-    std::byte* first;  // what is left of this rank's segment, in rank 0's array
+    std::byte* first;  // The rest of this rank's segment starts here in rank 0's array.
     size_t stride, count;
   };
 
@@ -70,7 +70,7 @@ bool Direct::advance() {
   if (phase_ == Phase::kReducing) {
     if (!pieces_.empty()) reduce_chunk(pieces_.back());
     if (!pieces_.empty() && pieces_.back().count == 0) pieces_.pop_back();
-    // This follows every chunk, since a rank that has given up wants its array back.
+    // Check after every chunk, since a rank that has given up may reuse its array.
     for (int distance = 1; distance < link_.size(); ++distance) {
       link_.confirm_reads(link_.neighbour(distance));
     }
@@ -109,7 +109,7 @@ void Direct::reduce_chunk(Piece& piece) {
   const auto at = [&](int position) {
     return piece.first + link_.neighbour(position) * piece.stride;
   };
-  // Unless it must be wider, this rank's own input serves as the partial result.
+  // This rank's own input holds the partial result, unless that needs a wider type.
   const bool wide = reduction.partial_bytes() > reduction.element_bytes();
   if (wide) wide_partial_.resize(kChunkBytes);
   std::byte* partial = wide ? wide_partial_.data() : at(0);

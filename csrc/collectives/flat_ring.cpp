@@ -1,4 +1,4 @@
-// One ring over all ranks. They stand in it host by host, so that it crosses the network least.
+// One ring over all ranks, ordered host by host so that it crosses the network as seldom as it can.
 #include "collectives/collective.h"
 #include "links/link_view.h"
 #include "ring/ring.h"

@@ -53,7 +53,8 @@ class Pairwise final : public Collective {
   std::vector<Block<const std::byte>> outgoing_;
   std::vector<Block<std::byte>> incoming_;
   int send_distance_ = 0, receive_distance_ = 0;
-  uintptr_t address_ = 0;  // This is where to read next in the current peer, once it has said.
+  // This is the next address to read in the current peer, or 0 until it has sent one.
+  uintptr_t address_ = 0;
   int receipts_left_ = 0;
   bool streams_own_ = false, running_ = false;
 };
@@ -81,7 +82,7 @@ void Pairwise::start(const Batch& batch) {
 bool Pairwise::advance() {
   bool moved = send();
   moved |= receive();
-  // Receipts follow all blocks, so that neither can be taken for the other.
+  // Receipts are sent after all blocks, so that a receipt is never mistaken for data.
   const bool blocks_done = std::min(send_distance_, receive_distance_) == link_.size();
   if (blocks_done) moved |= exchange_receipts();
   if (moved || copy_own()) return true;
@@ -151,7 +152,7 @@ bool Pairwise::exchange_receipts() {
   return receipts_left_ < before;
 }
 
-// Fills the time in which there is nothing to do for the peers.
+// Copies part of this rank's block for itself. It is called when the peers need nothing.
 bool Pairwise::copy_own() {
   auto& from = outgoing_[link_.rank()];
   const size_t bytes = std::min(from.left, link_.packet_bytes());

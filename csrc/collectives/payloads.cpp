@@ -5,7 +5,7 @@
 namespace ringreduce {
 namespace {
 
-// Does alone what the ring would, given every rank's input. `scratch` holds `count` partials.
+// Computes the ring's result from every rank's input. `scratch` holds `count` partial results.
 void reduce_locally(const Reduction& reduction, const std::byte* const* inputs, int size,
                     std::byte* scratch, std::byte* output, size_t count) {
   const StandardFloatMode float_mode;
@@ -52,7 +52,7 @@ void Payloads::reduce(const Tensor& tensor, Op op) {
 void Payloads::reduce_in_two_levels(DType dtype, Op op, std::byte* output, size_t count) {
   const StandardFloatMode float_mode;
   const size_t element_bytes = info(dtype).bytes, bytes = count * element_bytes;
-  // Each host's total, then partial results, which can be twice as wide.
+  // The scratch holds each host's total, and then partial results, which can be twice as wide.
   scratch_.resize(std::max(scratch_.size(), (hosts_.count() + 2) * bytes));
   std::byte* partial = scratch_.data() + hosts_.count() * bytes;
   const int lanes = hosts_.fewest_ranks();

@@ -17,8 +17,8 @@
 namespace ringreduce {
 namespace {
 
-// Of a full block, in the ring across hosts: enough packets to keep the network busy. The order of
-// additions depends on this, and so do the last bits of results.
+// The size of a full block's segments in the ring across hosts, which is enough to keep the network
+// busy. Changing it changes the order of additions, and so the last bits of results.
 constexpr size_t kSegmentBytes = 512 << 10;
 // How far the scatters may run ahead of the gathers.
 constexpr size_t kWavesUnderWay = 3;
@@ -76,9 +76,9 @@ class TwoLevelRing final : public Collective {
   LinkView lane_link_;
   Ring within_host_, across_hosts_;
   std::vector<Wave> waves_;
-  size_t scattered_ = 0, crossed_ = 0, gathered_ = 0;  // waves
+  size_t scattered_ = 0, crossed_ = 0, gathered_ = 0;  // These count waves.
   bool running_ = false;
-  std::vector<std::unique_ptr<std::byte[]>> spare_copies_;  // of a block's size each
+  std::vector<std::unique_ptr<std::byte[]>> spare_copies_;  // Each has block_bytes_.
 };
 
 TwoLevelRing::TwoLevelRing(const Transport& transport)
@@ -174,7 +174,7 @@ void TwoLevelRing::fill_gather(const Wave& wave) {
   }
 }
 
-// The ranks of a host share one ring for both, so this must not depend on timing.
+// Scatters and gathers share one ring, so a host's ranks must choose alike whatever their timing.
 bool TwoLevelRing::scatter_is_next() const {
   return scattered_ < std::min(waves_.size(), gathered_ + kWavesUnderWay);
 }

@@ -27,7 +27,7 @@ Patience Patience::of_caller(bool peers_ring_doorbell, bool crowded) {
 }
 
 Patience Patience::in_background(bool peers_ring_doorbell, bool crowded) {
-  // Yielding to a thread that computes gives away a whole time slice; a sleeper gets it back.
+  // Yielding to a busy thread loses a whole time slice, while a thread that wakes runs at once.
   Patience patience = of_caller(peers_ring_doorbell, crowded);
   patience.yield = 0us;
   return patience;

@@ -11,7 +11,7 @@ struct Patience {
   Clock::duration yield;
   Clock::duration longest_sleep;
 
-  // `crowded`: the host has more ranks than cores, so spinning would keep a peer from running.
+  // A `crowded` host has more ranks than cores, so spinning would keep a peer from running.
   static Patience of_caller(bool peers_ring_doorbell, bool crowded);
   static Patience in_background(bool peers_ring_doorbell, bool crowded);
 };

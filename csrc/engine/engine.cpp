@@ -18,10 +18,10 @@ constexpr auto kIdleInterval = 100ms;
 constexpr auto kIdleIntervalWithGpu = 10ms;
 // MPI may need several calls before it shows a message that has arrived.
 constexpr int kLooksWhenIdle = 16;
-// Small operations that are left running wait this long for more to fuse with. Otherwise the
-// background thread would take the submitting thread's core for each one.
+// Small asynchronous operations wait this long for more to fuse with. Otherwise the background
+// thread would take the submitting thread's core for each one.
 constexpr auto kGatherTime = 1ms;
-// This many within that time is a caller who does nothing else, and is left to finish.
+// A caller who submits this many in that time is busy submitting, so the wait starts anew.
 constexpr size_t kBurst = 256;
 constexpr size_t kWorthStartingAlone = 256 << 10;
 constexpr size_t kOpenCallsShown = 8;
@@ -93,12 +93,12 @@ bool Engine::wait(const Operation& operation, Clock::duration limit) {
 void Engine::post(std::string text) {
   posts_.send(std::move(text));
   poll();
-  transport_.doorbell->ring();  // a listener carries the round on
+  transport_.doorbell->ring();  // A thread in listen() may have to finish the round.
 }
 
 std::vector<Post> Engine::listen(Clock::duration limit) {
   ++waiter_count_;
-  // As in the background, since the program computes meanwhile.
+  // Wait as the background thread does, so as not to take a core from the program.
   drive_until([this] { return posts_.has_received() || ended_; }, Clock::now() + limit, true);
   if (--waiter_count_ == 0 && pending_count_ > 0) kick();
   return posts_.take_round();
@@ -200,7 +200,7 @@ void Engine::start_round() {
   const bool has_events = options_.carries_timeline && timeline.has_events();
   put_text(message_, has_events ? timeline.take_events() : std::string());
 
-  // Several operations are better fused on the ring.
+  // Only a lone operation gets a payload, since several are quicker when fused on the ring.
   const bool alone = unannounced_.size() == 1;
   auto next = unannounced_.begin();
   for (; next != unannounced_.end() && !matcher_.joining(); ++next) {
@@ -263,13 +263,13 @@ void Engine::finish(Operation& operation, Status status) {
   if (!operation.pending()) return;
   if (status == Status::kRankLost) operation.lost_ranks = lost_ranks_;
   if (status == Status::kFailed) operation.failure = failure_;
-  if (operation.gpu_number == 0) {  // otherwise its transfer has yet to begin
+  if (operation.gpu_number == 0) {  // A matched GPU operation has its transfer still to come.
     options_.timeline->on_finish(operation);
     if (operation.on_gpu) gpu_queue_.drop(operation);
   }
   --pending_count_;
   operation.finish(status);
-  transport_.doorbell->ring();  // its waiter may be another thread
+  transport_.doorbell->ring();  // Another thread may be waiting for it.
 }
 
 // The round in which a rank leaves is the last. What has matched still runs.
@@ -278,7 +278,7 @@ void Engine::settle_after_end() {
   ended_ = true;
   probe_wanted_ = false;
   if (options_.carries_timeline && options_.timeline->has_events()) {
-    options_.timeline->take_events();  // rank 0 can still write its own
+    options_.timeline->take_events();  // On rank 0 this writes them. Other ranks lose theirs.
   }
   empty_inbox();
   for (const auto& unmatched : {matcher_.take_unmatched(), std::exchange(unannounced_, {})}) {

@@ -22,21 +22,21 @@ namespace ringreduce {
 
 // What is holding an operation up.
 struct Holdup {
-  std::vector<int> missing_ranks;    // that have not made this call
-  std::vector<OpenCall> open_calls;  // what the first few of them are waiting in instead
-  int silent_rank = -1;              // whose part of the open round has not arrived
-  bool silent_rank_relays = false;   // it may itself be waiting for another
-  double silent_seconds = 0;         // how long that round has been open
-  uint64_t stall_reports = 0;        // how many any rank has made
-  std::vector<int> lagging_ranks;    // whose GPUs have not reached it, if it has matched
+  std::vector<int> missing_ranks;    // These have not made the call.
+  std::vector<OpenCall> open_calls;  // The first few of them wait in these instead.
+  int silent_rank = -1;              // Its message in the open round has not arrived.
+  bool silent_rank_relays = false;   // That rank may itself be waiting for another.
+  double silent_seconds = 0;         // The round has been open for this long.
+  uint64_t stall_reports = 0;        // This counts the stall warnings of all ranks.
+  std::vector<int> lagging_ranks;    // It has matched, but their GPUs have not reached it.
 };
 
 struct EngineOptions {
-  bool crowded = false;  // the host has more ranks than cores
+  bool crowded = false;  // The host has more ranks than cores.
   std::shared_ptr<Timeline> timeline = std::make_shared<Timeline>();
-  bool carries_timeline = false;  // true of the engine that has all of the job's ranks
+  bool carries_timeline = false;  // Only the engine that has all of the job's ranks does.
   std::shared_ptr<Sequencer> sequencer = std::make_shared<Sequencer>();
-  int set_id = 0;  // the same on all ranks, and unique among the sequencer's engines
+  int set_id = 0;  // It is equal on all ranks, and unique among the sequencer's engines.
 };
 
 // Every method may be called from any thread.
@@ -60,7 +60,7 @@ class Engine final : private Matcher::Listener {
   void post(std::string text);
   // Waits for the next round's posts, and returns none after `limit` or once the engine has ended.
   std::vector<Post> listen(Clock::duration limit);
-  // A rank has left, or it has failed.
+  // This is true once a rank has left or the engine has failed.
   bool has_ended() const { return ended_; }
 
   // A number that changes when something happens that brings the operation closer to its end.
@@ -70,15 +70,15 @@ class Engine final : private Matcher::Listener {
   // others learn that this rank has told the user of a stall.
   void probe(bool reporting);
 
-  // For a caller that stops waiting. Returns false if it is too late, because data is moving.
+  // Lets the operation go on with copies of its tensors. Returns false if it is too late for that.
   bool detach(Operation& operation);
 
-  // The GPU operation that matched last, if any.
+  // Returns the GPU operation that matched last, or null.
   OperationPtr latest_on_gpu();
   // Tells the engine how far this rank's GPU has come, for the timeline and for holdup().
   void on_gpu_start(const Operation& operation) { gpu_queue_.set_reached(operation.gpu_number); }
   void on_gpu_end(const Operation& operation) { options_.timeline->on_finish(operation); }
-  // The next round tells the others. gpu_failures() are the ranks that have told so far.
+  // The next round reports the failure to all ranks. gpu_failures() lists those that have reported.
   void on_gpu_failure() { gpu_queue_.set_failed(); }
   std::vector<int> gpu_failures();
 
@@ -107,7 +107,7 @@ class Engine final : private Matcher::Listener {
   const EngineOptions options_;
   const Patience callers_patience_, background_patience_;
 
-  // Held by the thread that drives.
+  // The thread that drives holds this mutex, which guards the members in this block.
   std::mutex driver_mutex_;
   Exchange exchange_;
   Matcher matcher_;
@@ -117,17 +117,17 @@ class Engine final : private Matcher::Listener {
   std::vector<OperationPtr> unannounced_;
   std::vector<OperationPtr> leaving_;
   std::string message_;
-  std::vector<std::string_view> messages_;  // of the last round, by rank
+  std::vector<std::string_view> messages_;  // These are the last round's, by rank.
   std::vector<int> lost_ranks_;
   std::string failure_;
   bool probe_wanted_ = false;
   bool reporting_stall_ = false;
   uint64_t stall_reports_ = 0;
   uint64_t matches_ = 0;
-  Clock::time_point round_noticed_;  // when progress() first saw the open round
+  Clock::time_point round_noticed_;  // progress() first saw the open round at this time.
   bool round_is_new_ = false;
 
-  // Never held for long, so that submitting does not wait for a transfer.
+  // This mutex is never held for long, so that submitting does not wait for a transfer.
   std::mutex inbox_mutex_;
   std::vector<OperationPtr> inbox_;
   std::condition_variable kicked_;

@@ -40,8 +40,8 @@ bool Exchange::advance() {
   return moved || !running_;
 }
 
-// A rank with nothing to say joins when it gets mail. An empty fragment to the first peer of each
-// later step carries that news round the ring in a logarithmic number of hops.
+// A rank with nothing to say takes part only once a packet arrives. An empty packet to the first
+// peer of each later step wakes all ranks in a logarithmic number of hops.
 bool Exchange::send_wake_ups() {
   bool moved = false;
   for (; wake_up_stride_ < link_.size(); wake_up_stride_ *= kRadix) {

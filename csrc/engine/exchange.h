@@ -24,12 +24,12 @@ class Exchange {
   bool advance();
   bool done() const { return !running_; }
 
-  // Valid from done() until the next start().
+  // The view is valid from done() until the next start().
   std::string_view message(int rank) const;
 
   // The peer whose message this rank is waiting for, or -1.
   int awaited_peer() const;
-  // Does that message include others', for which the peer may be waiting in turn?
+  // Does that peer pass on other ranks' messages, for which it may itself be waiting?
   bool awaited_peer_relays() const { return stride_ > 1; }
 
  private:
@@ -41,12 +41,12 @@ class Exchange {
   int peers_in_step() const;
 
   Link& link_;
-  // Messages, each after its length: this rank's, the previous rank's, and so on round the ring.
+  // This holds this rank's message, then the previous rank's, and so on. A length precedes each.
   std::string known_;
-  std::vector<size_t> offsets_;  // where each starts in known_, then where the last ends
-  int stride_ = 1;               // how many were known when this step began
+  std::vector<size_t> offsets_;  // These are the messages' starts in known_, and then its end.
+  int stride_ = 1;               // This many messages were known when the step began.
   int peers_sent_ = 0;
-  size_t bytes_sent_ = 0;  // to the current peer
+  size_t bytes_sent_ = 0;  // This counts only what the current peer was sent.
   int peers_received_ = 0;
   int wake_up_stride_ = 0;
   bool running_ = false;

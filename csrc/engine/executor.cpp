@@ -25,7 +25,7 @@ std::unique_ptr<Collective> make_collective(Algorithm algorithm, const Transport
   return nullptr;
 }
 
-// The rows that this rank gets from one source, for each tensor in turn. A joined rank sends none.
+// Reads how many rows of the next tensor a source sends this rank. A joined rank sends none.
 size_t next_rows_from(Reader& announced, Kind kind, int rank) {
   for (int earlier = 0; kind == Kind::kAlltoall && earlier < rank; ++earlier) announced.number();
   return announced.empty() ? 0 : announced.number();

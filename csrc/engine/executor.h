@@ -23,7 +23,7 @@ class Executor {
   // Should this rank send the operation's data along with its announcement?
   bool wants_payload(const Operation& operation) const;
 
-  // The calls' signatures must be equal. If they brought their payloads, it is done on return.
+  // The calls' signatures must be equal. With payloads, the operation is done when this returns.
   void add(const OperationPtr& operation, const std::vector<Announcement>& calls);
   // Keeps what was added so far from fusing with what follows. Ranks see rounds end at different
   // times, and must still build the same batches.

@@ -9,7 +9,7 @@ namespace {
 constexpr size_t kSpareEntries = 1024;
 
 Announcement read_announcement(Reader& reader) {
-  return {reader.text(), reader.text(), reader.text(), reader.text()};  // braces fix the order
+  return {reader.text(), reader.text(), reader.text(), reader.text()};  // Braces fix the order.
 }
 
 Announcement read_announcement(std::string_view announcement) {
@@ -60,7 +60,7 @@ void Matcher::add_round(const std::vector<std::string_view>& messages) {
   announced_.clear();
 }
 
-// Usually all ranks announce the same operation next, which needs no table. If so, this reads it.
+// Usually all ranks announce the same operation next. If so, this reads it without using the table.
 bool Matcher::next_are_in_step() {
   if (!table_.empty()) return false;
   for (int rank = 0; rank < size_; ++rank) {
@@ -116,7 +116,7 @@ void Matcher::match_if_ready(Table::iterator position) {
     if (!absent) signature = calls_[rank].signature;
   }
   if (entry.announced < size_ && recall_for(position->first, signature)) return;
-  if (const auto number = number_in(position->first)) {  // a joined rank keeps count, too
+  if (const auto number = number_in(position->first)) {  // A joined rank must keep count too.
     unnamed_count_ = std::max(unnamed_count_, *number + 1);
   }
   listener_.on_match(entry.own, calls_);
@@ -154,7 +154,7 @@ void Matcher::add_join(int rank, std::string_view announcement) {
   ++joined_count_;
   if (std::count(join_order_.begin(), join_order_.end(), rank) == 0) join_order_.push_back(rank);
 
-  // In order of arrival, which unlike the table's is the same on every rank.
+  // Match in order of arrival, which unlike the table's order is the same on every rank.
   std::vector<std::pair<uint64_t, std::string>> waiting;
   for (const auto& [key, entry] : table_) waiting.emplace_back(entry.arrival, key);
   std::sort(waiting.begin(), waiting.end());

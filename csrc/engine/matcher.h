@@ -23,7 +23,7 @@ class Matcher {
  public:
   class Listener {
    public:
-    // The calls are by rank. A rank that has joined shows its join, and has no `own` operation.
+    // `calls` is indexed by rank. A joined rank's entry is its join, and there `own` is null.
     virtual void on_match(const OperationPtr& own, const std::vector<Announcement>& calls) = 0;
     virtual void on_join_end(Operation& join) = 0;
 
@@ -38,12 +38,11 @@ class Matcher {
   void announce(const OperationPtr& operation, bool with_payload, std::string& message);
   bool joining() const { return own_join_ != nullptr; }
 
-  // Takes every rank's message of one round.
   void add_round(const std::vector<std::string_view>& messages);
 
-  // The ranks that have yet to announce `operation`; none if it is not waiting here.
+  // Returns the ranks that have yet to announce `operation`, or none if it awaits no match.
   std::vector<int> missing_ranks(const Operation& operation) const;
-  // For each of these ranks that has calls unmatched, the earliest.
+  // Returns the earliest unmatched call of each of these ranks that has one.
   std::vector<OpenCall> open_calls(const std::vector<int>& ranks) const;
 
   // Forgets everything, and returns this rank's operations that had not matched.
@@ -57,7 +56,7 @@ class Matcher {
   };
 
   struct Entry {
-    std::vector<std::string> announcements;  // by rank; empty until it comes
+    std::vector<std::string> announcements;  // A rank's entry is empty until it has announced.
     int announced = 0;
     uint64_t arrival = 0;
     OperationPtr own;
@@ -81,14 +80,14 @@ class Matcher {
   Table table_;
   uint64_t arrivals_ = 0;
   uint64_t unnamed_count_ = 0;
-  std::vector<OperationPtr> announced_;  // in the open round
+  std::vector<OperationPtr> announced_;  // These were announced in the open round.
 
-  std::vector<std::string> joins_;  // by rank, the announcement while it is joined
+  std::vector<std::string> joins_;  // A rank's entry announces its join, or is empty.
   int joined_count_ = 0;
-  std::vector<int> join_order_;  // a recalled rank keeps its place
+  std::vector<int> join_order_;  // A recalled rank keeps its place.
   OperationPtr own_join_;
 
-  // Reused, so that a steady stream of operations allocates nothing.
+  // These are reused, so that a steady stream of operations allocates nothing.
   std::vector<Table::node_type> spare_entries_;
   std::vector<Reader> readers_;
   std::vector<Announcement> calls_;

@@ -1,5 +1,5 @@
-// Short messages that ride on an engine's rounds. Unlike an operation, a post needs no like call
-// on the other ranks, and all of them still get all posts in the same order.
+// A *post* is a short message that travels in an engine's rounds. Unlike an operation, it needs no
+// matching call on the other ranks. All ranks get all posts in the same order.
 #pragma once
 
 #include <atomic>
@@ -13,17 +13,17 @@
 
 namespace ringreduce {
 
-using Post = std::pair<int, std::string>;  // its sender, and its text
+using Post = std::pair<int, std::string>;  // The int is the sender's rank.
 
 class Posts {
  public:
-  // For any thread.
+  // Any thread may call these.
   void send(std::string text);
   bool has_received() const { return has_received_; }
-  // Those of the earliest round that has not been taken, by sender; or none.
+  // Returns the posts of the earliest round not yet taken, ordered by sender. There may be none.
   std::vector<Post> take_round();
 
-  // For the thread that drives.
+  // Only the thread that drives the engine may call these.
   bool has_unsent() const { return has_unsent_.load(std::memory_order_relaxed); }
   void write(std::string& message);
   void read(int rank, Reader& message);

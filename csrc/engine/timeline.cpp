@@ -58,7 +58,7 @@ void Timeline::start(int rank, std::string_view label, Clock::time_point origin,
   events_.clear();
   add_event('M', 0, R"("name":"process_name","args":{"name":)" + json_string(label) + "}");
   if (rank_ == 0) {
-    // When time zero was, under Horovod's name for it.
+    // This gives the wall-clock time of time zero, under Horovod's name for it.
     const auto zero = std::chrono::system_clock::now().time_since_epoch() - (Clock::now() - origin);
     add_event('M', 0,
               R"("name":"clock","args":{"start_time_since_epoch_in_micros":)" +
@@ -88,7 +88,7 @@ void Timeline::begin(const Operation& operation, std::string_view phase,
                      std::string_view category) {
   std::string kind = kKindNames[static_cast<int>(operation.kind)];
   std::string name = std::string(phase) + " " + kind;
-  if (operation.named) name.append(".").append(*name_in(operation.key));
+  if (operation.named) name.append(".").append(*operation.name());
   for (char& letter : kind) letter += 'A' - 'a';
   add_event('B', operation.timeline_lane,
             "\"name\":" + json_string(name) + ",\"cat\":\"" + std::string(category) + kind +
@@ -104,7 +104,7 @@ void Timeline::on_submit(Operation& operation) {
   }
   operation.timeline_lane = free_lanes_.extract(free_lanes_.begin()).value();
   lanes_[operation.timeline_lane] = &operation;
-  begin(operation, "wait", "NEGOTIATE_");  // the categories are Horovod's
+  begin(operation, "wait", "NEGOTIATE_");  // The categories are Horovod's.
 }
 
 void Timeline::on_match(const Operation& operation) {
@@ -124,7 +124,7 @@ void Timeline::on_finish(const Operation& operation) {
   free_lanes_.insert(operation.timeline_lane);
 }
 
-// Not if it was submitted before this recording began.
+// An operation that was submitted before this recording began is not shown.
 bool Timeline::is_shown(const Operation& operation) const {
   const size_t lane = operation.timeline_lane;
   return lane < lanes_.size() && lanes_[lane] == &operation;

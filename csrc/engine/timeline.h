@@ -7,15 +7,15 @@
 #include <mutex>
 #include <set>
 
-#include "engine/backoff.h"
 #include "operations/operation.h"
+#include "process/clock.h"
 
 namespace ringreduce {
 
 // Every method may be called from any thread.
 class Timeline {
  public:
-  // On rank 0, before any rank starts. Empties the file, which the caller closes after close().
+  // Rank 0 calls this before any rank starts. It empties the file, but the caller still owns `fd`.
   void open(int fd);
   // `origin` is time zero, on this host's monotonic clock.
   void start(int rank, std::string_view label, Clock::time_point origin, bool mark_rounds);
@@ -30,7 +30,7 @@ class Timeline {
   void on_round();
 
   bool has_events() const { return has_events_.load(std::memory_order_relaxed); }
-  // Returns the events to send; none on rank 0, which writes its own at once.
+  // Returns the events to send. Rank 0 writes its own at once, and returns none.
   std::string take_events();
   void write(std::string_view events);
 
@@ -43,7 +43,7 @@ class Timeline {
   std::atomic<bool> recording_{false};
   std::atomic<bool> has_events_{false};
   std::mutex mutex_;
-  std::string events_;  // each starts with a comma
+  std::string events_;  // Each starts with a comma.
   int rank_ = 0;
   Clock::time_point origin_;
   bool mark_rounds_ = false;
@@ -51,7 +51,7 @@ class Timeline {
   std::vector<const Operation*> lanes_;
   std::set<int> free_lanes_;
   int fd_ = -1;
-  size_t file_end_ = 0;  // where the closing bracket starts
+  size_t file_end_ = 0;  // The closing bracket starts here.
   int error_ = 0;
 };
 

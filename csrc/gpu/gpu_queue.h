@@ -13,8 +13,8 @@ class GpuQueue {
       : sequencer_(std::move(sequencer)), set_id_(set_id), reached_by_rank_(size) {}
   ~GpuQueue() { abandon(); }
 
-  // Must the round that announces `news` have a stamp? Not while this rank has neither announced
-  // a GPU operation nor joined, since none can match then.
+  // Does the round that announces `news` need a stamp (see sequencer.h)? It does not until this
+  // rank has announced a GPU operation or joined, since none can match before that.
   bool needs_stamp(const std::vector<OperationPtr>& news, bool joining) {
     for (const OperationPtr& operation : news) {
       joining |= operation->kind == Kind::kJoin;
@@ -34,7 +34,7 @@ class GpuQueue {
   // The ranks whose GPUs had not reached the operation, as of the last round.
   std::vector<int> lagging_ranks(const Operation& operation) const;
 
-  // The ranks that had said by then that their GPU path has failed.
+  // The ranks that had reported a GPU failure, as of the last round.
   const std::vector<int>& failed_ranks() const { return failed_ranks_; }
 
   // These may be called from any thread.
@@ -49,7 +49,7 @@ class GpuQueue {
   bool announced_ = false;
   bool round_open_ = false;
   uint64_t stamp_ = 0;
-  std::vector<OperationPtr> operations_;  // of the round that is ending
+  std::vector<OperationPtr> operations_;  // These matched in the round that is ending.
   OperationPtr latest_;
   std::atomic<uint64_t> matched_{0}, reached_{0};
   std::vector<uint64_t> reached_by_rank_;

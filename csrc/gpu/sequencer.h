@@ -19,7 +19,7 @@ namespace ringreduce {
 struct GpuRound {
   int set_id;
   std::vector<OperationPtr> operations;
-  bool is_last;  // a rank has left
+  bool is_last;  // A rank has left, so the set has no more rounds.
 };
 
 // Every method may be called from any thread.
@@ -29,27 +29,27 @@ class Sequencer {
   uint64_t open(int set_id);
   // `stamp` is the highest of all ranks' proposals.
   void close(uint64_t stamp, GpuRound round);
-  // The set's open round will never end.
+  // Call this if the set's open round will never end.
   void withdraw(int set_id);
 
-  // Returns nothing after `limit`, or after wake().
+  // Waits for the next round to be released. Returns nothing after `limit`, or after wake().
   std::optional<GpuRound> take(Clock::duration limit);
   void wake();
   bool has_rounds();
 
-  // Operations that will be in no round, because they failed to match.
+  // Notes that an operation failed to match and will be in no round, so that Python can free it.
   void drop(uint64_t token);
   std::vector<uint64_t> take_dropped();
 
  private:
-  using Place = std::pair<uint64_t, int>;  // stamp and set id
+  using Place = std::pair<uint64_t, int>;  // These are a stamp and a set id.
 
   bool can_release() const;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   uint64_t clock_ = 0;
-  std::map<int, uint64_t> proposals_;  // by set id, for open rounds
+  std::map<int, uint64_t> proposals_;  // Each open round has one, under its set id.
   std::map<Place, GpuRound> closed_;
   std::vector<uint64_t> dropped_;
   bool woken_ = false;

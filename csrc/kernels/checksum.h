@@ -5,8 +5,7 @@
 
 namespace ringreduce {
 
-// Tells copies that should be equal apart, at the speed of memory. It is no defence against
-// forgery.
+// Detects copies that differ by accident, at the speed of memory. It is not a secure hash.
 uint64_t checksum(const std::byte* data, size_t bytes);
 
 }  // namespace ringreduce

@@ -62,7 +62,7 @@ void fill_identity(DType dtype, Op op, std::byte* data, size_t count) {
     case DType::kComplex64:
     case DType::kComplex128:
     case DType::kComplexLongDouble:
-      return;  // they are only added
+      return;  // Complex numbers are only summed or averaged.
   }
 }
 

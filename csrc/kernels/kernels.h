@@ -12,7 +12,7 @@ struct Weights {
   double partial = 1;
   double input = 1;
   double divisor = 1;
-  bool divisor_is_power_of_two = true;  // then multiplying by its inverse gives the same bits
+  bool divisor_is_power_of_two = true;  // Multiplying by its inverse then gives the same bits.
 };
 
 // No pointer need be aligned. `input` may equal `output`.
@@ -29,21 +29,21 @@ struct Kernels {
 
 struct InstructionSet {
   const char* name;
-  // With `wide`, the partial result of a 16-bit float is a float32. All null if `op` does not
-  // apply to `dtype`.
+  // With `wide`, the partial result of a 16-bit float is a float32. The kernels are null if `op`
+  // does not apply to `dtype`.
   Kernels (*kernels)(DType dtype, Op op, bool wide);
-  // Beats memcpy on cache lines that another core wrote last.
+  // This is quicker than memcpy on cache lines that another core wrote last.
   void (*copy)(const std::byte* from, std::byte* to, size_t bytes);
-  // A copy that writes past the cache, and so need not read what it overwrites.
+  // This copy bypasses the cache, and so need not read what it overwrites.
   void (*stream)(const std::byte* from, std::byte* to, size_t bytes);
   // Copies `packet` to `output`, and `input` to `packet`, in one pass.
   void (*exchange)(const std::byte* input, std::byte* packet, std::byte* output, size_t bytes);
-  // From float32 to a 16-bit float, or back.
+  // Converts float32 to a 16-bit float, or back.
   void (*convert)(DType from_type, const std::byte* from, DType to_type, std::byte* to,
                   size_t count);
 };
 
-// What this CPU can run, from the scalar reference to the widest. All give the same bits.
+// Lists what this CPU can run, from the scalar reference to the widest. All give the same bits.
 std::vector<const InstructionSet*> available_instruction_sets();
 const InstructionSet& best_instruction_set();
 

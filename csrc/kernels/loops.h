@@ -23,7 +23,7 @@ struct Multiply : Unweighted {
   template <class V>
   V operator()(V partial, V input) const {
     if constexpr (std::is_integral_v<V>) {
-      return static_cast<V>(uint64_t{partial} * input);  // promotion to int could overflow
+      return static_cast<V>(uint64_t{partial} * input);  // Promotion to int could overflow.
     } else {
       return partial * input;
     }
@@ -73,7 +73,7 @@ void copy(const std::byte* from, std::byte* to, size_t bytes) {
 #pragma GCC unroll 4
     for (; done + kStep <= bytes; done += kStep) {
       auto block = read<Lanes<uint8_t, kStep>>(from + done);
-      asm("" : "+r"(to));  // or the compiler turns the loop back into memcpy
+      asm("" : "+r"(to));  // This stops the compiler from turning the loop back into memcpy.
       write(to + done, block);
     }
   }
@@ -96,7 +96,7 @@ void stream(const std::byte* from, std::byte* to, size_t bytes) {
     _mm_stream_si128(reinterpret_cast<__m128i*>(to + done), read<__m128i>(from + done));
 #endif
   }
-  _mm_sfence();  // nothing else orders these stores before the news that they are done
+  _mm_sfence();  // Nothing else makes these stores visible before the result is reported.
 #endif
   copy(from + done, to + done, bytes - done);
 }
@@ -183,7 +183,7 @@ struct Loops {
                          Element::template load<N>(input + i * Element::kBytes));
     if constexpr (kFinish) {
       value = with_standard_nan<Value>(value);
-      // A wide partial narrows in place: the store never passes the load.
+      // A wide partial result can narrow in place, since stores never get ahead of loads.
       Element::template store<N>(partial + i * Element::kBytes, value);
       Element::template store<N>(output + i * Element::kBytes, value);
     } else {

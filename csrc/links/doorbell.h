@@ -20,7 +20,7 @@ class alignas(128) Doorbell {
   void start_listening() { listeners_.fetch_add(1); }
   void stop_listening() { listeners_.fetch_sub(1); }
 
-  // Read this, look for work, and pass it to sleep(), which returns at once if it rang in between.
+  // Read this, look for work, then call sleep(), which returns at once if the bell has rung since.
   uint32_t rings() const { return rings_.load(); }
   void sleep(uint32_t rings_seen, std::chrono::nanoseconds limit);
 

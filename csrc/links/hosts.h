@@ -17,10 +17,10 @@ class Hosts {
   const std::vector<int>& ranks_on(int host) const { return ranks_[host]; }
   int fewest_ranks() const { return fewest_ranks_; }
 
-  // The ranks on `hosts` consecutive hosts, going round from `first`.
+  // Counts the ranks on `hosts` consecutive hosts, starting at `first` and wrapping around.
   int ranks_in(int first, int hosts) const { return before_[first + hosts] - before_[first]; }
 
-  // All ranks, host by host, and where in that list one is.
+  // in_order() lists all ranks host by host, and place_of() is a rank's index in that list.
   const std::vector<int>& in_order() const { return in_order_; }
   int place_of(int rank) const { return place_of_[rank]; }
   int local_rank(int rank) const { return place_of_[rank] - before_[host_of_[rank]]; }
@@ -28,7 +28,7 @@ class Hosts {
  private:
   std::vector<std::vector<int>> ranks_;
   std::vector<int> host_of_, place_of_, in_order_;
-  std::vector<int> before_;  // the ranks before each host, for two laps
+  std::vector<int> before_;  // This counts the ranks before each host, twice round the ring.
   int fewest_ranks_;
 };
 

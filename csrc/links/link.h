@@ -14,9 +14,9 @@ namespace ringreduce {
 // A buffer lent by a link. Whoever holds it may read and write it, then sends or releases it.
 struct Packet {
   std::byte* data;
-  uint32_t id;    // the link's own
-  uint32_t size;  // bytes in use
-  uint32_t tag;   // the sender's own
+  uint32_t id;    // Only the link uses this.
+  uint32_t size;  // This many bytes are in use.
+  uint32_t tag;   // The sender chooses this. Only 16 bits are sure to arrive.
 };
 
 // Packets from one rank to another arrive in order. No call blocks, and one thread calls at a time.
@@ -55,7 +55,7 @@ class Link {
   virtual void read_peer(int /*peer*/, uintptr_t /*address*/, std::byte* /*to*/, size_t /*bytes*/) {
   }
   virtual void forbid_reads() {}
-  // After reading a peer's memory in some other way. Throws in the second case.
+  // Call this after reading a peer's memory in another way. It throws if the peer forbade reads.
   virtual void confirm_reads(int /*peer*/) {}
 
  private:
@@ -68,9 +68,9 @@ struct Transport {
   std::unique_ptr<Link> control;
   std::shared_ptr<Link> data;
   std::shared_ptr<Doorbell> doorbell;
-  bool shared_memory;  // then peers ring the doorbell, and a byte sent costs little
+  bool shared_memory;  // If so, peers ring the doorbell, and sending a byte costs little.
   Hosts hosts;
-  // For the two-level ring, if there are several hosts. The first has only this host's ranks.
+  // The two-level ring uses these if there are several hosts. The first has only this host's ranks.
   std::shared_ptr<Link> within_host = nullptr, across_hosts = nullptr;
 };
 

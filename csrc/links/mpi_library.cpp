@@ -7,7 +7,7 @@
 namespace ringreduce {
 namespace {
 
-// Larger than any MPI_Status. We never read one, but MPI_STATUS_IGNORE differs between libraries.
+// This outsizes any MPI_Status. We read none, but MPI_STATUS_IGNORE differs between libraries.
 struct Status {
   uint64_t opaque[8];
 };
@@ -69,8 +69,8 @@ class LoadedCommunicator final : public MpiCommunicator {
   template <class F, class... Arguments>
   void checked(const F& function, Arguments... arguments) {
     const int code = function.call(arguments...);
-    if (code == 0) return;  // MPI_SUCCESS, by the standard
-    char text[8192];        // MPI_MAX_ERROR_STRING is 256 in Open MPI and 512 in MPICH
+    if (code == 0) return;  // The standard makes MPI_SUCCESS 0.
+    char text[8192];        // MPI_MAX_ERROR_STRING is 256 in Open MPI and 512 in MPICH.
     int length = 0;
     error_string_.call(code, text, &length);
     throw std::runtime_error(std::string(function.name) + " failed: " + std::string(text, length));
@@ -94,7 +94,7 @@ class LoadedCommunicator final : public MpiCommunicator {
 }  // namespace
 
 std::shared_ptr<MpiCommunicator> open_mpi_communicator(const MpiAbi& abi, uintptr_t handle) {
-  // Never closed: MPI is still called while the process exits.
+  // It is never closed, since MPI is still called while the process exits.
   void* library = dlopen(abi.library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   if (!library) throw std::runtime_error(abi.library + " is not loaded");
   if (abi.handle_bytes == sizeof(int)) {

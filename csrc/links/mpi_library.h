@@ -11,7 +11,7 @@ namespace ringreduce {
 // One communicator. Sizes are in bytes. A failed call throws std::runtime_error.
 class MpiCommunicator {
  public:
-  using Request = uint64_t;  // holds an MPI_Request of either width
+  using Request = uint64_t;  // This holds an MPI_Request of either width.
   static constexpr int kAnyPeer = -1;
 
   virtual ~MpiCommunicator() = default;
@@ -29,8 +29,8 @@ class MpiCommunicator {
 
 // What mpi.h would have told us, as mpi4py reports it.
 struct MpiAbi {
-  std::string library;  // a loaded shared object that links to MPI
-  size_t handle_bytes;  // handles are ints in MPICH's family and pointers in Open MPI
+  std::string library;  // This names a loaded shared object that links to MPI.
+  size_t handle_bytes;  // Handles are ints in MPICH's family and pointers in Open MPI.
   uintptr_t byte_type;
   int any_source;
 };

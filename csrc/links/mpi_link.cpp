@@ -12,7 +12,7 @@
 namespace ringreduce {
 namespace {
 
-// Travels just before the packet's data.
+// This is sent just before the packet's data.
 struct Header {
   uint32_t size;
   uint32_t tag;
@@ -24,8 +24,8 @@ struct alignas(64) CacheLine {
 
 struct Limits {
   size_t packet_bytes;
-  // A new packet enters, and a receive starts, only while fewer sends than this are unfinished.
-  // The gap exceeds receives_per_peer, so a ring can never fill up and stop.
+  // A packet is lent, or a receive started, only while fewer sends than these are unfinished. The
+  // two differ by more than receives_per_peer, so a ring can never fill up and stop.
   size_t to_acquire;
   size_t to_receive;
   size_t receives_per_peer;
@@ -148,7 +148,7 @@ Transport mpi_transport(std::shared_ptr<MpiCommunicator> comm, int rank, Hosts h
   const auto link = [&](int tag, Limits limits) {
     return std::make_unique<MpiLink>(comm, tag, limits, rank, hosts.size());
   };
-  // A wave of the two-level ring ends before the next begins, so it needs no receipts.
+  // A wave of the two-level ring ends before the next begins, so it needs no synchronous sends.
   const Limits in_waves = data_limits(packet_bytes, kUnlimited);
   const std::vector<int>& neighbours = hosts.ranks_on(hosts.host_of(rank));
   return {link(0, kControl),

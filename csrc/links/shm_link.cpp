@@ -25,7 +25,7 @@ struct Notice {
   uint16_t tag;
 };
 
-// Alone on a pair of cache lines, which CPUs prefetch together.
+// Each counter has a pair of cache lines to itself, since CPUs prefetch them in pairs.
 struct alignas(128) Counter {
   std::atomic<uint32_t> value;
 };
@@ -37,7 +37,7 @@ enum : uint32_t { kTickets, kReadsForbidden, kFirstReturned };
 struct Layout {
   Layout(int size, uint32_t packets, size_t packet_bytes)
       : packets_per_rank(packets), packet_bytes(packet_bytes) {
-    // Room for every packet there is, so that a send never waits.
+    // The inbox has room for every packet there is, so that a send never waits.
     while (inbox_slots < size * packets) inbox_slots *= 2;
     inbox_offset = sizeof(Counter) * (kFirstReturned + packets);
     packets_offset = whole_pages(inbox_offset + inbox_slots * sizeof(Notice));
@@ -51,7 +51,7 @@ struct Layout {
 };
 
 Layout control_layout(int size) { return {size, 16, 8 << 10}; }
-// Large enough to amortise a handover, small enough to stay in cache on its way round.
+// A data packet is large enough to be worth handing over, and small enough to stay in cache.
 Layout data_layout(int size) { return {size, 2, 256 << 10}; }
 size_t doorbell_bytes(int size) { return whole_pages(size * sizeof(Doorbell)); }
 
@@ -120,7 +120,7 @@ class ShmLink final : public Link {
   }
 
   void confirm_reads(int peer) override {
-    // A read-modify-write, which cannot be moved before the reads.
+    // This is a read-modify-write so that it cannot be moved before the reads.
     if (counters(peer)[kReadsForbidden].value.fetch_add(0) == 0) return;
     const std::string who = pids_.empty() ? "a rank" : "process " + std::to_string(pids_[peer]);
     throw std::runtime_error(who + " gave up on the transfer");
@@ -170,7 +170,7 @@ class ShmLink final : public Link {
   std::byte* regions_;
   Layout layout_;
   std::vector<pid_t> pids_;
-  std::vector<uint32_t> free_;  // a stack, so the next packet used is still in cache
+  std::vector<uint32_t> free_;  // It is a stack, so that the next packet is still in cache.
   std::vector<std::deque<Packet>> arrived_;
   size_t arrived_count_ = 0;
   uint32_t next_ticket_ = 0;
@@ -180,7 +180,7 @@ class ShmLink final : public Link {
 
 bool read_process(pid_t pid, uintptr_t address, void* to, size_t bytes) {
   const iovec local{to, bytes}, remote{reinterpret_cast<void*>(address), bytes};
-  errno = EFAULT;  // for a short read, which sets none
+  errno = EFAULT;  // A short read does not set errno.
   return process_vm_readv(pid, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);
 }
 

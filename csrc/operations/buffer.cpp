@@ -3,14 +3,13 @@
 #include <sys/mman.h>
 
 #include <atomic>
-#include <chrono>
 #include <cstdlib>
 #include <new>
 
+#include "process/clock.h"
+
 namespace ringreduce {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 constexpr size_t kHugePagesFrom = 4 << 20;  // as in NumPy
 constexpr uintptr_t kPageBytes = 4096;
@@ -19,7 +18,7 @@ struct alignas(64) Header {
   size_t bytes;
 };
 
-// No lock, which a fork could leave held.
+// These are atomic because a fork could leave a lock held.
 std::atomic<Header*> kept[2];
 std::atomic<Clock::time_point> last_kept_at;
 
@@ -35,7 +34,7 @@ Header* header_of(void* data) {
   return reinterpret_cast<Header*>(address - address % sizeof(Header)) - 1;
 }
 
-// Newest first; the oldest falls out.
+// The newest buffer goes first, and the oldest is freed.
 void keep(Header* header) {
   for (auto& slot : kept) {
     if (header) header = slot.exchange(header);

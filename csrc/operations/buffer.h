@@ -18,7 +18,7 @@ struct BufferDeleter {
 };
 using Buffer = std::unique_ptr<std::byte, BufferDeleter>;
 
-// Copies are quickest between addresses that lie alike in their cache lines, hence `like`.
+// The buffer gets about the offset of `like` in its cache line, which makes copies quicker.
 Buffer allocate_buffer(size_t bytes, const void* like = nullptr);
 
 // Gives the kept buffers back to the system, once none has been freed for a second or, with

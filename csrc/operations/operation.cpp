@@ -8,7 +8,7 @@
 namespace ringreduce {
 namespace {
 
-constexpr char kUnnamed = 0x7F;  // in place of the kind
+constexpr char kUnnamed = 0x7F;  // An unnamed key starts with this instead of a kind.
 constexpr uint64_t kJoinable = 1, kOnGpu = 2, kRefusalShift = 2;
 
 }  // namespace

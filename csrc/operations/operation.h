@@ -34,7 +34,7 @@ constexpr bool is_uneven(Kind kind) { return kind == Kind::kAllgather || kind ==
 // Has the result a different number of rows from the input?
 constexpr bool changes_rows(Kind kind) { return is_uneven(kind) || kind == Kind::kReducescatter; }
 
-// Why a rank will not take part in a call. After a bad name, nobody knows which call it meant.
+// Why a rank will not take part in a call. If the name was bad, nobody knows which call it meant.
 enum class Refusal : uint8_t { kNone, kArguments, kName };
 
 // What every rank must agree on, apart from the tensors.
@@ -44,24 +44,30 @@ struct Request {
   int root = 0;
   bool joinable = false;  // It goes ahead without ranks that have joined.
   bool on_gpu = false;
-  std::string_view terms = {};  // Further conditions, each by put_text. They are only compared.
+  std::string_view terms = {};  // These are strings, written by put_text and only compared.
   Refusal refusal = Refusal::kNone;
   std::string_view reason = {};  // This is the error that the refusing rank has raised.
 };
+
+// Calls are matched by *key*, which is a kind and a name, or else a number. A join's name is empty.
+std::string unnamed_key(uint64_t number);
+std::optional<uint64_t> number_in(std::string_view key);
+std::optional<std::string_view> name_in(std::string_view key);
+inline bool is_join(std::string_view key) { return key[0] == static_cast<char>(Kind::kJoin); }
 
 // What one rank has told the others about one operation.
 struct Announcement {
   std::string_view key;
   std::string_view signature;
-  std::string_view rows;     // What may differ: first dimensions, splits, or its location.
-  std::string_view payload;  // Its data, if that was small enough to travel along.
+  std::string_view rows;     // This holds its first dimensions, splits or location.
+  std::string_view payload;  // This is its data, if that is small enough to send along.
 };
 
 // A signature is a request and its tensors' types and shapes, encoded. Ranks compare the bytes.
 struct Signature {
   struct TensorType {
     DType dtype;
-    std::vector<intptr_t> shape;  // without the first dimension where ranks may differ in it
+    std::vector<intptr_t> shape;  // It lacks the first dimension if ranks may differ in that.
   };
 
   explicit Signature(std::string_view encoded);
@@ -75,20 +81,20 @@ struct Tensor {
   std::byte* output;
   size_t count;
   DType dtype;
-  // Its memory holds float32, which travels as the 16-bit `dtype`. Other ranks see no difference.
-  // Only for an allreduce across hosts, of more than a payload.
+  // If set, the memory holds float32, which travels as the 16-bit `dtype`. Other ranks see no
+  // difference. Only an allreduce across hosts that is too large for a payload may set it.
   bool narrowed = false;
-  size_t stride = 0;  // to the next rank's, if the operation has a location
+  size_t stride = 0;  // In a shared array, the next rank's tensor lies this many bytes on.
 
   size_t bytes() const { return count * info(dtype).bytes; }
   size_t bytes_in_memory() const { return narrowed ? count * sizeof(float) : bytes(); }
 };
 
-// Where rows change, the result is allocated once the ranks have been matched.
+// The result for one tensor if changes_rows(). It is allocated once the operation has matched.
 struct ResultRows {
   size_t in_input;
   size_t bytes_each;
-  std::vector<size_t> offsets = {};  // where each source's rows start in the result, then the total
+  std::vector<size_t> offsets = {};  // These are each source's first row, and then the total.
   Buffer result = nullptr;
 };
 
@@ -100,24 +106,25 @@ struct Contribution {
 
 enum class Status : uint8_t { kPending, kDone, kMismatch, kRankLost, kFailed };
 
-// The tensors' memory must stay valid until the status is no longer kPending. Those of a GPU
-// operation have none here, and it is kDone as soon as it has matched.
+// The tensors' memory must stay valid until the status is no longer kPending. A GPU operation's
+// tensors have no memory here, and it is kDone as soon as it has matched.
 class Operation {
  public:
   Operation(const Request& request, std::optional<std::string_view> name);
 
-  // What a rank that has joined contributes to others' operation: the identity, or no rows.
+  // Makes a joined rank's part in the others' operation. It gives the op's identity, or no rows.
   static std::shared_ptr<Operation> stand_in(const Signature& signature);
 
   void add_tensor(const void* input, void* output, DType dtype, const intptr_t* shape, int ndim);
 
-  // The ranks must have been matched.
+  // Call these only after the operation has matched.
   Contribution contribution_of(int rank, size_t tensor) const;
   size_t bytes_from(int rank) const;
 
-  // Goes on with copies, so that the caller may have its memory back. Not once data is moving.
+  // Switches to copies, so that the caller has its memory back. No data may be moving yet.
   void detach();
 
+  std::optional<std::string_view> name() const { return named ? name_in(key) : std::nullopt; }
   Status status() const { return status_.load(std::memory_order_acquire); }
   bool pending() const { return status() == Status::kPending; }
   void finish(Status status) { status_.store(status, std::memory_order_release); }
@@ -128,19 +135,19 @@ class Operation {
   const bool refused;
   const bool on_gpu;
   const bool named;
-  std::string key;  // what it is matched by; the matcher numbers an unnamed one
+  std::string key;  // The matcher sets this if the operation is unnamed.
   std::string signature;
   std::vector<Tensor> tensors;
-  std::vector<ResultRows> rows;  // for each tensor, where they change
-  std::vector<size_t> splits;    // an alltoall's rows for each rank
-  std::string location;          // of its tensors, if they all lie in shared arrays
-  size_t bytes = 0;              // of all inputs
-  int last_to_join = -1;         // a join's result; stays -1 if the rank was recalled
+  std::vector<ResultRows> rows;  // Each tensor has one if changes_rows().
+  std::vector<size_t> splits;    // An alltoall sends each rank this many rows.
+  std::string location;          // This is set if all its tensors lie in shared arrays.
+  size_t bytes = 0;              // This is the size of all inputs together.
+  int last_to_join = -1;         // This is a join's result. It stays -1 if the rank was recalled.
   int timeline_lane = -1;
-  uint64_t gpu_token = 0;   // the caller's name for it; a stand-in has none
-  uint64_t gpu_number = 0;  // counts the set's matched GPU operations, from 1
+  uint64_t gpu_token = 0;   // Python knows it by this number, which is 0 for a stand-in.
+  uint64_t gpu_number = 0;  // This numbers the set's matched GPU operations, from 1.
 
-  // Why it did not succeed, by status.
+  // Each of these explains one status of failure.
   std::vector<std::string> signatures_by_rank;  // kMismatch
   std::vector<int> lost_ranks;                  // kRankLost
   std::string failure;                          // kFailed
@@ -151,11 +158,5 @@ class Operation {
 };
 
 using OperationPtr = std::shared_ptr<Operation>;
-
-// A key is a kind and a name, or a number. A join's has an empty name.
-std::string unnamed_key(uint64_t number);
-std::optional<uint64_t> number_in(std::string_view key);
-std::optional<std::string_view> name_in(std::string_view key);
-inline bool is_join(std::string_view key) { return key[0] == static_cast<char>(Kind::kJoin); }
 
 }  // namespace ringreduce

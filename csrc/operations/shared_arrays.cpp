@@ -9,7 +9,7 @@
 
 namespace ringreduce {
 
-// Equal places in two pages would compete for the same sets of the cache, which halves the speed.
+// Arrays at equal offsets in their pages would compete for cache sets, which halves the speed.
 size_t stride_for(size_t bytes) {
   constexpr size_t kPageBytes = 4096, kStagger = kPageBytes / 2 + 64;
   return (bytes + kPageBytes - 1) / kPageBytes * kPageBytes + kStagger;

@@ -10,20 +10,20 @@ namespace ringreduce {
 // How far apart the ranks' arrays lie, given the size of one.
 size_t stride_for(size_t bytes);
 
-// For one thread at a time.
+// Only one thread may use this at a time.
 class SharedArrays {
  public:
   // Returns this rank's array. The file stays mapped for as long as that is held.
   std::shared_ptr<std::byte> map(int fd, size_t bytes, int rank, int size);
 
-  // If it is an allreduce in place, and all its tensors lie in such arrays, notes where.
+  // Sets the `location` of an allreduce in place whose tensors all lie in such arrays.
   void locate(Operation& operation) const;
 
  private:
   struct Array {
     std::weak_ptr<std::byte> memory;
     size_t bytes;
-    uint64_t inode;  // which names it on all ranks
+    uint64_t inode;  // This identifies the file on all ranks.
   };
 
   std::map<uintptr_t, Array> by_address_;

@@ -25,7 +25,7 @@ class Reader {
   bool empty() const { return rest_.empty(); }
   std::string_view rest() const { return rest_; }
 
-  // `last_read` came from a copy of this reader.
+  // Moves to the end of `last_read`, which must have come from a copy of this reader.
   void skip_past(std::string_view last_read) {
     rest_.remove_prefix(last_read.data() + last_read.size() - rest_.data());
   }

@@ -12,14 +12,14 @@ namespace ringreduce {
 // status, hence native code. Call this once.
 void end_mpi_at_exit(std::shared_ptr<MpiCommunicator> world, std::string who);
 
-// Say on ringrun's pipe how MPI ends and, before aborting, give it time to end the job itself.
+// Makes the exit handler report on ringrun's pipe, and give ringrun time to end a failed job.
 void report_failure_to(int fd);
 
-// Abort even after status 0, because other ranks may never reach MPI_Finalize.
+// Makes the exit handler abort even after status 0, as other ranks may never reach MPI_Finalize.
 void abort_job_at_exit();
 
-// Ends this process, and those that it started, once the process that `pidfd` refers to has ended.
-// First removes the files that it would have cleared away.
+// Ends this process, and those that it started, once the launcher that `pidfd` refers to has ended.
+// It first removes `files`, which the launcher would have cleared away.
 void end_with_launcher(int pidfd, std::vector<std::string> files);
 
 }  // namespace ringreduce

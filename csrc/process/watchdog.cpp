@@ -11,8 +11,8 @@ namespace ringreduce {
 
 void end_process(const std::string& text) {
   std::fprintf(stderr, "%s\n", text.c_str());
-  usleep(100'000);          // for the launcher to read the message
-  kill(getpid(), SIGKILL);  // MPICH's may overlook a process that merely exits
+  usleep(100'000);          // This lets the launcher read the message.
+  kill(getpid(), SIGKILL);  // MPICH's launcher may overlook a process that merely exits.
 }
 
 Watchdog::Watchdog(Alarm warning, Alarm failure) {

@@ -13,7 +13,7 @@
 namespace ringreduce {
 
 struct Alarm {
-  double seconds;  // 0 is never
+  double seconds;  // 0 means never.
   std::string text;
 };
 
@@ -34,7 +34,8 @@ class Watchdog {
   std::thread thread_;
 };
 
-// For a thread that makes many such calls: ends the process if one lasts longer than `seconds`.
+// Ends the process if a call between enter() and leave() lasts longer than `seconds`. Unlike a
+// Watchdog, it starts no thread for each call.
 class CallGuard {
  public:
   // The message is `before`, what the call was for, and `after`. 0 seconds is never.
@@ -45,7 +46,7 @@ class CallGuard {
   void leave();
 
  private:
-  // Shared with a detached thread, since a forked child would have none to join.
+  // The watching thread shares this. It is detached, since a forked child could not join it.
   struct State {
     std::atomic<bool> stopping{false};
     std::mutex mutex;

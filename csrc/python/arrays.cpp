@@ -87,7 +87,7 @@ nb::object take_result(ResultRows& rows, PyArrayObject* input) {
   return array;
 }
 
-// Each result lies in its cache line as its input does, so it may need one line more.
+// A large result gets its input's offset in a cache line, so it may need one line more.
 size_t room_for(PyArrayObject* input) {
   const size_t bytes = PyArray_NBYTES(input);
   return bytes < kSmallestKept ? 0 : (bytes + 2 * kLineBytes - 1) / kLineBytes * kLineBytes;
@@ -169,7 +169,7 @@ bool Arrays::attach(Operation& operation, nb::handle arrays, bool grouped, bool 
     return outputs_.is_valid();
   }
   if (!PyList_CheckExact(arrays.ptr()) && !PyTuple_CheckExact(arrays.ptr())) return false;
-  const nb::tuple inputs(arrays);  // a copy, since another thread could empty a list
+  const nb::tuple inputs(arrays);  // It is copied, since another thread could empty a list.
   if (!in_place && !changes_rows(operation.kind)) reserve_block(inputs);
   nb::list outputs;
   operation.tensors.reserve(inputs.size());
@@ -186,7 +186,7 @@ bool Arrays::attach(Operation& operation, nb::handle arrays, bool grouped, bool 
 nb::object Arrays::result(Operation& operation) {
   for (size_t index = 0; index < operation.rows.size(); ++index) {
     ResultRows& rows = operation.rows[index];
-    if (!rows.result) continue;  // taken before
+    if (!rows.result) continue;  // An earlier call has taken it.
     if (grouped_) {
       outputs_[index] = take_result(rows, as_array(inputs_[index]));
     } else {

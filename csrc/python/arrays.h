@@ -1,4 +1,4 @@
-// The door between NumPy arrays and the engine's tensors.
+// Turns NumPy arrays into the engine's tensors, and its results into arrays.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -12,17 +12,17 @@ void import_numpy();
 // The native type of a numpy.dtype, if it has one.
 std::optional<DType> native_dtype(nanobind::handle dtype);
 
-// A contiguous float32 array as a 16-bit `dtype`, or the reverse, many times faster than astype.
-// None for anything else.
+// Converts a contiguous float32 array to a 16-bit `dtype`, or the reverse, many times faster than
+// astype. Returns None for anything else.
 nanobind::object convert_floats(nanobind::handle array, nanobind::handle dtype);
 
-// Of the bytes of an array, in C order.
+// The bytes are read in C order, whatever the array's layout.
 uint64_t checksum_of(nanobind::handle array);
 
 // An array over memory that `owner` keeps alive. The strides count elements.
 nanobind::object array_over(uintptr_t address, nanobind::handle dtype, nanobind::tuple shape,
                             nanobind::tuple strides, nanobind::handle owner);
-// An array of uint8, which keeps `memory`.
+// Returns an array of uint8 that keeps `memory` alive.
 nanobind::object bytes_over(std::shared_ptr<std::byte> memory, size_t bytes);
 
 // The arrays of one operation, kept alive while the engine may touch them.
@@ -40,16 +40,16 @@ class Arrays {
 
  private:
   nanobind::object attach_one(Operation& operation, nanobind::handle array, bool in_place);
-  // A call's large results share one block, which a loop's next call gets back.
+  // A call's large results share one block, so that a loop's next call can reuse it whole.
   void reserve_block(const nanobind::tuple& inputs);
   nanobind::object new_result(nanobind::handle array);
 
   nanobind::object block_;
-  std::byte* unused_ = nullptr;  // of the block
-  nanobind::object inputs_;      // an array or a tuple
-  nanobind::object outputs_;     // an array or a list
+  std::byte* unused_ = nullptr;  // The unused part of the block starts here.
+  nanobind::object inputs_;      // This is a tuple if the call is grouped.
+  nanobind::object outputs_;     // This is a list if the call is grouped.
   bool grouped_ = false;
-  DType float32_as_ = DType::kFloat32;  // the type in which float32 travels
+  DType float32_as_ = DType::kFloat32;  // Arrays of float32 travel in this type.
 };
 
 }  // namespace ringreduce

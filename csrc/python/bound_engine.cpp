@@ -52,7 +52,7 @@ BoundEngine::BoundEngine(Transport transport, EngineOptions options)
 BoundEngine::~BoundEngine() {
   // A forked child has no background thread to join.
   if (getpid() != pid_) static_cast<void>(engine_.release());
-  engine_.reset();  // before the orphans go
+  engine_.reset();  // It must stop before the orphans' arrays are freed.
 }
 
 nb::object BoundEngine::submit(const Request& request, std::vector<size_t> splits,
@@ -91,7 +91,7 @@ nb::object BoundEngine::submit(const Request& request, std::vector<size_t> split
     if (wait(*operation, kFirstWaitSeconds)) {
       if (nb::object result = ticket.collect(); !result.is_none()) return result;
     } else if (PyErr_CheckSignals() < 0) {
-      // Left to Python, the handler would raise before the caller has the ticket to let go of.
+      // Python would run the signal handler before the caller had a ticket to pass to let_go().
       nb::python_error raised;
       let_go(ticket);
       throw raised;
@@ -121,10 +121,9 @@ Ticket BoundEngine::submit_on_gpu(const Request& request, std::vector<size_t> sp
 
 // Checking and taking the name must be one step, so these two refusals are not left to Python.
 void BoundEngine::admit(const OperationPtr& operation) {
-  const auto name = [&] { return operation->named ? name_in(operation->key) : std::nullopt; };
   const auto reject = [&](const std::string& reason) {
     const bool taken = operation->named && outstanding_->names.count(operation->key) > 0;
-    refuse(operation->kind, name(), taken ? Refusal::kName : Refusal::kArguments,
+    refuse(operation->kind, operation->name(), taken ? Refusal::kName : Refusal::kArguments,
            "ValueError: " + reason);
     throw nb::value_error(reason.c_str());
   };
@@ -136,7 +135,7 @@ void BoundEngine::admit(const OperationPtr& operation) {
            "first.");
   }
   if (operation->named && !outstanding_->names.emplace(operation->key, operation).second) {
-    reject("'" + std::string(*name()) +
+    reject("'" + std::string(*operation->name()) +
            "' has the same name as another tensor in flight. Call synchronize on that one's "
            "handle first, or use another name.");
   }
@@ -162,7 +161,7 @@ void BoundEngine::let_go(Ticket& ticket) {
 void BoundEngine::sweep_orphans() {
   auto& orphans = outstanding_->orphans;
   if (orphans.size() < orphans_at_next_sweep_) return;
-  // Set aside first: freeing an array can run Python code that comes back here.
+  // Unlink them before freeing them, since freeing an array can run Python code that comes here.
   decltype(Outstanding::orphans) finished;
   for (auto next = orphans.begin(); next != orphans.end();) {
     const auto orphan = next++;

@@ -23,7 +23,7 @@ enum Mode : int {
   kAsBFloat16 = 32,
 };
 
-// What outlives a call. Only touched with the GIL.
+// What the engine keeps after a call has returned. Touch it only while holding the GIL.
 struct Outstanding {
   // A name is taken until its result is collected or, once it has finished, until a barrier.
   std::unordered_map<std::string_view, OperationPtr> names;
@@ -38,15 +38,15 @@ struct Ticket {
   Ticket(Ticket&&) = default;
   ~Ticket();
 
-  // Once it has ended: frees its name, and returns its result or, if it failed, None. That of a
-  // GPU operation is another ticket for it, which holds nothing of Python's.
+  // Frees the name of an operation that has ended, and returns its result. Returns None if it is
+  // pending or has failed. A GPU operation gives a second ticket, which holds no Python objects.
   nanobind::object collect();
   void free_name();
 
   OperationPtr operation;
   std::shared_ptr<Outstanding> outstanding;
   Arrays arrays;
-  // For Python's use.
+  // Only Python code uses these.
   nanobind::object group = nanobind::none();
   nanobind::object deliver = nanobind::none();
   nanobind::object watch = nanobind::none();
@@ -72,15 +72,14 @@ class BoundEngine {
   void refuse(Kind kind, std::optional<std::string_view> name, Refusal refusal,
               std::string_view reason);
 
-  // This rank's bytes in a file with an array for each rank.
+  // Maps a file that has an array for each rank, and returns this rank's bytes.
   nanobind::object map_array(int fd, size_t bytes, int rank);
 
   bool wait(const Operation& operation, double seconds);
-  // For a blocking call that is interrupted: on return, its arrays are no longer touched.
+  // Call this if a blocking call is interrupted. Afterwards the engine leaves its arrays alone.
   void let_go(Ticket& ticket);
   void poll();
   void post(nanobind::bytes text);
-  // Pairs of a sender and bytes.
   nanobind::list listen(double seconds);
   void free_finished_names();
   Engine& engine() { return *engine_; }

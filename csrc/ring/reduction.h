@@ -49,7 +49,7 @@ class Reduction {
   double headroom_ = 1;
   size_t element_bytes_;
   Kernels kernels_;
-  const Hosts* hosts_ = nullptr;  // if each input stands for a whole host
+  const Hosts* hosts_ = nullptr;  // This is set if each input stands for a whole host.
 };
 
 }  // namespace ringreduce

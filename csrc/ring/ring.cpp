@@ -100,8 +100,8 @@ bool Ring::relay() {
   return true;
 }
 
-// Empties a packet and loads it again in one pass, if both times one piece fills it. Each of its
-// cache lines then moves between the cores once instead of twice.
+// Empties a packet and loads it again in one pass, if the old and the new data each fill it from a
+// single piece. Each of its cache lines then moves between the cores once instead of twice.
 bool Ring::reload(int origin, std::byte* packet) {
   const bool is_allreduce = first_position_ == 0 && last_position_ >= link_.size();
   if (!reloading_ || !is_allreduce || !launching()) return false;

@@ -21,12 +21,12 @@ namespace ringreduce {
 
 class Ring {
  public:
-  // With `reloading`, a packet that has ended its way may set out again with the next data. That
-  // is for 2 ranks over shared memory: only there does it end with the rank that owns it.
+  // With `reloading`, a packet may be sent off again with new data after its last hop. That suits
+  // only 2 ranks over shared memory, where the last hop brings it back to the rank that owns it.
   explicit Ring(Link& link, bool reloading = false);
 
-  // Every rank makes the same calls, with its own pointers, and then calls start(). One run holds
-  // only one of the three. `input` may equal `output`.
+  // Every rank makes the same calls, with its own pointers, and then calls start(). One run may use
+  // only one of the three add methods. `input` may equal `output`.
   void add_reduction(const Reduction& reduction, const std::byte* input, std::byte* output,
                      size_t count);
   // Only the `owner` receives the result.
@@ -45,7 +45,7 @@ class Ring {
     const std::byte* input;
     std::byte* output;
     size_t count;
-    uint32_t reduction;  // an index into reductions_, if there are any
+    uint32_t reduction;  // This indexes reductions_, if there are any.
   };
 
   struct Cursor {
@@ -55,7 +55,7 @@ class Ring {
 
   struct Segment {
     std::vector<Piece> pieces;
-    Cursor reduced, spread;  // how far this rank has come in each phase
+    Cursor reduced, spread;  // These show how far this rank has come in each phase.
   };
 
   bool launching() const;

@@ -1,1 +1,1 @@
-"""Collectives on arrays. The files here hold the words that all of its folders use."""
+"""Collectives on arrays. The files at this level hold what all of the subpackages share."""

@@ -11,7 +11,7 @@ class _Fallback(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if logger.handlers == [self] and not (logger.propagate and logging.root.handlers):
-            # One write, so that the lines of different ranks do not mix.
+            # A single write keeps the lines of different ranks from mixing.
             sys.stderr.write(f"ringreduce: {record.getMessage()}\n")
             sys.stderr.flush()
 

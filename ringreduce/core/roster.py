@@ -12,14 +12,14 @@ _HOSTS_NAMED = 8
 
 @dataclass(frozen=True)
 class Roster:
-    """Ranks count from 0 within the set of ranks described, and are named as the job knows them."""
+    """A set of ranks. Here they count from 0, but messages give their numbers in the job."""
 
     rank: int
     job_ranks: Sequence[int]
     hostnames: Sequence[str]
     # For each rank, the lowest of the job's ranks on its host. Two hosts can have the same name.
     leaders: Sequence[int]
-    # By the job's rank, the ids of the processes that this one can see.
+    # This maps a rank of the job to its process id, if this process can see it.
     pids: Mapping[int, int] = field(default_factory=dict)
 
     @property
@@ -66,7 +66,7 @@ class Roster:
         return [rank for rank, each in enumerate(self.leaders) if each == self.leaders[self.rank]]
 
     def dead_ranks(self) -> list[int]:
-        """Only those on this host can be known."""
+        """Only deaths on this host can be seen."""
         pids = enumerate(map(self.pids.get, self.job_ranks))
         return [rank for rank, pid in pids if pid and not os.path.exists(f"/proc/{pid}")]
 

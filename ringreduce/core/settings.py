@@ -35,7 +35,7 @@ def _mebibytes(text: str) -> int:
 
 
 def _timeline_path(text: str) -> str:
-    return "" if text == "DYNAMIC" else text  # Horovod's word for: only by start_timeline
+    return "" if text == "DYNAMIC" else text  # Horovod's DYNAMIC waits for start_timeline.
 
 
 def one_of(choices: Mapping[str, object]) -> Callable[[str], object]:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 class Terms(NamedTuple):
     """The engine only compares these. Each is in words, since error messages show it."""
 
-    purpose: str = ""  # What the call is for, if the program did not make it directly.
-    optimizer: str = ""  # Whose update it belongs to, and at which global step.
-    conversions: str = ""  # The tensors' own dtypes, where they are sent in others.
+    purpose: str = ""  # This is set if the program did not make the call directly.
+    optimizer: str = ""  # This names the optimizer that made the call, and its global step.
+    conversions: str = ""  # This lists the tensors' own dtypes, if they are sent in others.
     scales: str = ""
 
     def __str__(self) -> str:

@@ -52,7 +52,7 @@ class GpuCall:
             return Work(form, arrays, addresses(arrays), splits=splits, stream=stream)
 
         given = list(tensors) if grouped else [tensors]
-        # Our own compression happens in the kernel, with the scales.
+        # The kernel does the built-in compression and the scaling. Any other is done here.
         by_hand = arithmetic if arithmetic and not is_cast(arithmetic.compression) else None
         if not by_hand and cuda.are_cupy_on(self._nccl_thread.device, given):
             work = work_on(given)
@@ -142,7 +142,7 @@ class GpuCall:
             flight.hand_over(launch, stream)
             if not self._staged:
                 result = list(work.results) if self._mode & GROUPED else work.results[0]
-            elif self._delivered:  # a second call must not write in place again
+            elif self._delivered:  # A second call must not write in place again.
                 result, delivered = self._delivered
                 stream.wait_event(delivered)
             else:
@@ -154,8 +154,8 @@ class GpuCall:
         return (result, match.row_offsets[0]) if work.form.kind is Kind.ALLTOALL else result
 
     def _let_go(self, token: int, ticket: Ticket) -> None:
-        """For a blocking call that is interrupted. It still takes place for the other ranks, but
-        the program's later work on its tensors neither changes it nor is changed by it."""
+        """Give up an interrupted blocking call. It still takes place for the other ranks, but the
+        program's later work on its tensors neither changes it nor is changed by it."""
         work, thread = self._work, self._nccl_thread
         with cuda.on_device(thread.device):
             with thread.taking:

@@ -13,7 +13,7 @@ class Blocks(NamedTuple):
     """Memory that has a block for each rank."""
 
     address: int
-    offsets: list[int]  # in bytes: where each block starts, then the total
+    offsets: list[int]  # These are where each block starts, and then the total, in bytes.
 
     def spans(self) -> list[tuple[int, int]]:
         """Each block's address and size."""
@@ -44,7 +44,7 @@ class Communicator(abc.ABC):
 
     @abc.abstractmethod
     def allgather(self, tensors: list[tuple[int, Blocks]]) -> None:
-        """For each tensor, what to send and where to receive."""
+        """Each pair is the address of a tensor to send, and the memory that receives it."""
 
     @abc.abstractmethod
     def alltoall(self, send: Blocks, receive: Blocks) -> None: ...
@@ -53,14 +53,14 @@ class Communicator(abc.ABC):
         """Raise if queued work has failed."""
 
     def close(self) -> None:  # noqa: B027
-        """Collective, once all work has ended."""
+        """Every rank must call this, once all queued work has ended."""
 
     def abort(self) -> None:  # noqa: B027
         """End queued work, which leaves its results undefined."""
 
 
 class Alone(Communicator):
-    """For one rank, which needs no NCCL."""
+    """The communicator of a single rank, which needs no NCCL."""
 
     def allreduce(self, send: int, receive: int, length: int, dtype: str, op: ReduceOp) -> None:
         cuda.copy(receive, send, length * SIZES[dtype], self._stream)

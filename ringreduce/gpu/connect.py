@@ -30,7 +30,7 @@ class GpuConnector:
         self._has_said_why = False
 
     def connect(self, group: Group) -> Communicator:
-        """Collective."""
+        """Every rank must call this. All use NCCL if all can, and host memory otherwise."""
         roster = group.roster
         if roster.size == 1:
             return Alone(self._stream)

@@ -1,4 +1,4 @@
-"""Queues the kernels and transfers of one round's operations on the side stream."""
+"""Queues the kernels and transfers of one round's operations on the NCCL thread's stream."""
 
 import math
 from itertools import accumulate
@@ -18,12 +18,12 @@ _ALIGNMENT = 256
 
 
 def allocate_results(work: Work, ticket: Ticket) -> None:
-    """For an allgather or an alltoall, whose rows are known only now."""
+    """Allocate an allgather's or alltoall's results, whose rows are known only after matching."""
     shapes = [
         (offsets[-1], *item.shape[1:])
         for item, offsets in zip(work.form.items, ticket.row_offsets, strict=True)
     ]
-    if work.stream is None:  # this rank has joined, but the others' calls need it to receive
+    if work.stream is None:  # This rank has joined, but must still receive what the others send.
         sizes = [
             math.prod(s) * itemsize(i.sent) for s, i in zip(shapes, work.form.items, strict=True)
         ]
@@ -46,7 +46,7 @@ def enqueue(
     stream: cuda.Stream,
     held: list[object],
 ) -> None:
-    """`stream` must be current. Adds to `held` what must live until it has done all this."""
+    """`stream` must be current. What must stay alive until it has finished is added to `held`."""
     if fusible := [work for work in works if work.form.kind not in UNEVEN]:
         _enqueue_batches(fusible, communicator, roster, stream, held)
     for work, ticket in zip(works, tickets, strict=True):

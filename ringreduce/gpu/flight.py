@@ -3,7 +3,7 @@
 A result is handed to the caller's stream before it is complete. An abort ends NCCL's kernels on
 this rank, and can let those of other ranks end too, all with wrong data that such a stream would go
 on with. So a failure is raised, and NCCL aborted, only once every rank has said that none of its
-streams waits for a result. Otherwise the process is ended, which releases nobody.
+streams waits for a result. Otherwise the process is killed, which ends no other rank's kernel.
 """
 
 import threading
@@ -33,36 +33,36 @@ class Lane:
 
     group: Group
     communicator: Communicator | None = None
-    finished: int = 0  # the gpu_number of the last that has ended
+    finished: int = 0  # This is the gpu_number of the last operation that has ended.
     closed: bool = False
-    watch: tuple[int, StallWatch] | None = None  # with what `finished` was when it began
+    watch: tuple[int, StallWatch] | None = None  # The int is `finished` when the watch began.
 
 
 @dataclass(eq=False)
 class Launch:
-    """One round's operations, on the side stream."""
+    """One round's operations, once they are queued on the NCCL thread's stream."""
 
     lane: Lane
     tickets: list[Ticket]
     size: int
-    ready: list[cuda.Event]  # those that it still waits for
-    held: list[object] = field(default_factory=list)  # until `done` fires
+    ready: list[cuda.Event]  # It still waits for these events of the callers' streams.
+    held: list[object] = field(default_factory=list)  # This stays alive until `done` fires.
     done: cuda.Event = None
     handed_over: bool = False
 
 
 class Flight:
-    """Shared by callers and the NCCL thread."""
+    """The state of all GPU operations, which callers share with the NCCL thread."""
 
     def __init__(self) -> None:
         self.lanes: dict[int, Lane] = {}  # by process set id
-        self.launches: deque[Launch] = deque()  # unfinished, oldest first
+        self.launches: deque[Launch] = deque()  # These are unfinished, and the oldest is first.
         self.failure: RingReduceError | None = None
         self._lock = threading.RLock()
 
     def check(self) -> None:
         if self.failure:
-            with self._lock:  # until `fail` has decided
+            with self._lock:  # Wait until `fail` has decided whether to kill the process.
                 raise type(self.failure)(*self.failure.args) from self.failure.__cause__
 
     def hand_over(self, launch: Launch, stream: cuda.Stream) -> None:
@@ -94,7 +94,7 @@ class Flight:
             self.keep_deadline(lane, ticket, closing)
             waited = time.monotonic() - start
             time.sleep(0 if waited < _SPIN_SECONDS else min(waited / 8, _LONGEST_PAUSE_SECONDS))
-        self.check()  # an abort fires events too
+        self.check()  # An abort fires events too.
 
     def follow_failures(self) -> None:
         """Fail if another rank has."""
@@ -111,7 +111,7 @@ class Flight:
             if self.failure:
                 return
             self.failure = error
-            logger.error("%s", error)  # there may be no caller left to raise it in
+            logger.error("%s", error)  # There may be no caller left to raise it in.
             lanes = [lane for lane in list(self.lanes.values()) if not lane.closed]
             if self._is_awaited() or not _others_follow(lanes):
                 ending.kill_now(
@@ -122,13 +122,13 @@ class Flight:
                 lane.group.abandon(str(error))
 
     def _is_awaited(self) -> bool:
-        with suppress(RuntimeError):  # a device that has failed gives no data to anyone
+        with suppress(RuntimeError):  # A device that has failed gives no data to anyone.
             return any(e.handed_over and not cuda.has_fired(e.done) for e in list(self.launches))
         return False
 
 
 def _others_follow(lanes: list[Lane]) -> bool:
-    """Tell the other ranks, and wait until it is safe to abort."""
+    """Report the failure, wait briefly for all ranks to do so, and say if an abort is safe."""
     deadline = time.monotonic() + _SECONDS_TO_FOLLOW
     for lane in lanes:
         lane.group.engine.on_gpu_failure()

@@ -1,4 +1,4 @@
-"""What a GPU call does, apart from where its tensors lie. Training repeats the same few forms."""
+"""A *form* is all of a GPU call but its addresses. Training repeats a few, so they are cached."""
 
 import functools
 import math
@@ -22,8 +22,8 @@ class Item(NamedTuple):
     """One tensor. Dtypes are names, since NumPy may not know bfloat16."""
 
     shape: tuple[int, ...]
-    sent: str  # what the ranks compare, and so all that a joined rank knows
-    source: str | None = None  # None where this rank has joined, and has no tensor
+    sent: str  # The ranks compare this dtype, so it is the only one that a joined rank knows.
+    source: str | None = None  # It is None if this rank has joined, and so has no tensor.
     result: str | None = None
 
     @property
@@ -31,7 +31,7 @@ class Item(NamedTuple):
         return math.prod(self.shape)
 
 
-@dataclass(frozen=True, eq=False)  # so that hashing it is quick
+@dataclass(frozen=True, eq=False)  # Hashing by identity is quick.
 class Form:
     kind: Kind
     items: tuple[Item, ...]
@@ -40,7 +40,7 @@ class Form:
     prescale: float = 1.0
     postscale: float = 1.0
     terms: Terms = NO_TERMS
-    contiguous: bool = True  # it cannot run otherwise; asking each array takes longer
+    contiguous: bool = True  # It must be, to run. Caching this saves asking each array.
 
     @functools.cached_property
     def signature(self) -> list[tuple[str, tuple[int, ...]]]:
@@ -48,7 +48,7 @@ class Form:
 
     @functools.cached_property
     def sizes(self) -> list[int]:
-        """Of the inputs, in bytes."""
+        """Return the size of each input in bytes."""
         return [item.length * itemsize(item.source or item.sent) for item in self.items]
 
     @functools.cached_property
@@ -69,7 +69,7 @@ def form_of(
     grouped: bool,
     in_place: bool,
 ) -> Form:
-    """Of tensors with these dtypes, shapes and strides. Any compression must be one of ours."""
+    """`tensors` has each one's dtype, shape and strides. Any compression must be built in."""
     items = []
     for index, (dtype, shape, _) in enumerate(tensors):
         what = label_of(index, grouped)
@@ -94,7 +94,7 @@ def _is_contiguous(dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[
 
 @functools.lru_cache(_FORMS_KEPT)
 def stand_in_form(call: Call) -> Form:
-    """What a rank that has joined does in the others' call."""
+    """Return the form with which a rank that has joined takes part in the others' call."""
     no_rows = (0,) if call.kind == Kind.ALLGATHER else ()
     items = tuple(Item(no_rows + shape, dtype) for dtype, shape in call.tensors)
     return Form(Kind(call.kind), items, ReduceOp(call.op), call.root)

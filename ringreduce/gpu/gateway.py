@@ -53,7 +53,7 @@ class GpuGateway:
     def release(self, group: Group) -> None:
         if latest := group.engine.latest_on_gpu():
             (self._nccl_thread or self._start(None)).release(group, latest)
-        if group.set_id > 0:  # the whole job's names this rank until the end, and a twin has none
+        if group.set_id > 0:  # Set 0 is needed to name this rank, and twins are not listed.
             del self.groups[group.set_id]
 
     def close(self) -> None:

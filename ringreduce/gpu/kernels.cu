@@ -12,11 +12,11 @@ enum Type : int {
   kUInt32,
   kInt64,
   kUInt64,
-  kConstant,  // the "address" is the value of every element
+  kConstant,  // The "address" is the value of every element.
   kFloat16,
   kBFloat16,
   kFloat32,
-  // Floats as integers in the same order, with NaN at one end. NCCL's Min and Max would drop it.
+  // These map floats to integers in order, with NaN at one end. NCCL's Min and Max would drop NaN.
   kNanLow32,
   kNanHigh32,
   kFloat64,

@@ -9,7 +9,7 @@ from ringreduce.core.tensors import cuda
 from ringreduce.core.tensors.arrays import Array
 
 _SOURCE = Path(__file__).with_name("kernels.cu")
-# As in kernels.cu, with each type's size.
+# These are the types of kernels.cu, in its order, with their sizes.
 SIZES = {
     **{f"{sign}int{8 * size}": size for size in (1, 2, 4, 8) for sign in ("", "u")},
     "constant": 0,
@@ -33,7 +33,7 @@ _MOST_CHECKSUM_BLOCKS = 256
 
 
 class Place(NamedTuple):
-    """An address that is known only at launch: one from a list, plus some bytes."""
+    """An address that is known only at launch: entry `slot` of a list, plus `offset` bytes."""
 
     slot: int
     offset: int = 0
@@ -92,7 +92,7 @@ class Table:
         self.size = self._words.nbytes
 
     def filled_in(self, addresses: list[int]) -> Array:
-        """In pinned memory."""
+        """Return a copy of the table in pinned memory, with the addresses filled in."""
         words = cuda.pinned(self.size).view(np.uint64).reshape(self._words.shape)
         words[...] = self._words
         words[:, :2] += np.array(addresses, np.uint64)[self._slots]
@@ -100,7 +100,7 @@ class Table:
 
 
 def checksums(arrays: list[cuda.GpuArray]) -> list[int]:
-    """Of their bytes in C order. Only the sums leave the device."""
+    """Return a checksum of each array's bytes in C order. Only the sums leave the device."""
     with cuda.on_device(cuda.device_of(arrays[0])):
         sums = cuda.from_host(np.zeros(len(arrays), np.uint64))
         arrays = [array.astype(array.dtype, order="C", copy=False) for array in arrays]

@@ -1,5 +1,5 @@
-"""The NCCL thread. It launches matched operations in the order that all ranks share, on one side
-stream, and watches them to their end. No other thread calls NCCL."""
+"""The NCCL thread. It launches matched operations in the order that all ranks share, on a stream of
+its own, and watches them to their end. No other thread calls NCCL."""
 
 import itertools
 import threading
@@ -22,7 +22,7 @@ from ringreduce.gpu.forms import stand_in_form
 from ringreduce.gpu.over_nccl import binding
 from ringreduce.gpu.work import Work
 
-# Each look takes the GIL from the program.
+# Each look at the launches takes the GIL from the program, so the pauses between looks grow.
 _FIRST_LOOK_SECONDS = 1e-3
 _LONGEST_LOOK_SECONDS = 0.02
 _IDLE_SECONDS = 0.5
@@ -44,8 +44,8 @@ class NcclThread:
     ) -> None:
         self.device = device
         self.flight = Flight()
-        self.waiting: dict[int, Work] = {}  # by token, from the call until the launch
-        self.taking = threading.Lock()  # held while work is taken from there
+        self.waiting: dict[int, Work] = {}  # Work is here under its token until the launch.
+        self.taking = threading.Lock()  # This is held while work is taken from `waiting`.
         self._tokens = itertools.count(1)
         self._sequencer = sequencer
         self._groups = groups
@@ -73,14 +73,11 @@ class NcclThread:
         self.waiting[token] = work
         return token
 
-    def wake(self) -> None:
-        self._sequencer.wake()
-
     def has_finished(self, group: Group, ticket: Ticket) -> bool:
         released = group.set_id not in self._groups
         if released or self.lane_of(group).finished >= ticket.gpu_number:
             return True
-        self.wake()
+        self._sequencer.wake()
         return False
 
     def release(self, group: Group, latest: Ticket) -> None:
@@ -91,8 +88,8 @@ class NcclThread:
 
     def stop(self) -> None:
         self._stopping = True
-        self.wake()
-        self._thread.join(_IDLE_SECONDS)  # it is stuck only if the job has failed
+        self._sequencer.wake()
+        self._thread.join(_IDLE_SECONDS)  # It is stuck only if the job has failed.
 
     def _run(self) -> None:
         try:
@@ -145,7 +142,7 @@ class NcclThread:
                 self._stream.synchronize()
                 lane.group.engine.on_gpu_start(tickets[-1])
             for work in works:
-                work.launch = launch  # which keeps its memory, should the next line fail halfway
+                work.launch = launch  # This keeps its memory alive if `enqueue` fails halfway.
             enqueue(works, tickets, communicator, lane.group.roster, self._stream, launch.held)
             launch.done = cuda.record(self._stream)
         self.flight.launches.append(launch)
@@ -168,7 +165,7 @@ class NcclThread:
         return Work(form, sources=[0] * len(form.items), targets=[0] * len(form.items))
 
     def _close(self, lane: Lane) -> None:
-        """Every rank gets here when the first leaves, as NCCL needs."""
+        """All ranks close the communicator together, as NCCL needs, when the first one leaves."""
         self._look_until(lambda: not self.flight.launches)
         with self._failing(lane, "shutdown"), self._guarded("shutdown"):
             communicator, lane.communicator = lane.communicator, None
@@ -212,7 +209,7 @@ class NcclThread:
 
     @contextmanager
     def _guarded(self, purpose: str) -> Iterator[None]:
-        """NCCL blocks while it connects, and cannot be interrupted."""
+        """Kill the process if the block hangs. NCCL cannot be interrupted while it connects."""
         self._guard.enter(purpose)
         try:
             yield

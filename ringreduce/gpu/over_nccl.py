@@ -19,7 +19,7 @@ _OPS = {Average: "AVG", Sum: "SUM", Min: "MIN", Max: "MAX", Product: "PROD"}
 def binding() -> Any:
     """CuPy's binding, or None if the library is not installed."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # every rank would warn; we say it once
+        warnings.simplefilter("ignore")  # Every rank would warn, and connect.py says it once.
         from cupy.cuda import nccl
     return nccl if nccl.available else None
 
@@ -79,7 +79,7 @@ class OverNccl(Communicator):
                 if (size := spans[0][1]) and all(each == size for _, each in spans):
                     self._comm.allGather(send, receive.address, size, self._bytes, self._stream.ptr)
                     continue
-                for root, (address, size) in enumerate(spans):  # NCCL has no uneven allgather
+                for root, (address, size) in enumerate(spans):  # NCCL has no uneven allgather.
                     if size:
                         self.broadcast(send, address, size, root)
 

@@ -30,7 +30,7 @@ _PLANS_KEPT = 256
 
 _HALVES = ("float16", "bfloat16")
 _PARTS = {"complex64": "float32", "complex128": "float64", "bool": "uint8"}
-_WIDER = {"int16": "int32", "uint16": "int32"}  # NCCL has no 16-bit integers
+_WIDER = {"int16": "int32", "uint16": "int32"}  # NCCL has no 16-bit integers.
 
 
 class Batch(NamedTuple):
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     op: ReduceOp
     root: int
     dtype: str
-    length: int  # that each rank receives
+    length: int  # Each rank receives this many elements.
     send: Place
     receive: Place
 
@@ -46,8 +46,8 @@ class Batch(NamedTuple):
 @dataclass(frozen=True)
 class RoundPlan:
     batches: list[Batch]
-    table: Table  # each batch's pack, then its unpack
-    scratch_size: int  # the batches take turns with it
+    table: Table  # It has two launches for each batch, which pack and unpack it.
+    scratch_size: int  # All batches use the same scratch memory, in turn.
 
 
 class _Member(NamedTuple):
@@ -77,7 +77,7 @@ class _Member(NamedTuple):
         return _WIDER.get(sent, sent)
 
     def shares(self, size: int) -> list[int]:
-        """The lengths of what the ranks receive; just one, if all receive everything."""
+        """Return the length that each rank receives, or one length if all receive everything."""
         if self.form.kind is not Kind.REDUCESCATTER:
             return [self.length]
         rows = self.item.shape[0]
@@ -151,7 +151,7 @@ class _Layout:
         self.scratch_size = len(shares[0]) * self._stretch if uses_scratch else 0
 
     def _divisors(self, member: _Member) -> tuple[float, float]:
-        """Before and after the sum."""
+        """Return what an average is divided by before the sum, and what after it."""
         if member.form.op is not Average or self._nccl_averages:
             return 1, 1
         # A power of two divides exactly, and one of at least N keeps any partial sum finite.
@@ -194,7 +194,7 @@ class _Layout:
 
 
 def _identity(op: ReduceOp, dtype: str) -> int:
-    """As 64 bits. Min and Max only ever travel as integers."""
+    """Return the value that `op` ignores, in 64 bits. Min and Max always travel as integers."""
     if op in (Min, Max):
         limits = np.iinfo(np.dtype(dtype))
         return int(limits.max if op is Min else limits.min) % 2**64

@@ -55,9 +55,8 @@ class ThroughHost(Communicator):
     def allgather(self, tensors: list[tuple[int, Blocks]]) -> None:
         rank = self._twin.roster.rank
         own = [self._download(send, receive.spans()[rank][1]) for send, receive in tensors]
-        for (_, receive), host in zip(
-            tensors, self._run(Kind.ALLGATHER, own, GROUPED), strict=True
-        ):
+        gathered = self._run(Kind.ALLGATHER, own, GROUPED)
+        for (_, receive), host in zip(tensors, gathered, strict=True):
             self._upload(receive.address, _pinned(host))
 
     def alltoall(self, send: Blocks, receive: Blocks) -> None:

@@ -2,13 +2,10 @@
 
 import threading
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from ringreduce.core.tensors import cuda
+from ringreduce.gpu.flight import Launch
 from ringreduce.gpu.forms import Form
-
-if TYPE_CHECKING:
-    from ringreduce.gpu.flight import Launch
 
 
 def _locked() -> threading.Lock:
@@ -19,21 +16,22 @@ def _locked() -> threading.Lock:
 
 @dataclass(eq=False)
 class Work:
-    """A rank that has joined has only a form."""
+    """On a rank that has joined, this starts out with no arrays and no stream."""
 
     form: Form
     inputs: list[cuda.GpuArray] = field(default_factory=list)
-    sources: list[int] = field(default_factory=list)  # their addresses
-    # Where the ranks' rows decide the shapes, there are none until the launch.
+    sources: list[int] = field(default_factory=list)  # These are the inputs' addresses.
+    # An allgather or an alltoall has no results until the launch, when their shapes are known.
     results: list[cuda.GpuArray] = field(default_factory=list)
     targets: list[int] = field(default_factory=list)
-    splits: list[int] = field(default_factory=list)  # an alltoall's rows for each rank
-    originals: object = None  # what the inputs are being copied from
-    stream: cuda.Stream = None  # the caller's, to which new results belong
-    ready: cuda.Event = None  # once that has made the inputs, and is done with the results' memory
+    splits: list[int] = field(default_factory=list)  # An alltoall sends these rows to each rank.
+    originals: object = None  # This keeps alive what the inputs are being copied from.
+    stream: cuda.Stream = None  # This is the caller's stream, on which results are allocated.
+    # It fires once `stream` has made the inputs and is done with the results' memory.
+    ready: cuda.Event = None
 
-    launch: "Launch | None" = None
-    launched: threading.Lock = field(default_factory=_locked)  # quicker than an Event
+    launch: Launch | None = None
+    launched: threading.Lock = field(default_factory=_locked)  # It is quicker than an Event.
 
 
 def addresses(arrays: list[cuda.GpuArray]) -> list[int]:

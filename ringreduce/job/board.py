@@ -8,14 +8,14 @@ from typing import Any
 from ringreduce.core.groups.group import Group
 from ringreduce.job.leaving import leave
 
-# How often a thread that reads a board looks up from it.
+# A read waits at most this long, so that the reading thread can see to other things.
 READING_SECONDS = 0.1
 
 
 class Board:
-    """Every rank reads all posts, in the same order, in a thread that only does that.
+    """A board carries messages, called posts. Each rank reads all of them, in the same order.
 
-    `group` is that thread's own, for collectives that follow from the posts.
+    It does so in a thread of its own, which has `group` for the collectives that posts call for.
     """
 
     def __init__(self, group: Group) -> None:
@@ -39,7 +39,7 @@ class Board:
         self.group.engine.post(pickle.dumps(thing))
 
     def read(self) -> list[tuple[int, Any]]:
-        """Posts that came together, each after its sender; none if there are none for a while."""
+        """Return the (sender, post) pairs of the next round, or none after READING_SECONDS."""
         return [
             (rank, pickle.loads(text)) for rank, text in self.group.engine.listen(READING_SECONDS)
         ]

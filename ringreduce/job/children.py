@@ -29,12 +29,12 @@ class _NoEngine:
 
 
 def disconnect(group: Group) -> None:
-    """In a forked child."""
+    """Make every collective on the group raise. A forked child calls this."""
     group.engine = group.gpu = cast(Any, _NoEngine(group.roster))
 
 
 def tell_future_children(roster: Roster) -> None:
-    # One hostname only: Linux limits a variable to 128 KiB, which this reaches near 20,000 ranks.
+    # Only one hostname is sent. A variable is limited to 128 KiB, which is some 20,000 ranks.
     parent = [os.getpid(), roster.rank, roster.hostnames[roster.rank], roster.leaders]
     os.environ[PARENT_VARIABLE] = json.dumps(parent, separators=(",", ":"))
 

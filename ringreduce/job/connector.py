@@ -17,7 +17,7 @@ _NO_SET = -1
 
 class Connector:
     def __init__(self, rendezvous: Rendezvous, settings: Settings) -> None:
-        """Collective."""
+        """Every rank of the job must make one at the same time."""
         self.settings = settings
         self.failure = Failure()
         self.timeline = Timeline()
@@ -32,7 +32,7 @@ class Connector:
         return self.gpu.groups[set_id]
 
     def twin_of(self, group: Group, warns: bool) -> Group:
-        """Collective over the group. A second engine for its ranks, of which users see nothing."""
+        """Make a *twin*, a hidden second group of the same ranks. All of them must call this."""
         rendezvous = group.rendezvous.subgroup(range(group.roster.size))
         twin = self._connect(rendezvous, group.roster, Timeline(), _NO_SET)
         return twin if warns else replace(twin, settings=replace(twin.settings, stall_warning=0))

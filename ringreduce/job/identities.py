@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 
 class OptimizerKey(NamedTuple):
-    """It stays the same whatever else a rank makes, and whenever it collects its garbage."""
+    """A key does not depend on a rank's optimizers for other models, or on garbage collection."""
 
     model: str
     job_number: int
-    place: int  # It counts the optimizers over such a model that were made earlier in that job.
+    place: int  # This many optimizers for the same model were made earlier in that job.
 
 
 class Identities:
@@ -18,7 +18,7 @@ class Identities:
 
     def __init__(self, job_number: int) -> None:
         self.job_number = job_number
-        # By the ranks that train together, how many optimizers they have begun to use.
+        # For each set of ranks that train together, this counts the optimizers they have used.
         self.used: Counter[tuple[int, ...]] = Counter()
         # The optimizers that read one of the job's boards, oldest first.
         self.followers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
@@ -29,6 +29,6 @@ class Identities:
         return OptimizerKey(model, self.job_number, self._made[model] - 1)
 
     def next_number(self, ranks: tuple[int, ...]) -> int:
-        """Give this at an optimizer's first use, since one rank may make more than the others."""
+        """Call this at an optimizer's first use, since a rank may make some that it never uses."""
         self.used[ranks] += 1
         return self.used[ranks]

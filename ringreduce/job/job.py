@@ -25,14 +25,15 @@ class Job:
     """A process has one at a time. Once that is closed, failed or not, it can open another."""
 
     def __init__(self, rendezvous: Rendezvous, settings: Settings, jobs_before: int = 0) -> None:
-        """Collective. The job takes the rendezvous over."""
+        """Every rank must make one at the same time. The job closes the rendezvous at its end."""
         self._rendezvous = rendezvous
         self._connector = Connector(rendezvous, settings)
         self.identities = Identities(1 + max(rendezvous.share(jobs_before)))
         everyone = tuple(range(rendezvous.size))
         self.world = self._connector.group_of(everyone, 0)
         self.recording = Recording(self._connector.timeline, self.world)
-        self._ids = {everyone: 0}  # of every set, including those that this rank has no object for
+        # This has the id of every set, including those for which this rank has no object.
+        self._ids = {everyone: 0}
         self._next_id = 1
         self._sets = [global_process_set]
         self._boards: list[Board] = []
@@ -48,16 +49,16 @@ class Job:
         return [*self._groups_of_sets(), *(board.group for board in self._boards)]
 
     def open_board(self, group: Group, terms: Terms, call: str) -> Board:
-        """Collective over the group, whose ranks must give the same `terms`."""
+        """Every rank of the group must call this, with the same `terms`."""
         signal(group, Kind.BARRIER, terms=terms)
-        group.gpu.wait_for_matched(group)  # its thread may be using the same communicator
+        group.gpu.wait_for_matched(group)  # The NCCL thread may be using the rendezvous.
         with deadline(call, group.settings):
             board = Board(self._connector.twin_of(group, warns=True))
         self._boards = [*(each for each in self._boards if each.is_read()), board]
         return board
 
     def add(self, process_set: ProcessSet) -> None:
-        """Collective over the job. Ranks may pass different communicators, as from a Split."""
+        """Every rank must call this. They may pass different communicators, as from a Split."""
         world = self.world
         with world.refusing(Kind.ALLGATHER):
             ranks = self._ranks_of(process_set)
@@ -78,7 +79,7 @@ class Job:
             )
 
         ids = {each: self._next_id + index for index, each in enumerate(distinct)}
-        set_id = ids.get(ranks, self._next_id)  # a rank that passed COMM_NULL takes the first
+        set_id = ids.get(ranks, self._next_id)  # A rank that passed COMM_NULL takes the first id.
         with deadline("add_process_set()", world.settings):
             group = self._connector.group_of(ranks, set_id) if world.roster.rank in ranks else None
         self._ids |= ids
@@ -87,7 +88,7 @@ class Job:
         self._sets.append(process_set)
 
     def remove(self, process_set: ProcessSet) -> bool:
-        """Collective over the job."""
+        """Every rank must call this, whether it is a member or not."""
         with self.world.refusing(Kind.ALLGATHER):
             if not isinstance(process_set, ProcessSet):
                 raise TypeError(f"process_set must be a ProcessSet, not {process_set!r}")

@@ -85,7 +85,7 @@ def stop_timeline() -> None:
 
 def current_job() -> Job:
     if _job is None:
-        signal(world(), Kind.BARRIER)  # raises, for want of init() or because this is a child
+        signal(world(), Kind.BARRIER)  # This raises, before init() or in a child process.
     return cast(Job, _job)
 
 
@@ -95,7 +95,7 @@ def identities() -> Identities:
 
 
 def _checked_sets(process_sets: Any) -> list[ProcessSet]:
-    if process_sets is None or process_sets == "dynamic":  # in Horovod, that allows adding later
+    if process_sets is None or process_sets == "dynamic":  # Horovod needs this to add sets later.
         return []
     sets = list(process_sets) if isinstance(process_sets, Iterable) else [None]
     if not all(isinstance(each, ProcessSet) for each in sets):

@@ -21,13 +21,13 @@ class Recording:
         self._path = ""
 
     def start(self, path: str | os.PathLike[str], mark_cycles: bool) -> None:
-        """Collective. Only rank 0 uses `path`."""
+        """Every rank must call this, but only rank 0 uses `path`."""
         self.stop()
         world, roster = self._world, self._world.roster
         with world.refusing(Kind.BARRIER):
             self._path = os.fspath(path)
             if roster.rank == 0:
-                # Emptied only once all ranks have agreed to start.
+                # The file is emptied only once all ranks have agreed to start.
                 self._fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
         try:
             signal(world, Kind.BARRIER, terms=Terms("start_timeline"))
@@ -43,7 +43,7 @@ class Recording:
         self._running = True
 
     def stop(self) -> None:
-        """Collective. The barrier's round brings the last events to rank 0."""
+        """Every rank must call this. The barrier carries the last events to rank 0."""
         if self._running:
             self._timeline.stop()
             signal(self._world, Kind.BARRIER, terms=Terms("stop_timeline"))

@@ -10,7 +10,7 @@ from ringreduce.core.roster import Roster
 
 
 class Rendezvous(abc.ABC):
-    """It tells a rank its number, and lets the ranks exchange a few bytes.
+    """A rendezvous tells a rank its number, and lets the ranks exchange a few bytes.
 
     All ranks make the same calls in the same order, unless a method says otherwise. A call may
     block until they have, so callers put it under a deadline.
@@ -26,7 +26,7 @@ class Rendezvous(abc.ABC):
 
     @abc.abstractmethod
     def subgroup(self, members: Sequence[int]) -> "Rendezvous":
-        """Return a new one for these ranks, numbered in this order. Only they call this."""
+        """Return a rendezvous of these ranks, numbered in this order. Only they call this."""
 
     @abc.abstractmethod
     def first_on_host(self) -> int:
@@ -37,7 +37,7 @@ class Rendezvous(abc.ABC):
         raise NotImplementedError(f"{type(self).__name__} cannot link ranks over a network")
 
     def ranks_in(self, communicator: Any) -> list[int]:
-        """Return the ranks that are in one of the program's own MPI communicators. It is local."""
+        """Return the ranks in one of the program's MPI communicators. A rank may ask alone."""
         raise ValueError("this job does not run on MPI. Pass a list of ranks, not a communicator.")
 
     def close(self) -> None:  # noqa: B027
@@ -49,7 +49,7 @@ class Rendezvous(abc.ABC):
 
 
 class OneRank(Rendezvous):
-    """For a process that is a whole job by itself."""
+    """The rendezvous of a process that is a whole job by itself."""
 
     rank, size = 0, 1
 

@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 
 
 def memory_for_links(rendezvous: Rendezvous, roster: Roster) -> _native.SharedMemory | None:
-    """Collective."""
+    """Every rank of the host must call this. If one cannot map the memory, all get None."""
     size = _native.shared_memory_bytes(roster.size)
 
     def attach(fd: int) -> _native.SharedMemory:
@@ -39,8 +39,8 @@ def map_together(
     """Map one file on all ranks. If any cannot, say so once and return None on all.
 
     Call it once all ranks have arrived: a job that ends while the file has a name leaves it behind.
-    `attach` gets it empty. The ranks must reserve all its pages, since using any other is a SIGBUS
-    when the file system turns out to be full.
+    `attach` gets the file empty. The ranks must reserve all its pages, since using an unreserved
+    one raises SIGBUS if the file system turns out to be full.
     """
     mapping = None
     with ExitStack() as opened:
@@ -65,7 +65,7 @@ def map_together(
 
 def readable_pids(rendezvous: Rendezvous) -> list[int]:
     """Every rank's process id, or none unless all may read each other's memory."""
-    # A random token, since in another container the id may be some other process's.
+    # Read a random token back, since in another container the id may be some other process's.
     token = np.frombuffer(os.urandom(16), np.uint8)
     everyone = rendezvous.share((os.getpid(), token.ctypes.data, token.tobytes()))
     readable = all(_native.read_process(pid, at, len(text)) == text for pid, at, text in everyone)
@@ -75,13 +75,14 @@ def readable_pids(rendezvous: Rendezvous) -> list[int]:
 def _open_together(
     gather: Callable[[Any], list[Any]], rank: int, opened: ExitStack
 ) -> tuple[int | None, dict[int, str]]:
-    """A file that is still empty when it loses its name, and what went wrong on each rank."""
+    """Open one empty file on all ranks and unlink it. Also return what failed on each rank."""
     path = fd = problem = None
     with ExitStack() as named:
         if rank == 0:
             path, problem = _attempt(lambda: _create(named))
         if first := gather(path)[0]:
-            named.callback(_remove, first)  # on every rank, so that none reserves pages before it
+            # Every rank unlinks it, so that none reserves pages while it still has a name.
+            named.callback(_remove, first)
             fd, problem = _attempt(lambda: os.open(first, os.O_RDWR))
         if fd is not None:
             opened.callback(os.close, fd)
@@ -100,12 +101,12 @@ def _by_rank(problems: list[str | None]) -> dict[int, str]:
 
 
 def _create(cleanup: ExitStack) -> str:
-    fd, path = tempfile.mkstemp(prefix="ringreduce-", dir=_DIRECTORY)  # owner only
+    fd, path = tempfile.mkstemp(prefix="ringreduce-", dir=_DIRECTORY)  # Only this user may open it.
     cleanup.callback(_remove, path)
     os.close(fd)
     return path
 
 
 def _remove(path: str) -> None:
-    with suppress(FileNotFoundError, PermissionError):  # another rank is first, or is its owner
+    with suppress(FileNotFoundError, PermissionError):  # Another rank removed it, or owns it.
         os.unlink(path)

@@ -19,7 +19,7 @@ class Survey(NamedTuple):
 
 
 def take_survey(rendezvous: Rendezvous, settings: Settings) -> Survey:
-    """Collective."""
+    """Every rank must call this. It raises if their versions of ringreduce differ."""
     leader = rendezvous.first_on_host()
     own = __version__, socket.gethostname(), leader, settings.shared_memory
     versions, hostnames, leaders, willing = zip(*rendezvous.share(own), strict=True)
@@ -42,7 +42,7 @@ def take_survey(rendezvous: Rendezvous, settings: Settings) -> Survey:
 
 
 def _pid_namespace() -> str | None:
-    """None if /proc shows the processes of another namespace, under other ids."""
+    """Return None if /proc belongs to another namespace, where processes have other ids."""
     with suppress(OSError):
         if os.readlink("/proc/self") == str(os.getpid()):
             return os.readlink("/proc/self/ns/pid")

@@ -23,7 +23,7 @@ def empty(shape: Any, dtype: Any = float, *, process_set: ProcessSet = global_pr
     group = group_of(process_set)
     with group.refusing(Kind.ALLGATHER):
         sendable(native_order(np.dtype(dtype)), "the array")
-        # NumPy reads the shape as it would for its own, and neither array takes any memory.
+        # This lets NumPy check the shape as usual, without allocating the array.
         like = np.broadcast_to(np.zeros((), dtype), np.empty(shape, []).shape)
     roster, stride = group.roster, _native.stride_for(like.nbytes)
 
@@ -35,7 +35,7 @@ def empty(shape: Any, dtype: Any = float, *, process_set: ProcessSet = global_pr
         os.posix_fallocate(fd, roster.rank * stride, stride)
         return group.engine.map_array(fd, like.nbytes, roster.rank)
 
-    gather(None)  # compares the arguments, on any layout
+    gather(None)  # This compares the ranks' arguments, even if they share no memory.
     memory = None
     if group.link == SHARED_MEMORY and like.nbytes:
         size, fallback = roster.size * stride, "empty() gives an ordinary array"

@@ -1,4 +1,4 @@
-"""Following asynchronous calls to their end."""
+"""Polls and waits for asynchronous calls."""
 
 from typing import Any, TypeAlias
 
@@ -8,7 +8,7 @@ Handle: TypeAlias = Ticket
 
 
 def poll(handle: Handle) -> bool:
-    """Has the operation ended, so that `synchronize` will not wait? The deadline holds here too."""
+    """Has the operation ended, so that `synchronize` will not wait? Past the timeout, it raises."""
     _check(handle)
     if handle.status is Status.PENDING:
         handle.group.engine.poll()
@@ -30,8 +30,9 @@ def synchronize(handle: Handle) -> Any:
     if handle.deliver is None:
         return result
     delivered = handle.deliver(result)
-    if not handle.gpu_number:  # which must order each caller's stream, and sees to this itself
-        handle.deliver = lambda _: delivered  # a second call must not write in place again
+    # A GPU operation's `deliver` must run every time, to make each caller's stream wait.
+    if not handle.gpu_number:
+        handle.deliver = lambda _: delivered  # A second call must not write in place again.
     return delivered
 
 

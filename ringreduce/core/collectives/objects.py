@@ -43,7 +43,7 @@ def spread_object(
         is_root = group.roster.rank == place_of_root(group, root_rank)
         obj = make() if is_root else None
         pickled = _pickled(obj) if is_root else b""
-    # An allgather, because the other ranks do not know the size.
+    # This is an allgather because the other ranks do not know the size.
     received = _gather_bytes(group, pickled, 0, name, f"{purpose} from root_rank={root_rank}")
     return obj if is_root else pickle.loads(received)
 
@@ -51,7 +51,7 @@ def spread_object(
 def gather_objects(
     group: Group, obj: Any, purpose: str, name: str | None = None, mode: int = 0
 ) -> Any:
-    """A list by rank or, if the mode is ASYNC, a Ticket for one."""
+    """Return each rank's object in a list or, if the mode is ASYNC, a Ticket for that list."""
     with group.refusing(Kind.ALLGATHER, name):
         pickled = _pickled(obj)
     return delivered(group, _gather_bytes(group, pickled, mode, name, purpose), mode, _unpickled)
@@ -67,7 +67,7 @@ def _unpickled(received: Array) -> list[Any]:
 def gather_from_active(
     group: Group, obj: Any, purpose: str, name: str | None = None
 ) -> dict[int, Any]:
-    """The objects by rank, leaving out the ranks that have joined."""
+    """Return the objects by rank, leaving out the ranks that have called `join`."""
     return dict(gather_objects(group, (group.roster.rank, obj), purpose, name, JOINABLE))
 
 

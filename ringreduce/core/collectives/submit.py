@@ -19,7 +19,7 @@ from ringreduce.core.terms import NO_TERMS, Terms
 GROUPED = 1
 IN_PLACE = 2
 ASYNC = 4
-JOINABLE = 8  # it goes ahead without ranks that have joined, as an allreduce always does
+JOINABLE = 8  # The call goes ahead without ranks that have joined, as an allreduce always does.
 _FLOAT32_AS = {None: 0, "float16": 16, "bfloat16": 32}
 
 
@@ -84,7 +84,7 @@ def submit_by_device(
     terms: Terms,
     name: str | None = None,
 ) -> list[Any]:
-    """A blocking, grouped call on tensors of which some may be on the GPU and some not."""
+    """Make a blocking, grouped call on tensors that may be partly on the GPU and partly not."""
     on_gpu = list(map(is_on_gpu, tensors))
     if len(set(on_gpu)) < 2:
         return list(submit(group, kind, tensors, mode | GROUPED, name, argument, terms))
@@ -111,7 +111,7 @@ def check_has_rows(kind: Kind, shapes: list[tuple[int, ...]]) -> None:
 
 
 def signal(group: Group, kind: Kind, mode: int = 0, terms: Terms = NO_TERMS) -> Any:
-    """A collective with no data."""
+    """Run a collective that has no data, such as a barrier."""
     return submit(group, kind, (), mode | GROUPED, terms=terms)
 
 

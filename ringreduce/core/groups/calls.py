@@ -14,7 +14,7 @@ _VARIANTS_SHOWN = 8
 
 
 class Kind(enum.IntEnum):
-    """As in csrc/operations/operation.h."""
+    """csrc/operations/operation.h has the same list."""
 
     ALLREDUCE = 0
     BROADCAST = 1
@@ -31,7 +31,7 @@ UNEVEN = (Kind.ALLGATHER, Kind.ALLTOALL)
 
 
 def rows_of(rank: int, size: int, rows: int) -> int:
-    """A rank's share in a reducescatter."""
+    """Return how many rows a rank gets in a reducescatter."""
     return rows // size + (rank < rows % size)
 
 
@@ -55,7 +55,7 @@ class Call(NamedTuple):
     def describe(
         self, roster: Roster, name: str | None = None, tensor_index: int | None = None
     ) -> str:
-        """Of a group, only the tensor at `tensor_index` is spelt out."""
+        """If the call has several tensors, only the one at `tensor_index` is described."""
         text = Kind(self.kind).name.lower() + ("" if name is None else f" {name!r}")
         if self.refusal is not Refusal.NONE:
             bad_name = "a bad name, " if self.refusal is Refusal.NAME else ""
@@ -109,7 +109,7 @@ def _diagnose(variants: list[Call], tensor_index: int | None) -> tuple[str, str]
     same_calls = "Every rank must make the same collective calls in the same order."
     if any(call.refusal is not Refusal.NONE for call in variants):
         return "A rank refused its arguments", "Correct the arguments on that rank."
-    if len(variants) == 1:  # the others have joined
+    if len(variants) == 1:  # The other ranks have joined.
         return "This collective is not supported with Join", (
             "A rank that has joined takes part only in allreduce and barrier. Make this call "
             "before the first rank joins, or after join returns."
@@ -117,10 +117,7 @@ def _diagnose(variants: list[Call], tensor_index: int | None) -> tuple[str, str]
     if differ("kind"):
         return "Mismatched collectives", same_calls
     if differ("on_gpu"):
-        return (
-            "Mismatched CPU/GPU placement",
-            "Use the CPU on every rank, or a GPU on each.",
-        )
+        return "Mismatched CPU/GPU placement", "Use the CPU on every rank, or a GPU on each."
     if differ("terms") and all(call.terms.optimizer for call in variants):
         return "Mismatched optimizers", (
             "Every rank must step the same optimizer, at the same global step, with the same "

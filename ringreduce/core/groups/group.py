@@ -15,7 +15,7 @@ from ringreduce.core.settings import Settings
 from ringreduce.core.terms import Terms
 
 _REASON_LENGTH = 500
-# Python handles signals between slices.
+# A long wait is cut into slices, between which Python handles signals.
 SLICE_SECONDS = 0.05
 _SHORTEST_SLICE_SECONDS = 0.001
 
@@ -37,12 +37,12 @@ class GpuPath(Protocol):
         """Call this while waiting. A rank that has joined can be needed without using its GPU."""
 
     def has_ended(self, group: "Group", ticket: Ticket) -> bool:
-        """Ask about an operation that has matched, and keep its deadline."""
+        """Has this matched operation ended on the GPU? Raise if it is past its deadline."""
 
     def wait_for_matched(self, group: "Group") -> None: ...
 
     def route_of(self, group: "Group") -> str | None:
-        """Say how the group's tensors travel, once some have."""
+        """Say how the group's GPU tensors travel, or return None if none has yet."""
 
     def release(self, group: "Group") -> None:
         """Call this after this rank has left the group."""
@@ -118,7 +118,7 @@ class Group:
             raise
 
     def result(self, ticket: Ticket) -> Any:
-        """Of an operation that has ended."""
+        """Return the result of an operation that has ended, or raise the reason that it failed."""
         if (result := ticket.collect()) is not None:
             return result
         if ticket.status is Status.MISMATCH:

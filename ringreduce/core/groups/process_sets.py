@@ -20,8 +20,9 @@ class ProcessSet:
     def __init__(self, ranks_or_comm: Any) -> None:
         self.process_set_id: int | None = None
         self.mpi_comm: Any = None
-        self.ranks: list[int] | None = None  # sorted; of a communicator, known once registered
-        self._group: Group | None = None  # on members, while it is registered
+        # The ranks are sorted. Those of a communicator are known only once the set is registered.
+        self.ranks: list[int] | None = None
+        self._group: Group | None = None  # Only members have one, while the set is registered.
         if is_communicator(ranks_or_comm):
             self.mpi_comm = ranks_or_comm
         else:
@@ -32,7 +33,7 @@ class ProcessSet:
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """So that what holds a set can be copied and saved. The copy is the job's set itself."""
+        """Let objects that hold a set be copied and saved. A copy is the registered set itself."""
         return _set_of, (None if self is global_process_set else self.ranks,)
 
     def size(self) -> int | None:
@@ -62,7 +63,7 @@ global_process_set.ranks = None
 
 
 def _set_of(ranks: list[int] | None) -> ProcessSet:
-    """Saved objects refer to this by name."""
+    """Pickles refer to this function by name, so renaming it would break them."""
     if ranks is None:
         return global_process_set
     registered = (s for s in _all_sets if s.process_set_id is not None and s.ranks == ranks)

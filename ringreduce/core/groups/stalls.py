@@ -19,7 +19,7 @@ _TURNS = 4
 
 
 class StallWatch:
-    """Only time without progress counts."""
+    """Times one operation. The clock starts anew whenever the operation makes progress."""
 
     def __init__(self, roster: Roster, settings: Settings) -> None:
         self._roster = roster
@@ -76,21 +76,16 @@ class StallWatch:
             logger.warning("%s has waited %.0f s in %s", who, waited, self._explain(ticket, holdup))
 
     def _explain(self, ticket: Ticket, holdup: Holdup) -> str:
-        why = _silence(holdup, self._roster) if _is_silent(holdup) else self._why(ticket, holdup)
+        if holdup.silent_rank >= 0 and holdup.silent_seconds >= _SILENCE_SECONDS:
+            why = _silence(holdup, self._roster)
+        elif ticket.gpu_number:
+            why = _cause_on_gpu(holdup, self._roster)
+        else:
+            why = _cause(holdup, self._roster, ticket.call[0] == Kind.JOIN)
         return f"{self._what(ticket)}: {why}"
 
     def _what(self, ticket: Ticket) -> str:
         return Call.of(ticket.call).describe(self._roster, ticket.name)
-
-    def _why(self, ticket: Ticket, holdup: Holdup) -> str:
-        """If every rank answers."""
-        if ticket.gpu_number:
-            return _cause_on_gpu(holdup, self._roster)
-        return _cause(holdup, self._roster, ticket.call[0] == Kind.JOIN)
-
-
-def _is_silent(holdup: Holdup) -> bool:
-    return holdup.silent_rank >= 0 and holdup.silent_seconds >= _SILENCE_SECONDS
 
 
 def _cause_on_gpu(holdup: Holdup, roster: Roster) -> str:

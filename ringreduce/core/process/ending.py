@@ -29,7 +29,7 @@ _LEAST_TIMEOUT_SECONDS = 60
 
 
 class Policy:
-    """This one is for a process that no other waits for, so it ends as Python would have it."""
+    """The default does nothing, which suits a process that no other process waits for."""
 
     def job_opened(self, size: int) -> None:
         """All ranks of a new job have met."""
@@ -55,7 +55,7 @@ def set_policy(chosen: Policy) -> None:
 
 @functools.cache
 def watch_exit(leave: Callable[[], None], abandon: Callable[[], str]) -> None:
-    """`leave` runs at a normal exit. After an uncaught exception, `abandon` says who this is."""
+    """Call `leave` at exit or, after an uncaught exception, `abandon`, which names this rank."""
     report, pid = sys.excepthook, os.getpid()
 
     def on_uncaught(
@@ -84,7 +84,7 @@ def watch_exit(leave: Callable[[], None], abandon: Callable[[], str]) -> None:
 
 
 def _do_not_linger(who: str) -> None:
-    """Python waits for other threads and for children before it exits, and the job would too."""
+    """Limit how long a failed rank waits for its threads and children, as the job waits too."""
 
     def limit(seconds: float, what: str) -> None:
         text = f"ringreduce: {who} failed, and its {what} have not ended; ending the job"
@@ -113,7 +113,7 @@ def kill_after(
 
 
 def deadline(call: str, settings: Settings) -> AbstractContextManager[None]:
-    """For waits in a rendezvous, which cannot be interrupted and cannot tell who is missing."""
+    """Limit a wait in a rendezvous, which cannot be interrupted and cannot tell who is missing."""
     who = f"ringreduce: process {os.getpid()} on {socket.gethostname()}"
     hint = f"s in {call} for the other ranks. Check that each is running and calls {call}."
     warning = settings.stall_warning and max(settings.stall_warning, _LEAST_WARNING_SECONDS)
@@ -124,5 +124,5 @@ def deadline(call: str, settings: Settings) -> AbstractContextManager[None]:
 
 # This is `kill_after` for a thread that makes many such calls, at far less cost for each.
 CallGuard = _native.CallGuard
-# It prints a text and kills the process, for when going on could spread wrong data.
+# This prints a text and kills the process. Use it when going on could spread wrong data.
 kill_now = _native.end_process

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-# In order of precedence: mpirun inside a Slurm allocation sets Slurm's too, for its daemons.
+# The first one found counts, since mpirun under Slurm also has Slurm's, which counts its daemons.
 _SIZE_VARIABLES = (
     "OMPI_COMM_WORLD_SIZE",
     "PMI_SIZE",
@@ -14,10 +14,10 @@ _SIZE_VARIABLES = (
 )
 _OTHER_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
 
-# Set by a rank, for the processes that it starts; see children.py.
+# A rank sets this for the processes that it starts; see ringreduce/job/children.py.
 PARENT_VARIABLE = "_RINGREDUCE_PARENT"
 
-# Set by ringrun on several hosts, as in "a=10.0.0.1 b=10.0.0.2".
+# ringrun sets this when there are several hosts, as in "a=10.0.0.1 b=10.0.0.2".
 ADDRESSES_VARIABLE = "_RINGREDUCE_ADDRESSES"
 
 HOW_TO_GET_MPI = (
@@ -43,7 +43,7 @@ def was_launched() -> bool:
 
 
 def report_pipe() -> int | None:
-    """Under ringrun, a new descriptor for the pipe on which a rank can tell it things."""
+    """Return a new descriptor for the pipe on which a rank reports to ringrun, if there is one."""
     descriptor, _, inode = os.environ.get("_RINGREDUCE_REPORT", "").partition(":")
     with contextlib.suppress(OSError, ValueError):
         # A wrapper may have closed it, and the number may now be some other file's.
@@ -53,7 +53,7 @@ def report_pipe() -> int | None:
 
 
 def launcher_pid() -> int | None:
-    """The nearest ancestor that is not part of this rank, as a wrapper script is."""
+    """Find the nearest ancestor without this rank's variables, which skips wrapper scripts."""
     marks = {
         os.fsencode(f"{variable}={os.environ[variable]}")
         for variable in _SIZE_VARIABLES + _OTHER_VARIABLES
@@ -63,8 +63,8 @@ def launcher_pid() -> int | None:
     try:
         while marks and marks <= set(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")):
             pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[1])
-    except PermissionError:  # another user's, such as Slurm's daemon
+    except PermissionError:  # It is another user's process, such as Slurm's daemon.
         pass
-    except OSError:  # outside this container, or gone
+    except OSError:  # It is outside this container, or has ended.
         return None
     return pid if marks else None

@@ -1,4 +1,4 @@
-"""Turns whatever a caller passes into an array, and the result back into its like."""
+"""Turns whatever a caller passes into an array, and the result back into the caller's type."""
 
 import operator
 import sys
@@ -9,7 +9,7 @@ import numpy as np
 from ringreduce import _native
 from ringreduce.core.tensors.devices import DLPACK_HOST, gpu_view, is_on_gpu, read_only_error
 
-# Or a CuPy array, which has the same interface.
+# This also stands for a CuPy array, which has the same interface.
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 _FRONT_ENDS = {"torch": "torch", "keras": "keras", "tensorflow": "tensorflow"} | dict.fromkeys(
     ["jax", "jaxlib", "optax"], "jax"
@@ -87,7 +87,7 @@ def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def converted(array: Array, dtype: np.dtype[Any]) -> Array:
-    """C-contiguous and of `dtype`: the array itself if it is so already."""
+    """Return the array C-contiguous and in `dtype`, without a copy if it is so already."""
     if not isinstance(array, np.ndarray | np.generic) and is_on_gpu(array):
         return array.astype(dtype, order="C", copy=False)
     result: Array | None = _native.convert_floats(array, dtype)
@@ -102,7 +102,8 @@ def address_of(array: Any) -> int:
 def overlapping(addresses: list[int], sizes: list[int]) -> list[int]:
     """The indices of the spans to take away so that none overlap."""
     ends = list(map(operator.add, addresses, sizes))
-    if all(map(operator.le, sorted(ends), sorted(addresses)[1:])):  # the usual case, at C speed
+    # Usually none overlap, which this finds without a Python loop.
+    if all(map(operator.le, sorted(ends), sorted(addresses)[1:])):
         return []
     indices, end = [], 0
     for start, index in sorted(zip(addresses, range(len(sizes)), strict=True)):

@@ -32,7 +32,7 @@ class Cast:
         return f"Compression.{self._name}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Our own choices are told by identity."""
+        """Unpickle to the same object, since the built-in compressors are compared by identity."""
         return getattr, (self._choices(), self._name)
 
     def compress(self, tensor: Any, /) -> tuple[Any, Any]:
@@ -89,7 +89,7 @@ def for_arrays(
     array_of: Callable[[Any], Array],
     scope: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> Compressor:
-    """What the core takes in place of a compressor that a front end was given."""
+    """Adapt a compressor that a front end was given, so that it works on the core's arrays."""
     if isinstance(compression, Cast):
         ours: Compressor = getattr(Compression, compression._name)
         return ours
@@ -101,7 +101,7 @@ def is_cast(compression: Compressor) -> bool:
 
 
 def cast_dtype(compression: Compressor, dtype: np.dtype[Any]) -> str | None:
-    """The dtype in which one of our own choices sends `dtype`, if that is another."""
+    """Return the dtype to which a built-in compressor converts `dtype`, or else None."""
     if type(compression) is Cast and compression._is_wide(dtype):
         return _SENT_AS[compression._name]
     return None

@@ -40,7 +40,7 @@ _STAYING = nullcontext()
 def device_count() -> int:
     try:
         return int(cupy.cuda.runtime.getDeviceCount())
-    except cupy.cuda.runtime.CUDARuntimeError:  # no driver, or no GPU
+    except cupy.cuda.runtime.CUDARuntimeError:  # There is no driver, or no GPU.
         return 0
 
 
@@ -56,7 +56,7 @@ def own_device(local_rank: int) -> int:
 def make_default(local_rank: int) -> None:
     """Have this thread's new arrays land on its `own_device`."""
     if device_count() > 1 and (device := own_device(local_rank)) != cupy.cuda.runtime.getDevice():
-        with suppress(cupy.cuda.runtime.CUDARuntimeError):  # it may be full, and never needed
+        with suppress(cupy.cuda.runtime.CUDARuntimeError):  # The GPU may be full, and never needed.
             use_device(device)
 
 
@@ -133,7 +133,7 @@ def is_cupy(tensor: object) -> bool:
 
 
 def empty(shape: tuple[int, ...], dtype: Any) -> GpuArray:
-    """Once it is freed, the current stream may reuse it at once, whatever others still do."""
+    """Once it is freed, the current stream may reuse its memory without waiting for others."""
     return cupy.empty(shape, dtype)
 
 
@@ -146,19 +146,19 @@ def pinned(size: int) -> NDArray[Any]:
 
 
 def copy(target: int, source: int, size: int, stream: Stream) -> None:
-    """Between any two addresses, in device or pinned memory."""
+    """Queue a copy between any two addresses in device or pinned memory."""
     if size and target != source:
         runtime = cupy.cuda.runtime
         runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
 
 
 def new_stream() -> Stream:
-    """One that the default stream does not implicitly wait for."""
+    """Return a stream that the default stream does not implicitly wait for."""
     return cupy.cuda.Stream(non_blocking=True)
 
 
 def current_stream() -> Stream:
-    """In a form that other threads can use too."""
+    """Return the current stream, in a form that other threads can use too."""
     stream = cupy.cuda.get_current_stream()
     # The null stream is ordered with every thread's default stream, both ways.
     return cupy.cuda.Stream.null if stream.ptr == cupy.cuda.runtime.streamPerThread else stream
@@ -175,7 +175,7 @@ def on_stream(device: int, handle: int) -> Iterator[None]:
 def _external_stream(handle: int) -> Stream:
     if handle == 0:
         return cupy.cuda.Stream.null
-    if hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 14 deprecates the other way
+    if hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 14 deprecates ExternalStream.
         return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
     return cupy.cuda.ExternalStream(handle)
 

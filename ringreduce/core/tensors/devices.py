@@ -17,7 +17,7 @@ def is_on_gpu(tensor: Any) -> bool:
     if type(tensor) is np.ndarray:
         return False
     cupy = sys.modules.get("cupy")
-    if cupy and isinstance(tensor, cupy.ndarray):  # quicker than asking, which calls CUDA
+    if cupy and isinstance(tensor, cupy.ndarray):  # This is quicker than DLPack, which calls CUDA.
         return True
     return hasattr(tensor, "__dlpack_device__") and tensor.__dlpack_device__()[0] in _DLPACK_GPU
 
@@ -43,7 +43,7 @@ def to_host(array: Any) -> Any:
 
 
 def beside(array: Any, other: Any) -> Any:
-    """A NumPy array, moved to where `other` is."""
+    """Copy a NumPy array to the GPU of `other`, if that is on one."""
     if not is_on_gpu(other):
         return array
     from ringreduce.core.tensors import cuda
@@ -53,7 +53,7 @@ def beside(array: Any, other: Any) -> Any:
 
 
 def on_gpu_of(arrays: Iterable[Any]) -> AbstractContextManager[None]:
-    """Within it CuPy computes where they are. Another framework's threads have chosen no GPU."""
+    """Select the arrays' GPU for a block, since another framework's threads have selected none."""
     if (array := next(filter(is_on_gpu, arrays), None)) is None:
         return nullcontext()
     from ringreduce.core.tensors import cuda

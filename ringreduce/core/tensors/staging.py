@@ -29,9 +29,10 @@ from ringreduce.core.tensors.compression import (
 )
 from ringreduce.core.terms import Terms
 
-# The default scale. Telling it by identity saves checking it on every call.
+# The default scale is recognised by identity, which saves checking it on every call.
 ONE = 1.0
-# In elements. It is far more than travels with an announcement, which the engine cannot narrow.
+# From this many elements, the engine converts float32 to 16 bits. It cannot do so for data that is
+# small enough to travel with an announcement, so this must stay far above that.
 _WORTH_NARROWING = 1 << 16
 
 
@@ -61,7 +62,7 @@ class Arithmetic:
 
     @property
     def simplest(self) -> "Arithmetic | ReduceOp":
-        """What to submit: the op alone skips staging."""
+        """Return the op alone if there is nothing else to do, since that skips staging."""
         return self if self.scales or self.compression is not Compression.none else self.op
 
     def result_dtype(self, dtype: np.dtype[Any], what: str, in_place: bool) -> np.dtype[Any]:
@@ -90,7 +91,7 @@ class _Part:
     def __init__(
         self, tensor: Any, what: str, in_place: bool, arithmetic: Arithmetic | None, narrowed: bool
     ) -> None:
-        """If float32 is `narrowed`, the engine compresses it."""
+        """With `narrowed`, float32 is left for the engine to compress."""
         self.tensor = tensor
         self.view = view_of(tensor, what, in_place)
         self.own_dtype = self._result_dtype = native_order(self.view.dtype)
@@ -163,8 +164,6 @@ def _narrowing(tensors: Sequence[Any], how: Arithmetic) -> str | None:
 
 
 class Staged:
-    """The tensors of one call."""
-
     def __init__(
         self,
         tensors: Any,
@@ -184,7 +183,7 @@ class Staged:
             for index, tensor in enumerate(tensors)
         ]
         self.arrays = [part.array for part in self._parts]
-        if in_place:  # otherwise the ring would read what it has written for another tensor
+        if in_place:  # Copy tensors that overlap, or the ring would read its own results.
             sizes = [array.nbytes for array in self.arrays]
             for index in overlapping(list(map(address_of, self.arrays)), sizes):
                 self.arrays[index] = self.arrays[index].copy()

@@ -27,7 +27,7 @@ _policy = MpiPolicy()
 
 
 def is_wanted() -> bool:
-    """False under plain `python`, where one rank needs no MPI."""
+    """Return False under plain `python`, where a single rank needs no MPI."""
     return _MODULE in sys.modules or was_launched()
 
 

@@ -1,4 +1,4 @@
-"""How a process ends that MPI's launcher has started.
+"""How a process ends if MPI's launcher started it.
 
 MPI_Finalize waits for every rank. So after a failure the process aborts the whole job instead.
 """

@@ -23,7 +23,7 @@ class MpiRendezvous(Rendezvous):
 
     @classmethod
     def copy_of(cls, comm: "Intracomm") -> "MpiRendezvous":
-        """On a copy, the program's messages cannot be taken for ours."""
+        """Duplicate `comm`, so that the program's messages cannot be mistaken for ours."""
         if not comm or comm.Is_inter():
             raise ValueError("comm must be an intracommunicator that has this process in it")
         return cls(comm.Dup())

@@ -64,7 +64,7 @@ class Averager:
 
     # This is (steps, skips) after this rank's latest update, or empty if none since its last join.
     reached: tuple[int, ...] = ()
-    _numbered_in = 1  # This is the job in which `_number` holds. Pickles of format 1 lack it.
+    _numbers: joining.Numbers = ()  # Pickles of format 1 lack it.
 
     def __init__(
         self,
@@ -83,7 +83,6 @@ class Averager:
         self._process_set = options.process_set
         self._name = name
         self._calls = 0  # This counts the calls of step() since the last update.
-        self._number: int | None = None
         joining.register(self, model)
 
     @property
@@ -165,30 +164,24 @@ class Averager:
         self.window = window
 
     def _counts(self) -> joining.Counts:
-        skipped, number = self.policy.skipped_steps, self._number_in_job()
-        return joining.Counts(self.global_step, skipped, self._calls, number, self.grace)
+        skipped = self.policy.skipped_steps
+        return joining.Counts(self.global_step, skipped, self._calls, self._numbers, self.grace)
 
     def _set_counts(self, counts: joining.Counts) -> None:
-        self.counter.global_step, skipped, self._calls, number, self.grace = counts
-        self._set_number(number)
+        self.counter.global_step, skipped, self._calls, self._numbers, self.grace = counts
         self.policy.restart(skipped)
 
     def _numbered_group(self) -> Group:
         group = self.group
-        if self._name is None and self._number_in_job() is None:
-            self._set_number(identities().next_number(tuple(group.roster.job_ranks)))
+        if self._name is None and joining.number_in_job(self._numbers) is None:
+            number = identities().next_number(tuple(group.roster.job_ranks))
+            self._numbers += ((identities().job_number, number),)
         return group
-
-    def _number_in_job(self) -> int | None:
-        return self._number if self._numbered_in == identities().job_number else None
-
-    def _set_number(self, number: int | None) -> None:
-        self._number, self._numbered_in = number, identities().job_number
 
     def _terms(self, params: Parameters) -> Terms:
         """What ranks must agree on to make an update together."""
         when = "its first global step" if self.grace else f"global step {self.global_step}"
-        name = self._name or self._number_in_job()
+        name = self._name or joining.number_in_job(self._numbers)
         return Terms(optimizer=f"optimizer {name} at {when} with {params.summary()}")
 
     def _accumulate(self, look: Look, grads: Arrays, samples: object, averaged: bool) -> bool:

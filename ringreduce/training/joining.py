@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from ringreduce.core.collectives.objects import gather_objects, spread_object
 from ringreduce.core.collectives.submit import ASYNC, signal
@@ -16,6 +16,9 @@ from ringreduce.job.identities import OptimizerKey
 from ringreduce.job.lifecycle import identities
 from ringreduce.training.stateful import State
 
+# For each job in which an optimizer has stepped, this has the job's number and the optimizer's.
+Numbers: TypeAlias = tuple[tuple[int, int], ...]
+
 
 class Counts(NamedTuple):
     """What must be equal on all ranks for an optimizer to carry on."""
@@ -23,7 +26,7 @@ class Counts(NamedTuple):
     global_step: int
     skipped_steps: int
     calls: int  # calls of step() since the last update
-    number: int | None
+    numbers: Numbers = ()
     grace: int = 0  # Ranks may differ in step and parameters for this many more updates.
 
 
@@ -60,6 +63,10 @@ def register(optimizer: Joinable, model: str) -> OptimizerKey:
     key = identities().next_key(model)
     _live[key] = optimizer
     return key
+
+
+def number_in_job(numbers: Numbers) -> int | None:
+    return dict(numbers).get(identities().job_number)
 
 
 def followers() -> list[Follower]:
@@ -136,9 +143,12 @@ def _equalize_steps(process_set: ProcessSet, source: int) -> None:
         source,
         "global steps",
     )
-    by_number = {optimizer._counts().number: optimizer for optimizer in own.values()}
-    for key, theirs in counts.items():
-        if theirs.number and theirs.number in by_number:
-            by_number[theirs.number]._set_counts(theirs)
-        elif key in own and own[key]._counts().number is None:  # It never stepped here.
-            own[key]._set_counts(theirs)
+    keys = {number: key for key, optimizer in own.items() for number in optimizer._counts().numbers}
+    for key, theirs in list(counts.items()):
+        same = next((keys[each] for each in reversed(theirs.numbers) if each in keys), None)
+        if same in own:
+            own.pop(same)._set_counts(counts.pop(key))
+    # The rest have not stepped on both ranks, so only the order in which they were made is left.
+    for key in counts.keys() & own.keys():
+        if number_in_job(own[key]._counts().numbers) is None:
+            own[key]._set_counts(counts[key])

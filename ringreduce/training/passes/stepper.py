@@ -230,12 +230,12 @@ class Stepper(Account):
 
     def restart(self, global_step: int, skipped_steps: int) -> None:
         skipped_steps = whole_number(skipped_steps, "skipped_steps")
-        self._set_counts(joining.Counts(global_step, skipped_steps, 0, None))
+        self._set_counts(joining.Counts(global_step, skipped_steps, 0))
         self._reached = ()
 
     def _counts(self) -> joining.Counts:
         self._catch_up()
-        return joining.Counts(self.global_step, self.policy.skipped_steps, self.book.passes, None)
+        return joining.Counts(self.global_step, self.policy.skipped_steps, self.book.passes)
 
     def _set_counts(self, counts: joining.Counts) -> None:
         self._catch_up()

@@ -11,6 +11,8 @@ except ImportError as _error:
         '`pip install ".[torch]"`.'
     ) from _error
 
+import sys as _sys
+
 from ringreduce import horovod_api as _horovod_api
 from ringreduce.horovod_api import *  # noqa: F403
 from ringreduce.torch.broadcasts import broadcast_optimizer_state, broadcast_parameters
@@ -50,6 +52,12 @@ from ringreduce.torch.collectives.transfers import (
 from ringreduce.torch.compression import Compression
 from ringreduce.torch.optimizer import DistributedOptimizer
 from ringreduce.torch.sync_batch_norm import SyncBatchNorm
+
+# Released versions have written these module names into pickles.
+_sys.modules |= {
+    f"{__name__}.{name}": _sys.modules[f"{__name__}.collectives.{name}"]
+    for name in ("reductions", "transfers")
+}
 
 __all__ = [
     "Compression",

@@ -1,10 +1,13 @@
 """What a release has pickled loads and carries on. Commit b85c5d4 wrote the files of format 1.
 
-Each test has a new process, in which loading the file is what imports ringreduce.
+Each file is loaded in a new process, in which loading it is what imports ringreduce.
 """
 
+import pickle
 import sys
 import textwrap
+
+import ringreduce as rr
 
 from jobs import ROOT, run
 
@@ -41,3 +44,17 @@ def test_adam_in_format_1():
         assert optimizer.global_step == 2
     """
     with_stored("format1_adam.pickle", source)
+
+
+def test_public_functions_load_under_their_released_module_names():
+    names = {
+        "empty": "empty",
+        "handles": "synchronize",
+        "lifecycle": "init",
+        "objects": "broadcast_object",
+        "reductions": "allreduce",
+        "sharding": "shard",
+        "transfers": "allgather",
+    }
+    for module, name in names.items():
+        assert pickle.loads(f"cringreduce.core.{module}\n{name}\n.".encode()) is getattr(rr, name)

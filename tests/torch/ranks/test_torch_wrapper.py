@@ -113,6 +113,11 @@ def test_an_optimizer_that_was_pickled_in_format_1_carries_on():
     assert (opt.global_step, opt.param_groups[0]["lr"]) == (1, 1)
 
 
+def test_functions_load_under_their_released_module_names():
+    assert pickle.loads(b"cringreduce.torch.reductions\nallreduce\n.") is hvd.allreduce
+    assert pickle.loads(b"cringreduce.torch.transfers\nallgather\n.") is hvd.allgather
+
+
 def test_lazy_modules():
     torch.manual_seed(0)
     model = nn.LazyLinear(1, bias=False)

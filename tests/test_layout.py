@@ -53,7 +53,7 @@ def test_a_class_name_means_one_thing():
 
 
 def test_only_the_policy_ends_the_process():
-    enders = r"_native\.(Watchdog|CallGuard|end_process|end_with_launcher|abort_job_at_exit)"
+    enders = r"_native\.(Watchdog|CallGuard|end_\w+|abort_job_at_exit)"
     files = {path for path in PYTHON if re.search(enders, path.read_text())}
     assert {str(path.relative_to(ROOT / "ringreduce/core")) for path in files} == {
         "process/ending.py",

@@ -34,8 +34,8 @@ def test_without_mpi():
 
 OTHER_VERSION = """
     if os.environ["HOROVOD_RANK"] == "1":
-        import ringreduce.job.connector
-        ringreduce.job.connector.__version__ = "0.0.1"
+        import ringreduce.core.bootstrap.survey
+        ringreduce.core.bootstrap.survey.__version__ = "0.0.1"
 """
 
 

@@ -20,9 +20,9 @@ class Survey(NamedTuple):
 
 def take_survey(rendezvous: Rendezvous, settings: Settings) -> Survey:
     """Every rank must call this. It raises if their versions of ringreduce differ."""
+    hostnames = _hostnames_if_versions_agree(rendezvous)
     leader = rendezvous.first_on_host()
-    own = __version__, socket.gethostname(), leader, settings.shared_memory
-    versions, hostnames, leaders, willing = zip(*rendezvous.share(own), strict=True)
+    leaders, willing = zip(*rendezvous.share((leader, settings.shared_memory)), strict=True)
 
     neighbours = [rank for rank, each in enumerate(leaders) if each == leader]
     with closing(rendezvous.subgroup(neighbours)) as host:
@@ -32,13 +32,20 @@ def take_survey(rendezvous: Rendezvous, settings: Settings) -> Survey:
     known_pids = dict(zip(neighbours, pids, strict=True)) if are_visible else {}
 
     roster = Roster(rendezvous.rank, range(rendezvous.size), hostnames, leaders, known_pids)
+    return Survey(roster, len(neighbours) > len(set().union(*cores)), all(willing))
+
+
+def _hostnames_if_versions_agree(rendezvous: Rendezvous) -> tuple[str, ...]:
+    """Keep this first and unchanged, since two versions may differ in every later exchange."""
+    versions, hostnames = zip(*rendezvous.share((__version__, socket.gethostname())), strict=True)
     if len(set(versions)) > 1:
+        roster = Roster(rendezvous.rank, range(rendezvous.size), hostnames, hostnames, {})
         found = "; ".join(
             f"{version} for {roster.name(r for r, v in enumerate(versions) if v == version)}"
             for version in sorted(set(versions))
         )
         raise RingReduceError(f"Install the same version of ringreduce everywhere. Found {found}.")
-    return Survey(roster, len(neighbours) > len(set().union(*cores)), all(willing))
+    return hostnames
 
 
 def _pid_namespace() -> str | None:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import socket
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -100,10 +99,7 @@ def _arrange_ending(before_finalize: Callable[[], None]) -> None:
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
-    _policy.world_size = world.size
-    _native.end_mpi_at_exit(
-        native_communicator(world), f"rank {world.rank} on {socket.gethostname()}"
-    )
+    _policy.mpi_started(native_communicator(world), world.rank, world.size)
     if (pipe := report_pipe()) is not None:
         _native.report_failure_to(pipe)
         os.write(pipe, b"joined\n")

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import re
+import socket
 import sys
 from pathlib import Path
 
@@ -17,13 +18,17 @@ from ringreduce.core.process.environment import launcher_pid
 
 class MpiPolicy(Policy):
     def __init__(self) -> None:
-        self.world_size = 1  # It is set once MPI has started.
+        self._world_size = 1
         self._must_abort = False
 
+    def mpi_started(self, world: _native.MpiCommunicator, rank: int, size: int) -> None:
+        self._world_size = size
+        _native.end_mpi_at_exit(world, f"rank {rank} on {socket.gethostname()}")
+
     def job_opened(self, size: int) -> None:
-        if self.world_size > 1:
+        if self._world_size > 1:
             _end_with_launcher()
-        if size == self.world_size:
+        if size == self._world_size:
             self._must_abort = False  # Whatever failed before, no rank is stuck now.
             # MPICH removes this file only if the job ends well. By now all ranks have mapped it.
             with contextlib.suppress(OSError):

@@ -33,6 +33,7 @@ class Lane:
 
     group: Group
     communicator: Communicator | None = None
+    route: str | None = None  # This outlasts the communicator, which any rank can close.
     finished: int = 0  # This is the gpu_number of the last operation that has ended.
     closed: bool = False
     watch: tuple[int, StallWatch] | None = None  # The int is `finished` when the watch began.
@@ -79,7 +80,7 @@ class Flight:
         if finished >= ticket.gpu_number and not closing:
             return
         if lane.watch is None or lane.watch[0] != finished:
-            lane.watch = finished, StallWatch(group.roster, group.settings)
+            lane.watch = finished, StallWatch(group.roster, group.settings, group.rendezvous)
         try:
             lane.watch[1].check(group.engine, ticket)
         except (RankLostError, StallError) as error:

@@ -47,8 +47,7 @@ class GpuGateway:
             thread.flight.wait(lane, latest, lambda: thread.has_finished(group, latest))
 
     def route_of(self, group: Group) -> str | None:
-        communicator = self._nccl_thread.lane_of(group).communicator if self._nccl_thread else None
-        return communicator.ROUTE if communicator else None
+        return self._nccl_thread.lane_of(group).route if self._nccl_thread else None
 
     def release(self, group: Group) -> None:
         if latest := group.engine.latest_on_gpu():

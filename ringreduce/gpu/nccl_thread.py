@@ -152,7 +152,8 @@ class NcclThread:
     def _communicator_of(self, lane: Lane) -> Communicator:
         if lane.communicator is None:
             lane.communicator = self._connector.connect(lane.group)
-            route, set_id = lane.communicator.ROUTE, lane.group.set_id
+            lane.route = route = lane.communicator.ROUTE
+            set_id = lane.group.set_id
             logger.info(
                 "%s uses GPU %d; route of process set %d: %s", self._who, self.device, set_id, route
             )

@@ -109,6 +109,13 @@ class Job:
         return True
 
     def close(self) -> None:
+        try:
+            self._leave()
+        finally:
+            if self.failure:
+                ending.policy.job_failed()
+
+    def _leave(self) -> None:
         groups = self._groups_of_sets()
         for process_set in self._sets:
             _detach(process_set)
@@ -122,8 +129,6 @@ class Job:
             self._connector.gpu.close()
             self.recording.close()
             self._rendezvous.close()
-            if self.failure:
-                ending.policy.job_failed()
 
     def _groups_of_sets(self) -> list[Group]:
         return [process_set._group for process_set in self._sets if process_set._group]

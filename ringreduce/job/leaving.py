@@ -1,5 +1,6 @@
 """How a rank leaves its groups."""
 
+from ringreduce._native import Status
 from ringreduce.core.collectives.submit import ASYNC, signal
 from ringreduce.core.errors import RingReduceError
 from ringreduce.core.groups.calls import Kind
@@ -14,8 +15,10 @@ def leave(groups: list[Group]) -> None:
         for group in groups:
             group.gpu.release(group)
     except BaseException as error:
-        for group in groups:
+        for group, ticket in zip(groups, tickets, strict=True):
             group.abandon("it was shut down")
+            if ticket.status is Status.FAILED:  # The others have not heard that this rank leaves.
+                group.rendezvous.hang_up()
         # A failure from before has been raised already.
         if type(error) is not RingReduceError:
             raise

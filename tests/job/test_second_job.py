@@ -1,5 +1,7 @@
 """A process can outlive its job: it closes one that has failed, and opens another."""
 
+import re
+
 import pytest
 
 from jobs import LINKS, MPIS, run_program
@@ -29,7 +31,7 @@ FAIL = """
             rr.barrier()
             sys.exit("the failed job went on")
         except rr.RingReduceError:
-            assert "gave up after" in job.failure
+            assert "gave up after" in job.failure or "has left the job" in job.failure
         rr.shutdown()
 """
 
@@ -47,6 +49,47 @@ def test_a_second_job_reduces_after_the_first_has_failed(mpi, link):
     assert job.failure is None
     """
     assert run_program(FAIL + source, 3, mpi, **LINKS[link]).succeeded().stderr == ""
+
+
+@pytest.mark.parametrize("mpi", MPIS)
+def test_a_late_rank_is_told_that_another_has_left_the_failed_job(mpi):
+    """Without that it would wait out its own deadline, which is longer than this test's."""
+    source = """
+    job = open_job(timeout=600 if MPI.COMM_WORLD.rank else 2)
+    if rr.rank() == 1:
+        MPI.COMM_WORLD.recv(source=0)
+    try:
+        rr.allreduce(np.ones(1 << 20))
+    except rr.StallError:
+        rr.shutdown()
+        MPI.COMM_WORLD.send("given up", 1)
+    except rr.RankLostError as error:
+        print(error)
+        rr.shutdown()
+    open_job(timeout=120)
+    assert rr.allreduce(1, op=rr.Sum) == 2
+    """
+    printed = run_program(FAIL + source, 2, mpi).succeeded().stdout
+    assert re.search(r"rank 0 .*has left the job, which had failed there", printed)
+
+
+def test_a_kept_optimizer_is_known_in_a_later_job_although_one_rank_made_a_spare():
+    source = """
+        def make():
+            return rr.DistributedOptimizer(rr.optim.SGD([np.zeros(1)], lr=1))
+
+        rr.init()
+        spare = rr.rank() == 1 and make()
+        kept = make()
+        kept.step([[2]])
+        rr.shutdown()
+        rr.init()
+        if rr.rank() == 0:
+            kept.step([[2]])
+        rr.join()
+        assert kept.global_step == 2 and not (spare and spare.global_step)
+    """
+    run_program(source).succeeded()
 
 
 def test_optimizers_pair_up_although_ranks_got_unequally_far_in_the_failed_job():

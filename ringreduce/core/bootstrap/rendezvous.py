@@ -40,6 +40,13 @@ class Rendezvous(abc.ABC):
         """Return the ranks in one of the program's MPI communicators. A rank may ask alone."""
         raise ValueError("this job does not run on MPI. Pass a list of ranks, not a communicator.")
 
+    def hang_up(self) -> None:  # noqa: B027
+        """Tell the others, without waiting, that this rank has left a job that has failed."""
+
+    def hung_up(self) -> list[int]:
+        """Return some of the ranks that have hung up, if any have. A rank may ask alone."""
+        return []
+
     def close(self) -> None:  # noqa: B027
         """Free what it holds, without waiting. Its subgroups stay open."""
 

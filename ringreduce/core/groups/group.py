@@ -110,7 +110,7 @@ class Group:
 
     def keep_deadline(self, ticket: Ticket) -> None:
         self.gpu.serve()
-        ticket.watch = ticket.watch or StallWatch(self.roster, self.settings)
+        ticket.watch = ticket.watch or StallWatch(self.roster, self.settings, self.rendezvous)
         try:
             ticket.watch.check(self.engine, ticket)
         except (RankLostError, StallError) as error:

@@ -3,6 +3,7 @@
 import time
 
 from ringreduce._native import Engine, Holdup, Ticket
+from ringreduce.core.bootstrap.rendezvous import Rendezvous
 from ringreduce.core.errors import RankLostError, StallError
 from ringreduce.core.groups.calls import Call, Kind
 from ringreduce.core.notices import logger
@@ -21,8 +22,9 @@ _TURNS = 4
 class StallWatch:
     """Times one operation. The clock starts anew whenever the operation makes progress."""
 
-    def __init__(self, roster: Roster, settings: Settings) -> None:
+    def __init__(self, roster: Roster, settings: Settings, rendezvous: Rendezvous) -> None:
         self._roster = roster
+        self._rendezvous = rendezvous
         self._settings = settings
         self._checked_at = self._probed_at = self._progressed_at = time.monotonic()
         self._progress = 0
@@ -51,18 +53,22 @@ class StallWatch:
         if not self._warned and 0 < self._settings.stall_warning <= waited:
             self._warn_in_turn(engine, ticket, waited)
         if now - max(self._probed_at, self._progressed_at) >= _PROBE_SECONDS:
-            self._check_for_deaths(ticket)
+            self._check_for_losses(ticket)
             engine.probe(False)
             self._probed_at = now
 
-    def _check_for_deaths(self, ticket: Ticket) -> None:
-        """A launcher should end the job when a rank dies, but some do not always."""
-        if dead := self._roster.dead_ranks():
-            raise RankLostError(
-                f"{self._roster.name_self()} cannot complete {self._what(ticket)}: "
-                f"{self._roster.name(dead)} has died. Look for its last output, or for the "
-                "out-of-memory killer in `dmesg`."
-            )
+    def _check_for_losses(self, ticket: Ticket) -> None:
+        """These ranks cannot say in a round that they are gone, and a launcher may not notice."""
+        if lost := self._roster.dead_ranks():
+            why = "has died. Look for its last output, or for the out-of-memory killer in `dmesg`."
+        elif lost := self._rendezvous.hung_up():
+            why = "has left the job, which had failed there. Look for the error that it got."
+        else:
+            return
+        raise RankLostError(
+            f"{self._roster.name_self()} cannot complete {self._what(ticket)}: "
+            f"{self._roster.name(lost)} {why}"
+        )
 
     def _warn_in_turn(self, engine: Engine, ticket: Ticket, waited: float) -> None:
         holdup, rank = engine.holdup(ticket), self._roster.rank
@@ -76,16 +82,18 @@ class StallWatch:
             logger.warning("%s has waited %.0f s in %s", who, waited, self._explain(ticket, holdup))
 
     def _explain(self, ticket: Ticket, holdup: Holdup) -> str:
-        if holdup.silent_rank >= 0 and holdup.silent_seconds >= _SILENCE_SECONDS:
-            why = _silence(holdup, self._roster)
-        elif ticket.gpu_number:
-            why = _cause_on_gpu(holdup, self._roster)
-        else:
-            why = _cause(holdup, self._roster, ticket.call[0] == Kind.JOIN)
+        is_silent = holdup.silent_rank >= 0 and holdup.silent_seconds >= _SILENCE_SECONDS
+        why = _silence(holdup, self._roster) if is_silent else self._why(ticket, holdup)
         return f"{self._what(ticket)}: {why}"
 
     def _what(self, ticket: Ticket) -> str:
         return Call.of(ticket.call).describe(self._roster, ticket.name)
+
+    def _why(self, ticket: Ticket, holdup: Holdup) -> str:
+        """Explain a stall in which every rank still answers."""
+        if ticket.gpu_number:
+            return _cause_on_gpu(holdup, self._roster)
+        return _cause(holdup, self._roster, ticket.call[0] == Kind.JOIN)
 
 
 def _cause_on_gpu(holdup: Holdup, roster: Roster) -> str:

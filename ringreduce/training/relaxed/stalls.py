@@ -10,7 +10,7 @@ class QuorumWatch(StallWatch):
     """No operation is pending in such a wait, so the agent puts this on a finished one's ticket."""
 
     def __init__(self, group: Group, quorum: Quorum) -> None:
-        super().__init__(group.roster, group.settings)
+        super().__init__(group.roster, group.settings, group.rendezvous)
         self._quorum = quorum
 
     def _what(self, ticket: Ticket) -> str:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 # Open MPI makes a subgroup by ordinary messages with this tag, so our links must not use it.
 _SUBGROUP_TAG = 32_000
+_HANG_UP_TAG = 32_001
 
 
 class MpiRendezvous(Rendezvous):
@@ -72,6 +73,17 @@ class MpiRendezvous(Rendezvous):
         if MPI.UNDEFINED in ranks:
             raise ValueError("the communicator has processes that are not in the job")
         return sorted(ranks)
+
+    def hang_up(self) -> None:
+        for peer in set(range(self.size)) - {self.rank}:
+            self._comm.Isend(b"", peer, _HANG_UP_TAG).Free()
+
+    def hung_up(self) -> list[int]:
+        from mpi4py import MPI
+
+        status = MPI.Status()
+        has_come = self._comm and self._comm.Iprobe(MPI.ANY_SOURCE, _HANG_UP_TAG, status)
+        return [status.source] if has_come else []
 
     def close(self) -> None:
         self._comm.Free()

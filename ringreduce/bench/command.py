@@ -129,7 +129,7 @@ def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     if not was_launched():
         result = report.merge([_launch(arguments, argv) for _ in range(arguments.jobs or 1)])
     elif (arguments.num_proc or arguments.jobs) and not arguments.report_file:
-        raise ValueError("-np and --jobs start jobs of their own. Leave out them, or the launcher.")
+        raise ValueError("-np and --jobs start jobs of their own. Drop them, or the launcher.")
     else:
         result = _measure(arguments.benchmark, setup, rows)
         if rr.rank() != 0:

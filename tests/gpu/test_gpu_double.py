@@ -21,10 +21,10 @@ def test_against_the_real_wheel(cupy):
     run(command, env).succeeded()
 
 
-def test_only_one_module_imports_cupy():
+def test_only_two_modules_import_cupy():
     files = (ROOT / "ringreduce").rglob("*.py")
     importing = [f.name for f in files if re.search(r"^ *(import|from) cupy", f.read_text(), re.M)]
-    assert importing == ["cuda.py"]
+    assert sorted(importing) == ["cuda.py", "over_nccl.py"]
 
 
 def test_without_cupy_a_gpu_tensor_gets_the_install_line():

@@ -317,7 +317,8 @@ def test_no_rank_outlives_the_launcher_on_any_host(hosts, mpi, victim, blow, tmp
     source += "time.sleep(600 * rr.rank())\nrr.barrier()"
     job = launch_until_ready(hosts, tmp_path, "a,b", source, mpi)
     (ringrun,) = psutil.Process(job.pid).children()
-    (ringrun if victim == "ringrun" else ringrun.children()[0]).send_signal(blow)
+    (mpiexec,) = (child for child in ringrun.children() if child.name() != "sh")
+    (ringrun if victim == "ringrun" else mpiexec).send_signal(blow)
     finish(job, 60).failed()
 
 

@@ -60,7 +60,7 @@ bool run_one(std::vector<Order>& orders) {
 
 }  // namespace
 
-TEST(ranks_agree_on_the_order_of_gpu_rounds) {
+TEST(sequencer_gives_ranks_one_order_of_gpu_rounds) {
   std::vector<std::shared_ptr<Sequencer>> sequencers;
   std::vector<Order> orders(kRanks);
   std::vector<std::thread> threads;

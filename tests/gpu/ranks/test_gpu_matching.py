@@ -46,7 +46,7 @@ def test_mismatches(odd_tensor, odd_options, message):
     assert_gpu_still_works()
     rr.barrier()
     for _ in range(5000):  # the NCCL thread lets go of the tensor
-        if not world().gpu._launcher.waiting:
+        if not world().gpu._nccl_thread.waiting:
             return
         time.sleep(0.001)
     pytest.fail("the mismatched call is still held")

@@ -171,5 +171,5 @@ def test_the_host_cannot_run_far_ahead():
     on_device.keep_busy()
     for _ in range(150):
         rr.allreduce_(tensor, postscale_factor=-1)
-    assert len(world().gpu._launcher.flight.launches) <= 64
+    assert len(world().gpu._nccl_thread.flight.launches) <= 64
     assert (host(tensor) == 1).all()

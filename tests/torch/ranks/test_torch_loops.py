@@ -198,21 +198,23 @@ def test_channels_last():
     ids=str,
 )
 def test_horovods_options(options, gradient, average):
-    opt = sgd([w := weight(), v := weight()], **options)
-    backward((w, float(gradient)), (v, -float(gradient)))
+    w, v = (nn.Parameter(torch.zeros(20_000)) for _ in "wv")  # A GPU compresses only long tensors.
+    opt = sgd([w, v], **options)
+    (gradient * (w - v)).sum().backward()
     opt.step()
-    assert (w.item(), v.item()) == (-average, average)
+    assert (w.unique().item(), v.unique().item()) == (-average, average)
 
 
 @several_ranks
 @pytest.mark.parametrize("as_dense", [False, True])
 def test_horovods_option_for_sparse_gradients(as_dense):
-    table = nn.Embedding.from_pretrained(torch.zeros(SIZE, 1), freeze=False, sparse=True)
+    """Rows that travel as such are gathered, so the ranks' equal rows stand side by side."""
+    table = nn.Embedding.from_pretrained(torch.zeros(1, 2), freeze=False, sparse=True)
     opt = sgd(table.parameters(), op=hvd.Sum, sparse_as_dense=as_dense)
-    table(torch.tensor([RANK])).sum().backward()
-    assert table.weight.grad.is_sparse != as_dense
+    table(torch.tensor([0])).sum().backward()
+    assert table.weight.grad._nnz() == (1 if as_dense else SIZE)
     opt.step()
-    assert table.weight.tolist() == [[-1]] * SIZE
+    assert table.weight.tolist() == [[-SIZE] * 2]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

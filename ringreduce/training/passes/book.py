@@ -116,10 +116,10 @@ class Book:
         self.reduced &= ~(self._changed & applied)
         self._changed &= self.reduced | self.kept
         self._changed_local |= seen.all_edited and not self.reduced
-        # Merely reading a gradient that a step has left can look like a change, so for those only a
-        # new tensor counts as written by hand.
+        # Reading a gradient that a step has left can look like a change, and clipping changes a
+        # reduced one. So for those only a new tensor counts as written by hand.
         left = self.applied_by(None)
-        replaced = seen.new & left
+        replaced = seen.new & (left | self.reduced)
         written = (seen.changed | seen.new) & self._own & ~left
         self._is_by_hand |= bool(replaced or written) and not seen.all_zero
 
@@ -205,7 +205,7 @@ class Book:
             self.is_due,
             self.is_reached,
             self.has_local,
-            self.has_content,
+            self.has_content or self._is_by_hand,
             bool(self.has_local or has_own),
             self._changed_local,
             self._changed_kept,

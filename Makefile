@@ -10,7 +10,7 @@ TRAIN := OMP_NUM_THREADS=1 $(BENCH) train --json
 REPORTS := build/bench
 CUPYS := build/cupy13/.installed build/cupy14/.installed
 
-.PHONY: demo test test-all test-gpu lint format public-api bench bench-hosts clean
+.PHONY: demo test test-all test-gpu lint format public-api bench bench-hosts bench-host-time clean
 
 demo: .venv/.installed
 	$(BIN)/ringrun -np 2 python examples/digits.py
@@ -68,6 +68,10 @@ bench-hosts: .venv/.installed build/mpi/mpich/.installed
 		MPI4PY_LIBMPI=$(CURDIR)/$$mpi/lib $(BIN)/python tests/helpers/namespaces.py --rate 1gbit -- \
 		$(BIN)/ringrun -x OMPI_MCA_mpi_yield_when_idle=1 --no-tags --tcp -p 2222 -i KEY -H $$hosts ringreduce bench network || exit; \
 	done; done
+
+# The host's time for each GPU call, with no GPU. See docs/gpu.md.
+bench-host-time: .venv/.installed .venv/.tools $(CUPYS)
+	PYTHONPATH=tests/helpers $(BIN)/python tests/gpu/host_time.py
 
 clean:
 	rm -rf .venv build dist *.egg-info ringreduce/*.so

@@ -249,11 +249,28 @@ nb::object take_round(Sequencer& self, double seconds) {
   return nb::make_tuple(round->set_id, tickets, round->is_last);
 }
 
+// Python runs signal handlers only between its own instructions, so none can interrupt this loop.
+nb::object run_in_turn(Sequencer& self, uint64_t token, const nb::list& steps) {
+  if (!self.try_begin_turn(token)) return nb::none();
+  try {
+    for (nb::handle step : steps) step();
+  } catch (const nb::python_error& error) {
+    return nb::borrow(error.value());
+  }
+  self.end_turn();
+  return nb::none();
+}
+
 void bind_sequencer(nb::module_& module) {
   nb::class_<Sequencer>(module, "Sequencer")
       .def(nb::init<>())
       .def("take", &take_round)
+      .def("end_turn", &Sequencer::end_turn)
       .def("wake", &Sequencer::wake)
+      .def("claim", &Sequencer::claim)
+      .def("is_turn_of", &Sequencer::is_turn_of)
+      .def("run_in_turn", &run_in_turn)
+      .def("halt", &Sequencer::halt)
       .def("has_rounds", &Sequencer::has_rounds)
       .def("take_dropped", &Sequencer::take_dropped);
 }
@@ -268,6 +285,7 @@ void bind_timeline(nb::module_& module) {
              self.start(rank, label, origin, mark_rounds);
            })
       .def("open", &Timeline::open)
+      .def("is_recording", &Timeline::recording)
       .def("stop", &Timeline::stop)
       .def("close", &Timeline::close);
 }

@@ -17,6 +17,7 @@ COMPUTING = (
     "manual",
     "gpu_jobs",
     "gpu_double",
+    "gpu_faults",
     "torch",
     "front_ends",
     "torch_on_gpu",

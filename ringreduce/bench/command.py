@@ -9,6 +9,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -19,6 +20,7 @@ from ringreduce.bench.training import PERCEPTRONS
 from ringreduce.core.bootstrap.mpi import library
 from ringreduce.core.groups.world import world
 from ringreduce.core.process.environment import HOW_TO_GET_MPI, was_launched
+from ringreduce.core.tensors import cuda_packages
 from ringreduce.core.tensors.compression import dtype_named
 from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.own_command import run_on_this_host
@@ -107,9 +109,9 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
         slow.add_argument(
             flag, type=positive_integer, default=default, metavar="N", help=description
         )
-    for each in (sweep, group):
+    for each in (sweep, group, train):
         each.add_argument(
-            "--device", choices=["cpu", "cuda"], default="cpu", help="cuda: beside bare NCCL calls"
+            "--device", choices=["cpu", "cuda"], default="cpu", help="on cuda, the peers use NCCL"
         )
     add(
         "network", "an allreduce across hosts, beside MPI's and with fp16; use ringrun", bytes="64M"
@@ -145,7 +147,9 @@ def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[measurements.Row]]:
     """Check the options. Nothing is measured until the rows are read."""
     if arguments.benchmark == "train":
-        return _training(arguments.framework, arguments.model, arguments.batch_size)
+        return _training(
+            arguments.framework, arguments.model, arguments.batch_size, arguments.device == "cuda"
+        )
     if arguments.benchmark == "straggler":
         if not importlib.util.find_spec("sklearn"):
             raise ValueError('this benchmark needs `pip install ".[examples]"`.')
@@ -183,17 +187,22 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
 
 
 def _training(
-    framework: str, models: list[str] | None, batch_size: int | None
+    framework: str, models: list[str] | None, batch_size: int | None, on_gpu: bool
 ) -> tuple[dict[str, str], Iterator[measurements.Row]]:
     known, needs = _MODELS[framework], _NEEDS[framework]
     if not set(models or known) <= set(known):
         raise ValueError(f"the models for {framework} are {' and '.join(known)}.")
     if not all(map(importlib.util.find_spec, needs)):
         raise ValueError(f'this benchmark needs `pip install ".[{",".join(needs)}]"`.')
+    if on_gpu:
+        if framework != "torch" or "PyTorch" not in [f.name for f in cuda_packages.frameworks()]:
+            raise ValueError("--device cuda trains with PyTorch, and needs a build of it for CUDA.")
+        _gpu_measurements()
     if not was_launched():  # Only the ranks need the framework, which takes seconds to import.
         return {}, iter(())
     module = importlib.import_module(f"ringreduce.bench.{framework}_training")
-    return {"framework": framework, "peer": module.PEER}, module.train(models or known, batch_size)
+    train = partial(module.train, on_gpu=True) if on_gpu else module.train
+    return {"framework": framework, "peer": module.PEER}, train(models or known, batch_size)
 
 
 def _gpu_measurements() -> ModuleType:

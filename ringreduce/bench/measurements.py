@@ -22,12 +22,12 @@ def allreduce(sizes: list[int], dtype: np.dtype[Any], op: ReduceOp) -> Iterator[
 
 
 def allreduce_beside_gloo(sizes: list[int], dtype: np.dtype[Any], op: ReduceOp) -> Iterator[Row]:
-    from ringreduce.bench import gloo
+    from ringreduce.bench import torch_peer
 
-    with gloo.running():
+    with torch_peer.running():
         for size_bytes in sizes:
             sample = Sample(size_bytes, dtype, op)
-            yield _allreduce_row(sample, op, gloo.allreduce(sample.array))
+            yield _allreduce_row(sample, op, torch_peer.allreduce(sample.array))
 
 
 def _allreduce_row(sample: Sample, op: ReduceOp, gloo: Callable[[], object] | None = None) -> Row:

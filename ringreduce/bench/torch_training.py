@@ -1,4 +1,4 @@
-"""Training steps of PyTorch, beside DDP on Gloo."""
+"""Training steps of PyTorch, beside DDP on Gloo or on NCCL."""
 
 import copy
 import ctypes
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import ringreduce.torch as hvd
-from ringreduce.bench import gloo
+from ringreduce.bench import torch_peer
 from ringreduce.bench.measurements import Row
 from ringreduce.bench.torch_models import MODELS
 from ringreduce.bench.training import LEARNING_RATE, MOMENTUM, Step, compare
@@ -18,10 +18,12 @@ from ringreduce.bench.training import LEARNING_RATE, MOMENTUM, Step, compare
 PEER = "DDP"
 
 
-def train(names: list[str], batch_size: int | None) -> Iterator[Row]:
-    with gloo.running():
+def train(names: list[str], batch_size: int | None, on_gpu: bool = False) -> Iterator[Row]:
+    if on_gpu:
+        torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
+    with torch_peer.running("nccl" if on_gpu else "gloo"):
         for name in names:
-            yield _row(name, batch_size or MODELS[name].batch_size)
+            yield _row(name, batch_size or MODELS[name].batch_size, "cuda" if on_gpu else "cpu")
 
 
 def _sgd(model: nn.Module) -> torch.optim.Optimizer:
@@ -37,23 +39,26 @@ def _stepper(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Tensor) 
     return step
 
 
-def _row(name: str, batch_size: int) -> Row:
+def _row(name: str, batch_size: int, device: str) -> Row:
+    finish, peak = (
+        (torch.cuda.synchronize, _peak_on_gpu) if device == "cuda" else (lambda: None, _peak_memory)
+    )
     torch.manual_seed(0)
-    alone = MODELS[name].make()
+    alone = MODELS[name].make().to(device)
     ours, theirs = copy.deepcopy(alone), copy.deepcopy(alone)
     torch.manual_seed(hvd.rank())
-    batch = torch.randn(batch_size, *MODELS[name].sample_shape)
+    batch = torch.randn(batch_size, *MODELS[name].sample_shape, device=device)
 
     sgd = _sgd(ours)
-    peak_alone = _peak_memory(_stepper(ours, sgd, batch))
+    peak_alone = peak(_stepper(ours, sgd, batch))
     hvd.broadcast_parameters(ours.state_dict())
     hvd.broadcast_optimizer_state(sgd)
     step = _stepper(ours, hvd.DistributedOptimizer(sgd, ours.named_parameters()), batch)
-    added_memory = hvd.allgather_object(_peak_memory(step) - peak_alone)
+    added_memory = hvd.allgather_object(peak(step) - peak_alone)
 
     ddp = nn.parallel.DistributedDataParallel(theirs, gradient_as_bucket_view=True)
     peer = _stepper(ddp, _sgd(theirs), batch)
-    row = compare(name, batch_size, _stepper(alone, _sgd(alone), batch), step, peer)
+    row = compare(name, batch_size, _stepper(alone, _sgd(alone), batch), step, peer, finish)
 
     sizes = [param.numel() * param.element_size() for param in ours.parameters()]
     wrong = sum(int((hvd.broadcast(p.detach(), 0) != p).sum()) for p in ours.parameters())
@@ -62,6 +67,13 @@ def _row(name: str, batch_size: int) -> Row:
         "added_copies": max(added_memory) / sum(sizes),
         "wrong": sum(hvd.allgather_object(wrong)),
     }
+
+
+def _peak_on_gpu(step: Step) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(4):
+        step()
+    return torch.cuda.max_memory_allocated()
 
 
 def _peak_memory(step: Step) -> int:

@@ -17,9 +17,12 @@ _ROUNDS = 21
 _BATCH_SECONDS = 0.2
 
 
-def compare(model: str, batch_size: int, alone: Step, ours: Step, peer: Step) -> Row:
+def compare(
+    model: str, batch_size: int, alone: Step, ours: Step, peer: Step, finish: Step = lambda: None
+) -> Row:
+    """`finish` waits for the steps that a GPU has yet to run."""
     rivals = {"alone": alone, "ours": ours, "peer": peer}
-    seconds = interleave(rivals, lambda: None, rounds=_ROUNDS, batch_seconds=_BATCH_SECONDS)
+    seconds = interleave(rivals, finish, finish, _ROUNDS, _BATCH_SECONDS)
 
     def added(rival: str) -> float:
         return statistics.median(

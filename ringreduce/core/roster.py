@@ -22,7 +22,7 @@ class Roster:
     # This maps a rank of the job to its process id, if this process can see it.
     pids: Mapping[int, int] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return len(self.leaders)
 

@@ -16,8 +16,8 @@ class Terms(NamedTuple):
         return _listed(self)
 
     def plus(self, other: "Terms") -> "Terms":
-        if not any(self) or not any(other):
-            return self if any(self) else other
+        if self == NO_TERMS or other == NO_TERMS:
+            return other if self == NO_TERMS else self
         return Terms(*map(_listed, zip(self, other, strict=True)))
 
 

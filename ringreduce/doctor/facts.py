@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ringreduce._version import __version__
+from ringreduce.core.tensors import cuda_packages
 from ringreduce.launch.cluster.probe import this_machine
 from ringreduce.launch.rank.cores import usable_cores
 from ringreduce.launch.request.hosts import some
@@ -36,6 +37,11 @@ class HostFacts:
     nccl: str = NONE
     gpus: tuple[str, ...] = ()
     peer_access: str = NONE
+    framework: str = NONE  # This lists those that are built for CUDA.
+    # These are the fixes that suit the host's packages, and any conflict among those with its fix.
+    get_cupy: str = ""
+    get_nccl: str = ""
+    conflict: tuple[str, str] | None = None
 
     def shown(self) -> dict[str, str]:
         models = [f"{self.gpus.count(name)} x {name}" for name in dict.fromkeys(self.gpus)]
@@ -44,6 +50,7 @@ class HostFacts:
             "Python": self.python,
             "ringreduce": self.ringreduce,
             "MPI": self.mpi,
+            "framework": self.framework,
             "CuPy": "broken" if self.cupy_error else self.cupy,
             "NCCL": self.nccl,
             "driver": self.driver,
@@ -68,6 +75,10 @@ def own_facts() -> HostFacts:
         shm_bytes=total,
         shm_free=free if os.access("/dev/shm", os.W_OK) else 0,
         driver=_driver_version(),
+        framework=", ".join(map(str, cuda_packages.frameworks())) or NONE,
+        get_cupy=cuda_packages.get_cupy(),
+        get_nccl=cuda_packages.get_nccl(),
+        conflict=cuda_packages.conflict(),
     )
     if "cupy" not in sys.modules and not importlib.util.find_spec("cupy"):
         return facts
@@ -90,7 +101,7 @@ def _with_gpus(facts: HostFacts) -> HostFacts:
 
     devices = range(cuda.device_count())
     peers = [cuda.can_reach(a, b) for a in devices for b in devices if a != b]
-    from ringreduce.gpu.over_nccl import nccl_version
+    from ringreduce.gpu.routes.over_nccl import nccl_version
 
     number = nccl_version()
     return replace(

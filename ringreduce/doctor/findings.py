@@ -8,8 +8,6 @@ from ringreduce import _native
 from ringreduce.doctor.facts import NONE, HostFacts
 from ringreduce.launch.request.hosts import some
 
-_GET_CUPY = 'Run `pip install ".[cuda13]"` in the ringreduce source, or ".[cuda12]" for CUDA 12.'
-
 
 class Finding(NamedTuple):
     problem: str
@@ -28,7 +26,7 @@ class Fault(Exception):
 
 
 def examine(hosts: Sequence[HostFacts]) -> list[Finding]:
-    return [*_differences(hosts), *_shortages(hosts)]
+    return [*_differences(hosts), *_shortages(hosts), *_gpu_faults(hosts)]
 
 
 def _differences(hosts: Sequence[HostFacts]) -> Iterator[Finding]:
@@ -58,21 +56,32 @@ def _shortages(hosts: Sequence[HostFacts]) -> Iterator[Finding]:
 
     if where := on(lambda facts: facts.shm_free < _native.shared_memory_bytes(max(2, facts.ranks))):
         yield Finding(f"/dev/shm is full or missing on {where}", "In Docker, raise --shm-size.")
-    for error in dict.fromkeys(facts.cupy_error for facts in hosts if facts.cupy_error):
-        where = some([facts.host for facts in hosts if facts.cupy_error == error])
-        yield Finding(f"CuPy does not work on {where} ({error})", _GET_CUPY)
-    any_gpu = any(facts.gpus for facts in hosts)
-    without_cupy = on(
-        lambda f: f.cupy == NONE and not f.cupy_error and (any_gpu or f.driver != NONE)
-    )
-    if without_cupy:
-        yield Finding(f"GPUs need CuPy, which is missing on {without_cupy}", _GET_CUPY, any_gpu)
-    if where := on(lambda f: f.cupy != NONE and not f.gpus and (any_gpu or f.driver != NONE)):
-        fix = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and that the driver suits CuPy's CUDA."
-        yield Finding(f"CuPy finds no GPU on {where}", fix)
-    if where := on(lambda facts: facts.gpus and facts.nccl == NONE):
-        fix = "Run `pip install nvidia-nccl-cu13` there, or nvidia-nccl-cu12 for CUDA 12."
-        yield Finding(f"NCCL is missing on {where}", fix)
     if where := on(lambda facts: facts.ranks > facts.cores):
         problem = f"there are more ranks than usable cores on {where}"
         yield Finding(problem, "Start fewer, or do not pin them to cores.", is_fault=False)
+
+
+def _gpu_faults(hosts: Sequence[HostFacts]) -> Iterator[Finding]:
+    """Hosts with the same fault and the same fix share a finding."""
+    any_gpu = any(facts.gpus for facts in hosts)
+    where: dict[tuple[str, str, str, bool], list[str]] = {}
+    for facts in hosts:
+        for fault in _gpu_faults_of(facts, any_gpu):
+            where.setdefault(fault, []).append(facts.host)
+    for (problem, detail, fix, is_fault), names in where.items():
+        yield Finding(f"{problem} on {some(names)}{detail}", fix, is_fault)
+
+
+def _gpu_faults_of(facts: HostFacts, any_gpu: bool) -> Iterator[tuple[str, str, str, bool]]:
+    wants_gpus = any_gpu or facts.driver != NONE
+    if facts.conflict:
+        yield facts.conflict[0], "", facts.conflict[1], wants_gpus
+    if facts.cupy_error:
+        yield "CuPy does not work", f" ({facts.cupy_error})", facts.get_cupy, True
+    elif facts.cupy == NONE and wants_gpus:
+        yield "GPUs need CuPy, which is missing", "", facts.get_cupy, any_gpu
+    elif not facts.gpus and wants_gpus:
+        fix = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and that the driver suits CuPy's CUDA."
+        yield "CuPy finds no GPU", "", fix, True
+    if facts.gpus and facts.nccl == NONE:
+        yield "NCCL is missing", "", facts.get_nccl, True

@@ -13,14 +13,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ringreduce._native import Ticket
+from ringreduce._native import Sequencer, Ticket
 from ringreduce.core.errors import RankLostError, RingReduceError, StallError
 from ringreduce.core.groups.group import Group
 from ringreduce.core.groups.stalls import StallWatch
 from ringreduce.core.notices import logger
 from ringreduce.core.process import ending
 from ringreduce.core.tensors import cuda
-from ringreduce.gpu.communicator import Communicator
+from ringreduce.gpu.routes.communicator import Communicator
 
 _SPIN_SECONDS = 200e-6
 _LONGEST_PAUSE_SECONDS = 1e-3
@@ -37,29 +37,36 @@ class Lane:
     finished: int = 0  # This is the gpu_number of the last operation that has ended.
     closed: bool = False
     watch: tuple[int, StallWatch] | None = None  # The int is `finished` when the watch began.
+    # This has the steps of earlier rounds, each with the memory that they need.
+    known_steps: dict[object, tuple[list[cuda.Step], object]] = field(default_factory=dict)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Launch:
-    """One round's operations, once they are queued on the NCCL thread's stream."""
+    """One round's operations, once they are queued on a stream."""
 
     lane: Lane
     tickets: list[Ticket]
-    size: int
+    stream: cuda.Stream
     ready: list[cuda.Event]  # It still waits for these events of the callers' streams.
-    held: list[object] = field(default_factory=list)  # This stays alive until `done` fires.
-    done: cuda.Event = None
-    handed_over: bool = False
+    done: cuda.Event
+    held: set[object]  # This work stays alive until `done` fires.
+    handed_over: bool
+    held_so_far: int = 0  # This adds up the held bytes of this launch and of those before it.
 
 
 class Flight:
     """The state of all GPU operations, which callers share with the NCCL thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, sequencer: Sequencer) -> None:
+        self._sequencer = sequencer
         self.lanes: dict[int, Lane] = {}  # by process set id
         self.launches: deque[Launch] = deque()  # These are unfinished, and the oldest is first.
         self.failure: RingReduceError | None = None
         self._lock = threading.RLock()
+
+    def lane_of(self, group: Group) -> Lane:
+        return self.lanes.get(group.set_id) or self.lanes.setdefault(group.set_id, Lane(group))
 
     def check(self) -> None:
         if self.failure:
@@ -107,14 +114,14 @@ class Flight:
         self.check()
 
     def fail(self, error: RingReduceError) -> None:
-        """No GPU operation of any set works after this, since they share one stream."""
+        """No GPU operation of any set works after this, since each waits for the one before."""
         with self._lock:
             if self.failure:
                 return
             self.failure = error
             logger.error("%s", error)  # There may be no caller left to raise it in.
             lanes = [lane for lane in list(self.lanes.values()) if not lane.closed]
-            if self._is_awaited() or not _others_follow(lanes):
+            if self._sequencer.halt() or self._is_awaited() or not _others_follow(lanes):
                 ending.kill_now(
                     "ringreduce: ending the job, because a stream may be waiting for an unfinished "
                     "result and would go on with wrong data"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ringreduce.core.collectives.submit import GROUPED, IN_PLACE
 from ringreduce.core.groups.calls import Call, Kind
 from ringreduce.core.ops import ReduceOp, Sum
 from ringreduce.core.tensors.arrays import sendable, working_dtype
@@ -64,12 +65,14 @@ def itemsize(dtype: str) -> int:
 def form_of(
     kind: Kind,
     tensors: tuple[tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]], ...],
-    arithmetic: Arithmetic | None,
+    fields: tuple[Any, ...] | None,
     root: int,
-    grouped: bool,
-    in_place: bool,
+    mode: int,
 ) -> Form:
-    """`tensors` has each one's dtype, shape and strides. Any compression must be built in."""
+    """`tensors` has each one's dtype, shape and strides, and `fields` are those of a reduction's
+    Arithmetic. Any compression must be built in."""
+    arithmetic = Arithmetic(*fields) if fields else None
+    grouped, in_place = bool(mode & GROUPED), bool(mode & IN_PLACE)
     items = []
     for index, (dtype, shape, _) in enumerate(tensors):
         what = label_of(index, grouped)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ringreduce.core.tensors import cuda
-from ringreduce.core.tensors.arrays import Array
 
 _SOURCE = Path(__file__).with_name("kernels.cu")
 # These are the types of kernels.cu, in its order, with their sizes.
@@ -62,10 +61,11 @@ class Conversion(NamedTuple):
     rows: int
     blocks: int
 
-    def launch(self, table_address: int) -> None:
-        if self.rows:
-            first = table_address + self.first_row * _PIECE.itemsize
-            cuda.launch(_SOURCE, "convert", self.blocks, first, self.rows)
+    def steps(self, table: cuda.GpuArray) -> list[cuda.Step]:
+        if not self.rows:
+            return []
+        first = table.data.ptr + self.first_row * _PIECE.itemsize
+        return [cuda.launching(_SOURCE, "convert", self.blocks, first, self.rows)]
 
 
 class Table:
@@ -89,14 +89,14 @@ class Table:
             self.conversions.append(Conversion(first_row, len(pieces), blocks))
         self._words = np.array(rows, _PIECE).view(np.uint64).reshape(-1, _PIECE.itemsize // 8)
         self._slots = np.array(slots, np.intp)
-        self.size = self._words.nbytes
 
-    def filled_in(self, addresses: list[int]) -> Array:
-        """Return a copy of the table in pinned memory, with the addresses filled in."""
-        words = cuda.pinned(self.size).view(np.uint64).reshape(self._words.shape)
-        words[...] = self._words
+    def uploaded(self, addresses: list[int]) -> cuda.GpuArray:
+        """Return a copy on the GPU with the addresses filled in, or None if there are no rows."""
+        if not self._words.size:
+            return None
+        words = self._words.copy()
         words[:, :2] += np.array(addresses, np.uint64)[self._slots]
-        return words
+        return cuda.from_host(words)
 
 
 def checksums(arrays: list[cuda.GpuArray]) -> list[int]:
@@ -106,7 +106,6 @@ def checksums(arrays: list[cuda.GpuArray]) -> list[int]:
         arrays = [array.astype(array.dtype, order="C", copy=False) for array in arrays]
         for index, array in enumerate(arrays):
             blocks = min(_MOST_CHECKSUM_BLOCKS, 1 + array.nbytes // _TILE)
-            cuda.launch(
-                _SOURCE, "checksum", blocks, array.data.ptr, array.nbytes, sums.data.ptr + 8 * index
-            )
+            arguments = array.data.ptr, array.nbytes, sums.data.ptr + 8 * index
+            cuda.launching(_SOURCE, "checksum", blocks, *arguments)()
         return list(map(int, sums.get()))

@@ -43,7 +43,7 @@ class Batch(NamedTuple):
     receive: Place
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RoundPlan:
     batches: list[Batch]
     table: Table  # It has two launches for each batch, which pack and unpack it.
@@ -125,8 +125,9 @@ class _Layout:
         self._own = rank if form.kind is Kind.REDUCESCATTER else 0
         self._sends = form.kind is not Kind.BROADCAST or form.root == rank
         self._dtype = f"int{self._wire[-2:]}" if self._wire.startswith("nan") else self._wire
-        # NCCL's average multiplies by 1/N, which is exact only for a power of two.
-        self._nccl_averages = alone and size.bit_count() == 1 and self._wire == first.item.sent
+        # NCCL's own average saves a pass over the data. But it rounds 1/N, and rules out the
+        # algorithms that add inside a switch. Neither matters for two ranks.
+        self._nccl_averages = alone and size <= 2 and self._wire == first.item.sent
         op = Sum if form.op is Average and not self._nccl_averages else form.op
 
         shares = [member.shares(size) for member in members]

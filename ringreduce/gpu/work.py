@@ -1,38 +1,41 @@
-"""One rank's part in one GPU operation, as the caller hands it to the NCCL thread."""
+"""One rank's part in one GPU operation, from the call until its launch."""
 
 import threading
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from operator import attrgetter
 
+from ringreduce._native import Ticket
 from ringreduce.core.tensors import cuda
 from ringreduce.gpu.flight import Launch
 from ringreduce.gpu.forms import Form
 
-
-def _locked() -> threading.Lock:
-    lock = threading.Lock()
-    lock.acquire()
-    return lock
+_ADDRESS = attrgetter("data.ptr")
 
 
-@dataclass(eq=False)
 class Work:
-    """On a rank that has joined, this starts out with no arrays and no stream."""
+    """On a rank that has joined, this has no arrays and no stream."""
 
-    form: Form
-    inputs: list[cuda.GpuArray] = field(default_factory=list)
-    sources: list[int] = field(default_factory=list)  # These are the inputs' addresses.
-    # An allgather or an alltoall has no results until the launch, when their shapes are known.
-    results: list[cuda.GpuArray] = field(default_factory=list)
-    targets: list[int] = field(default_factory=list)
-    splits: list[int] = field(default_factory=list)  # An alltoall sends these rows to each rank.
-    originals: object = None  # This keeps alive what the inputs are being copied from.
-    stream: cuda.Stream = None  # This is the caller's stream, on which results are allocated.
+    originals: object = None  # This keeps alive the tensors that the inputs are views or copies of.
+    splits: Sequence[int] = ()  # An alltoall sends these rows to each rank.
     # It fires once `stream` has made the inputs and is done with the results' memory.
     ready: cuda.Event = None
-
+    match: Ticket | None = None  # Whoever launches the work sets this first.
     launch: Launch | None = None
-    launched: threading.Lock = field(default_factory=_locked)  # It is quicker than an Event.
+    # A caller who waits for the NCCL thread leaves a lock here, which is quicker than an Event.
+    launched: "threading.Lock | None" = None
+
+    def __init__(self, form: Form, inputs: list[cuda.GpuArray], stream: cuda.Stream) -> None:
+        self.form, self.inputs = form, inputs
+        self.stream = stream  # This is the caller's.
+        self.allocator = cuda.current_allocator()
+        # These are the inputs until there are others. An allgather or an alltoall gets its own only
+        # at the launch, when their shapes are known.
+        self.results = inputs
+        self.sources = self.targets = addresses(inputs) or [0] * len(form.items)
+        # We cannot tell which stream made a CuPy array, so it stays alive until the GPU is done.
+        # A front end sees to it that its tensors are safe once the caller's stream has the result.
+        self.held_bytes = form.size if cuda.any_pooled(inputs) else 0
 
 
 def addresses(arrays: list[cuda.GpuArray]) -> list[int]:
-    return [array.data.ptr for array in arrays]
+    return list(map(_ADDRESS, arrays))

@@ -7,7 +7,7 @@ def nccl_built() -> int:
     """The version of the NCCL that CuPy finds, or 0."""
     if not cuda_built():
         return 0
-    from ringreduce.gpu.over_nccl import nccl_version
+    from ringreduce.gpu.routes.over_nccl import nccl_version
 
     return nccl_version()
 

@@ -2,8 +2,8 @@
 
 import atexit
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
@@ -13,7 +13,7 @@ from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
 from ringreduce.core.tensors.arrays import Array
-from ringreduce.core.tensors.devices import beside, gpu_view, is_on_gpu, on_gpu_of
+from ringreduce.core.tensors.devices import beside, cuda, gpu_view, is_on_gpu, on_gpu_of
 
 Tree: TypeAlias = Any
 
@@ -33,17 +33,31 @@ def in_python(function: Callable[..., Tree], result_types: Tree, *arguments: Tre
     up between ranks, and are made even if nothing uses the result."""
 
     def call(*given: Tree) -> Tree:
-        arrays = jax.tree.map(array_of, given)
-        with on_gpu_of(jax.tree.leaves(arrays)):
-            return function(*arrays)
+        return function(*jax.tree.map(array_of, given))
 
     if not is_traced(arguments):
         jax.effects_barrier()
-        return jax.tree.map(tensor_of, call(*arguments))
+        arrays = jax.tree.map(array_of, arguments)
+        with working_on(jax.tree.leaves(arrays)):
+            return jax.tree.map(tensor_of, function(*arrays))
     _finish_before_shutdown()
-    if jax.default_backend() not in ("cpu", "gpu"):  # Only these two have buffer callbacks.
+    if not _can_read_buffers():
         return io_callback(call, result_types, *arguments, ordered=True)
     return _on_buffers(call, result_types, arguments)
+
+
+def _can_read_buffers() -> bool:
+    """Another maker's GPU is a "gpu" too. Its arrays go through the host, as a TPU's do."""
+    return jax.default_backend() == "cpu" or "cuda" in jax.devices()[0].client.platform_version
+
+
+@contextmanager
+def working_on(arrays: Sequence[Array]) -> Iterator[None]:
+    """After this context, JAX waits for CuPy's work before it reuses the arrays' memory."""
+    with on_gpu_of(arrays):
+        yield
+        if (first := next(filter(is_on_gpu, arrays), None)) is not None:
+            tensor_of(beside(np.zeros(1, np.uint8), first))
 
 
 def _on_buffers(call: Callable[..., Tree], result_types: Tree, arguments: tuple[Tree, ...]) -> Tree:
@@ -68,8 +82,6 @@ def _stream_of(context: Any, buffer: Any) -> AbstractContextManager[object]:
     """Within this context, CuPy queues its work on XLA's stream."""
     if not is_on_gpu(buffer):
         return nullcontext()
-    from ringreduce.core.tensors import cuda
-
     return cuda.on_stream(cuda.device_of(buffer), context.stream)
 
 
@@ -81,8 +93,11 @@ def array_of(leaf: Any) -> Array:
 def tensor_of(array: Any) -> Any:
     if not is_on_gpu(array):
         return jnp.asarray(array)
-    with on_gpu_of([array]):  # JAX waits for the current stream of this GPU.
-        return jax.dlpack.from_dlpack(array)
+    # CuPy reuses a freed array's memory whatever JAX has queued on it, so JAX gets a copy.
+    with on_gpu_of([array]):
+        own = jnp.copy(jax.dlpack.from_dlpack(array))
+        array_of(own)  # This makes CuPy's stream wait for the copy.
+    return own
 
 
 def either(condition: Any, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:

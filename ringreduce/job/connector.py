@@ -21,7 +21,7 @@ class Connector:
         self.settings = settings
         self.failure = Failure()
         self.timeline = Timeline()
-        self.gpu = GpuGateway(lambda group: self.twin_of(group, warns=False))
+        self.gpu = GpuGateway(self.timeline, lambda group: self.twin_of(group, warns=False))
         self._rendezvous = rendezvous
         self._survey = take_survey(rendezvous, settings)
 

@@ -1,14 +1,25 @@
 """Eager tensors and variables as NumPy or CuPy arrays, and back."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from ringreduce.core.groups.world import is_initialized, local_rank
+from ringreduce.core.notices import logger
 from ringreduce.core.tensors import tensorflow_capsules
 from ringreduce.core.tensors.arrays import Array, address_of
-from ringreduce.core.tensors.devices import beside, gpu_view, is_on_gpu, wait_for_stream
+from ringreduce.core.tensors.devices import (
+    beside,
+    cuda,
+    gpu_view,
+    is_on_gpu,
+    on_gpu_of,
+    wait_for_stream,
+)
 from ringreduce.training.gradients.rows import Gradient, Rows
 from ringreduce.training.variables import Spec
 from ringreduce.training.wrapper import label_of
@@ -22,8 +33,39 @@ eagerly = tf.__internal__.eager_context.eager_mode
 
 def array_of(tensor: tf.Tensor) -> Array:
     """Return a view, which must not be written to. DLPack waits for TensorFlow's stream."""
-    view: Array = gpu_view(tensor, "the tensor", False) if is_on_gpu(tensor) else np.asarray(tensor)
-    return view
+    if is_on_gpu(tensor):
+        view: Array = gpu_view(tensor, "the tensor", False)
+        return view
+    if tensorflow_capsules.is_on_any_gpu(tensor):
+        notice_host_route("This TensorFlow is not built for CUDA")
+    return np.asarray(tensor)
+
+
+@functools.cache
+def notice_host_route(cause: str) -> None:
+    if not is_initialized() or local_rank() == 0:
+        logger.warning("%s, so its GPU tensors go through host memory, which is slower.", cause)
+
+
+@contextmanager
+def working_on(arrays: Sequence[Array]) -> Iterator[None]:
+    """New GPU arrays take TensorFlow's memory in this context, since it may have all there is."""
+    if (first := next(filter(is_on_gpu, arrays), None)) is None:
+        yield
+        return
+    with on_gpu_of([first]), cuda.allocating_with(_allocate):
+        try:
+            yield
+        finally:  # TensorFlow may reuse the arrays' memory as soon as they are dropped.
+            wait_for_stream(first)
+
+
+def _allocate(size: int) -> Any:
+    number = tensorflow_capsules.cuda_devices().index(cuda.current_device())
+    # On a GPU this operation takes no type of one byte, and no extent beyond 32 bits.
+    with eagerly(), tf.device(f"/GPU:{number}"):
+        view = array_of(tf.raw_ops.Empty(shape=[1 + size // 256, 64], dtype=tf.float32))
+    return cuda.lent_until_idle(address_of(view), size, view)
 
 
 def tensor_of(array: Gradient) -> Any:

@@ -19,7 +19,6 @@ import tensorflow as tf
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 
 from ringreduce.core.tensors.arrays import Array
-from ringreduce.core.tensors.devices import on_gpu_of
 from ringreduce.tensorflow import bridge, errors
 
 Work = Callable[[list[Array]], Sequence[Array]]
@@ -92,7 +91,10 @@ def run(
         raise ValueError(NO_XLA)
 
     # Only py_function can leave tensors on a GPU, and a session's GPUs are not the eager ones.
-    on_gpu = not is_for_session() and bool(tf.config.get_visible_devices("GPU"))
+    on_gpu = bool(tf.config.get_visible_devices("GPU"))
+    if on_gpu and is_for_session():
+        bridge.notice_host_route("This graph is for a tf.compat.v1 session")
+        on_gpu = False
     call = tf.py_function if on_gpu else tf.numpy_function
 
     def begin(*given: Any) -> np.int64:
@@ -119,7 +121,7 @@ def run(
 
 
 def _on_arrays(work: Work, arrays: list[Array]) -> Sequence[Array]:
-    with on_gpu_of(arrays):
+    with bridge.working_on(arrays):
         return work(arrays)
 
 

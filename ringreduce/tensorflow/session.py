@@ -25,6 +25,7 @@ class _SessionVariables:
     spec_of = staticmethod(bridge.spec_of)
     gradient_of = staticmethod(bridge.gradient_of)
     tensor_of = staticmethod(bridge.tensor_of)
+    working_on = staticmethod(bridge.working_on)
 
     def __init__(self, session: Any, feed_dict: Mapping[Any, Any]) -> None:
         self.session = session

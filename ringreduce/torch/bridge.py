@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import dlpack
 
 from ringreduce import _native
 from ringreduce.core.tensors.arrays import Array
 from ringreduce.core.tensors.compression import dtype_named
-from ringreduce.torch import internals
+from ringreduce.core.tensors.devices import is_on_gpu
+from ringreduce.torch import on_cuda
 from ringreduce.training.gradients.rows import Rows
 
 _ON_THE_CPU = nullcontext()
@@ -26,13 +26,16 @@ def is_cuda(tensor: Tensor) -> bool:
 
 
 def stream_of(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
-    """Return a context in which CuPy uses torch's stream, so that no call waits on the host."""
-    for tensor in tensors:
-        if is_cuda(tensor):
-            from ringreduce.core.tensors import cuda
+    """Return a context in which CuPy uses torch's stream and memory."""
+    for tensor in filter(is_cuda, tensors):
+        return on_cuda.on_current_stream(on_cuda.device_of(tensor))
+    return _ON_THE_CPU
 
-            stream = torch.cuda.current_stream(tensor.device)
-            return cuda.on_stream(stream.device_index, stream.cuda_stream)
+
+def working_on(arrays: Sequence[Any]) -> AbstractContextManager[object]:
+    """Do as `stream_of` does, for the tensors' arrays."""
+    for array in filter(is_on_gpu, arrays):
+        return on_cuda.on_current_stream(array.data.device_id)
     return _ON_THE_CPU
 
 
@@ -56,12 +59,7 @@ def checked(tensor: object, what: str, in_place: bool) -> Tensor:
 
 
 def array_of(tensor: Tensor) -> Array:
-    if is_cuda(tensor):
-        from ringreduce.core.tensors import cuda
-
-        view: Array = cuda.from_dlpack(internals.to_dlpack(tensor.detach()), "the tensor")
-        return view
-    return host_array_of(tensor)
+    return on_cuda.array_of(tensor) if is_cuda(tensor) else host_array_of(tensor)
 
 
 def host_array_of(tensor: Tensor) -> Array:
@@ -71,17 +69,18 @@ def host_array_of(tensor: Tensor) -> Array:
 
 
 def arrays_of(tensors: list[Tensor]) -> list[Array]:
-    """Convert tensors that are on one device. On the CPU this runs no Python code for each."""
-    if is_cuda(tensors[0]):
-        return list(map(array_of, tensors))
+    """Convert tensors that are on one device, with no Python code for each. On a GPU, it is the
+    list that keeps their memory alive."""
     addresses, dtypes = map(Tensor.data_ptr, tensors), map(numpy_dtype, map(_DTYPE, tensors))
     shapes, strides = map(_SHAPE, tensors), map(Tensor.stride, tensors)
+    if is_cuda(tensors[0]):
+        return on_cuda.views_of(tensors, addresses, dtypes, shapes, strides)
     return list(map(_native.array_over, addresses, dtypes, shapes, strides, tensors))
 
 
 def tensor_of(array: Any) -> Tensor:
     if not isinstance(array, np.ndarray):
-        return dlpack.from_dlpack(array)
+        return on_cuda.tensor_of(array)
     if array.dtype.kind == "V":  # bfloat16
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -1,5 +1,6 @@
 """Every private name of PyTorch that ringreduce relies on. A test checks that each still exists."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -49,6 +50,17 @@ STEP_HOOKS = "_optimizer_step_post_hooks"
 def users_of(tensors: Iterable[Tensor]) -> Iterator[int]:
     """Count the tensors that share each one's memory, itself included."""
     return map(_users_of, map(_storage_of, tensors))
+
+
+def current_stream(device: int) -> int:
+    """Return its handle. The public call makes an object, which takes many times as long."""
+    handle: int = _current_stream()(device)
+    return handle
+
+
+@functools.cache
+def _current_stream() -> Any:
+    return _private("_C._cuda_getCurrentRawStream")  # A build for the CPU has none.
 
 
 def will_accumulate(param: Tensor) -> bool:

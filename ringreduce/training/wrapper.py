@@ -5,6 +5,7 @@ A variable's *place* is its index among those that the optimizer trains. Its *ke
 
 import abc
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,7 +16,7 @@ from ringreduce.core.errors import MismatchError
 from ringreduce.core.groups.calls import Kind
 from ringreduce.core.groups.group import Group
 from ringreduce.core.tensors.arrays import Array
-from ringreduce.core.tensors.devices import on_gpu_of, to_host
+from ringreduce.core.tensors.devices import to_host
 from ringreduce.core.terms import Terms
 from ringreduce.training.averager import AveragerOptions
 from ringreduce.training.broadcasts import StateEntry, check_entries
@@ -34,6 +35,9 @@ class Framework(Protocol):
     def write(self, variables: Sequence[Any], values: Sequence[Array], /) -> None: ...
     def gradient_of(self, tensor: Any, variable: Any, /) -> Gradient: ...
     def tensor_of(self, gradient: Gradient, /) -> Any: ...
+
+    def working_on(self, arrays: Sequence[Array], /) -> AbstractContextManager[object]:
+        """Return a context for GPU work on views of the framework's tensors."""
 
 
 class Wrapper(abc.ABC):
@@ -119,7 +123,7 @@ class Wrapper(abc.ABC):
     def step(self, given: dict[int, Any], samples: Any, averaged: Collection[int] = ()) -> None:
         gradient_of = self.framework.gradient_of
         grads = {place: gradient_of(grad, self.variables[place]) for place, grad in given.items()}
-        with on_gpu_of(map(values_of, grads.values())):
+        with self.framework.working_on(list(map(values_of, grads.values()))):
             step, rate = self.read_step(), self.learning_rate()
             self.act(self.averager.take(grads, step, rate, samples, averaged))
 
@@ -150,7 +154,7 @@ class Wrapper(abc.ABC):
         self.places_of([])
         before = self.read_step()
         before = self.averager.global_step if before is None else before
-        with on_gpu_of(values := self.framework.read(self.variables)):
+        with self.framework.working_on(values := self.framework.read(self.variables)):
             # No callback has set the learning rate of a rank that has joined.
             self.act(self.averager.drain(values, None if has_joined else self.learning_rate()))
         return self.averager.global_step > before
@@ -250,7 +254,8 @@ def spread_variables(
 ) -> None:
     with group.refusing(Kind.BROADCAST):
         values = framework.read(variables)
-    framework.write(variables, values_of_root(group, variables, values, root_rank))
+    with framework.working_on(values):
+        framework.write(variables, values_of_root(group, variables, values, root_rank))
     restart_schedules()
 
 

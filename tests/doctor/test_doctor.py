@@ -70,6 +70,11 @@ def test_with_gpus():
         ({"nccl": "-"}, "NCCL", "NCCL is missing on b"),
         ({"gpus": ()}, "GPUs", "CuPy finds no GPU on b"),
         ({"cupy_error": "no libcuda"}, "CuPy", "CuPy does not work on b (no libcuda)"),
+        (
+            {"framework": "JAX", "conflict": ("CuPy is unfit", "Run")},
+            "framework",
+            "CuPy is unfit on b",
+        ),
         ({"cores": 1}, "cores", None),
     ],
 )

@@ -42,7 +42,9 @@ def test_the_suite(backend, ranks, selection):
 @pytest.mark.parametrize(
     ("backend", "selection"),
     [
-        ("tensorflow", "(eager or KerasFunction or loss_scale) and not V1 and not joined_batch"),
+        ("tensorflow", "test_on_gpu or loss_scale"),
+        ("jax", "test_on_gpu"),
+        thorough("tensorflow", "(eager or KerasFunction) and not V1 and not joined_batch"),
         thorough("jax", "(JaxCompiled and not joined_batch) or keeps_its_structure"),
     ],
 )

@@ -104,12 +104,32 @@ def test_a_blocked_nccl_call_ends_the_job_if_nobody_waits():
 
 
 @with_the_double
+def test_a_call_that_blocks_on_the_callers_thread_ends_the_job():
+    stderr = failure_of("nccl.calls_block = True; rr.allreduce(tensor)").stderr
+    assert re.search(r"rank \d on \S+ gave up after 2 s inside CUDA or NCCL, in allreduce", stderr)
+
+
+@with_the_double
+def test_an_error_halfway_through_a_launch_on_the_callers_stream_ends_the_job():
+    source = """
+        nccl.ncclAllReduce = None
+        try:
+            rr.allreduce_(tensor, prescale_factor=2)
+        except rr.RingReduceError:
+            time.sleep(60)
+    """
+    stderr = failure_of(source).stderr
+    assert re.search("cannot complete allreduce .*: NcclError", stderr)
+    assert "would go on with wrong data" in stderr
+
+
+@with_the_double
 def test_running_out_of_memory_in_the_launch_names_the_operation():
     source = """
         def no_room(*_):
             raise MemoryError("out of GPU memory")
         cupy.empty = no_room
-        rr.allgather(tensor, name="rows")
+        rr.synchronize(rr.allgather_async(tensor, name="rows"))
     """
     stderr = failure_of(source).stderr
     assert re.search("cannot complete allgather 'rows' .*: MemoryError: out of GPU", stderr)

@@ -10,6 +10,7 @@ from gpu_jobs import (
     REAL,
     gpu_environment,
     ranks_running,
+    real_gpus,
     run_gpu_program,
     with_the_double,
 )
@@ -17,7 +18,7 @@ from jobs import LINKS, PYTEST, run, run_program, thorough
 
 # A real GPU compiles CuPy's kernels as it goes, and takes turns among ranks that share it.
 SUITES = (
-    [(2, "nccl", {}), (3, "nccl", {}), (2, "shared gpu", {})]
+    [(2, "nccl", {}), (max(3, real_gpus()), "nccl", {}), (2, "shared gpu", {})]
     if REAL
     else [
         thorough(1, "nccl", {}),
@@ -135,4 +136,15 @@ def test_the_benchmarks_run(arguments):
     stdout = run(ranks_running(2, ON_DEVICE, *bench), gpu_environment()).succeeded().stdout
     report = json.loads(stdout[stdout.index("{") :])
     assert report["link"] == "NCCL"
-    assert {(row["wrong"], row["nccl_us"] > 0) for row in report["rows"]} == {(0, True)}
+    for row in report["rows"]:
+        assert row["wrong"] == 0
+        assert min(row["nccl_us"], row["host_us"]) > 0
+        assert (row["torch_us"] is not None) == REAL
+
+
+@pytest.mark.skipif(not REAL, reason="DDP cannot run on the double")
+def test_the_training_benchmark_runs():
+    bench = ["-m", "ringreduce", "bench", "train", "--model", "deep", "--device", "cuda", "--json"]
+    stdout = run(ranks_running(2, ON_DEVICE, *bench), gpu_environment()).succeeded().stdout
+    report = json.loads(stdout[stdout.index("{") :])
+    assert (report["link"], report["rows"][0]["wrong"]) == ("NCCL", 0)

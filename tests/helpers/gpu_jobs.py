@@ -19,6 +19,12 @@ ON_DEVICE = ROOT / "tests/gpu/on_device.py"
 with_the_double = pytest.mark.skipif(REAL, reason="needs a fault that only the double can make")
 
 
+def real_gpus():
+    """It is asked in another process, so that this one holds no GPU."""
+    source = "import cupy; print(cupy.cuda.runtime.getDeviceCount())"
+    return int(subprocess.check_output([sys.executable, "-c", source]))
+
+
 def cupy_folder(version):
     folder = ROOT / f"build/cupy{version}"
     assert folder.exists(), "run the tests with `make test`, which installs CuPy"

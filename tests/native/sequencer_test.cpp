@@ -41,6 +41,7 @@ Order take_all(Sequencer& sequencer, int sets) {
     CHECK(round.has_value());
     if (!round->operations.empty()) order.emplace_back(round->set_id, round->operations.size());
     if (round->is_last) order.emplace_back(round->set_id, 0), --sets;
+    sequencer.end_turn();
   }
   return order;
 }
@@ -85,4 +86,46 @@ TEST(sequencer_gives_ranks_one_order_of_gpu_rounds) {
 
   while (run_one(orders)) continue;
   for (const Order& order : orders) CHECK(order.empty());
+}
+
+TEST(sequencer_gives_a_claimed_round_to_its_caller_and_one_turn_at_a_time) {
+  Sequencer sequencer;
+  const auto add_round = [&](std::vector<uint64_t> tokens) {
+    GpuRound round{0, {}, false};
+    for (const uint64_t token : tokens) {
+      round.operations.push_back(
+          std::make_shared<Operation>(Request{Kind::kAllreduce}, std::nullopt));
+      round.operations.back()->gpu_token = token;
+    }
+    sequencer.close(sequencer.open(0), round);
+  };
+  const auto taken = [&] {
+    const std::optional<GpuRound> round = sequencer.take(0s);
+    return round ? round->operations[0]->gpu_token : 0;
+  };
+  for (const auto& tokens : {std::vector<uint64_t>{1}, {2}, {3, 4}, {5}, {6}, {7}})
+    add_round(tokens);
+
+  sequencer.claim(2);
+  CHECK(!sequencer.is_turn_of(2) && taken() == 1);
+  CHECK(!sequencer.try_begin_turn(2));  // The thread is still launching.
+  sequencer.end_turn();
+  CHECK(taken() == 0 && sequencer.try_begin_turn(2) && taken() == 0);
+  sequencer.end_turn();
+
+  sequencer.claim(3);
+  CHECK(!sequencer.is_turn_of(3) && taken() == 3);  // It shares its round.
+  sequencer.end_turn();
+
+  sequencer.claim(5);
+  CHECK(sequencer.is_turn_of(5));
+  sequencer.wake();
+  CHECK(!sequencer.try_begin_turn(5) && taken() == 5 && !Sequencer().halt());
+  sequencer.end_turn();
+
+  sequencer.claim(6);
+  CHECK(sequencer.try_begin_turn(6) && sequencer.halt());
+  sequencer.end_turn();
+  sequencer.claim(7);
+  CHECK(!sequencer.try_begin_turn(7));
 }

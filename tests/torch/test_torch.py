@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import textwrap
+from importlib.metadata import distribution
 
 import pytest
 
@@ -153,3 +154,8 @@ def test_a_private_name_that_torch_has_dropped_is_named():
     source = "import torch; del torch._C._storage_Use_Count; import ringreduce.torch"
     stderr = run([sys.executable, "-c", source]).failed().stderr
     assert re.search(r"ImportError: PyTorch \S+ has no torch\._C\._storage_Use_Count", stderr)
+
+
+def test_torch_declares_the_private_name_that_only_its_cuda_builds_have():
+    stubs = distribution("torch").locate_file("torch/_C/__init__.pyi").read_text()
+    assert "def _cuda_getCurrentRawStream(device: _int) -> _int" in stubs

@@ -7,12 +7,13 @@ leave its tensors alone.
 from typing import Any, Protocol
 
 from ringreduce._native import Ticket
-from ringreduce.core.collectives.submit import ASYNC, GROUPED, IN_PLACE, submit
+from ringreduce.core.collectives.submit import ASYNC, GROUPED, IN_PLACE, submit, submit_examined
 from ringreduce.core.groups.calls import Kind
 from ringreduce.core.groups.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.core.ops import Average, ReduceOp
 from ringreduce.core.tensors.compression import Compression, Compressor
 from ringreduce.core.tensors.staging import ONE, Arithmetic
+from ringreduce.core.terms import NO_TERMS
 
 _NONE = Compression.none
 
@@ -51,8 +52,9 @@ def _form(kind: Kind, mode: int, doc: str) -> _Reduction:
         group = getattr(process_set, "_group", None) or group_of(process_set)
         if compression is _NONE and prescale_factor is ONE and postscale_factor is ONE:
             outcome = group.engine.submit(kind, tensor, mode, name, op, (), group)
-            if outcome is not None:
-                return group.finish(outcome) if blocking and type(outcome) is Ticket else outcome
+            if outcome is None:
+                return submit_examined(group, kind, tensor, mode, name, op, NO_TERMS)
+            return group.finish(outcome) if blocking and type(outcome) is Ticket else outcome
         arithmetic = Arithmetic(op, compression, prescale_factor, postscale_factor)
         return submit(group, kind, tensor, mode, name, arithmetic)
 

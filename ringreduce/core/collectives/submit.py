@@ -11,6 +11,7 @@ from ringreduce._native import Ticket
 from ringreduce.core.checks import whole_number
 from ringreduce.core.groups.calls import REDUCTIONS, Kind
 from ringreduce.core.groups.group import Group
+from ringreduce.core.ops import ReduceOp
 from ringreduce.core.tensors.devices import is_on_gpu
 from ringreduce.core.tensors.staging import Arithmetic, Staged, listed
 from ringreduce.core.terms import NO_TERMS, Terms
@@ -21,6 +22,7 @@ IN_PLACE = 2
 ASYNC = 4
 JOINABLE = 8  # The call goes ahead without ranks that have joined, as an allreduce always does.
 _FLOAT32_AS = {None: 0, "float16": 16, "bfloat16": 32}
+_PLAIN = {op: Arithmetic(op) for op in ReduceOp}
 
 
 def submit(
@@ -40,10 +42,18 @@ def submit(
         outcome = group.engine.submit(kind, tensors, mode, name, argument, terms, group)
         if outcome is not None:
             return outcome if mode & ASYNC else group.finish(outcome)
+    return submit_examined(group, kind, tensors, mode, name, argument, terms)
 
+
+def submit_examined(
+    group: Group, kind: Kind, tensors: Any, mode: int, name: str | None, argument: Any, terms: Terms
+) -> Any:
+    """Do the rest of `submit`, for a call that the engine has not taken as it was."""
     with group.refusing(kind, name):
         grouped, arithmetic = bool(mode & GROUPED), None
-        if kind in REDUCTIONS:
+        if kind in REDUCTIONS and type(argument) is ReduceOp:
+            arithmetic = _PLAIN[argument]
+        elif kind in REDUCTIONS:
             arithmetic = argument if isinstance(argument, Arithmetic) else Arithmetic(argument)
             arithmetic = arithmetic.checked()
             argument = arithmetic.op

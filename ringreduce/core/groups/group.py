@@ -1,7 +1,6 @@
 """A set of ranks, the engine that runs their operations, and how those operations end."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -71,22 +70,13 @@ class Group:
         self.failure.reason = self.failure.reason or reason
         self.engine.abandon(reason)
 
-    @contextmanager
-    def refusing(self, kind: Kind, name: str | None = None) -> Iterator[None]:
+    def refusing(self, kind: Kind, name: str | None = None) -> "_Refusing":
         """Guard the local preparation of a call.
 
         If it raises, the call is still announced, as refused. Otherwise the other ranks would
         hang, or pair their call with this rank's next one.
         """
-        usable_name, refusal = None, Refusal.NAME
-        try:
-            usable_name, refusal = _checked_name(name), Refusal.ARGUMENTS
-            yield
-        except Exception as error:
-            reason = f"{type(error).__name__}: {error}"[:_REASON_LENGTH]
-            reason = reason.encode(errors="backslashreplace").decode()
-            self.engine.refuse(kind, usable_name, refusal, reason)
-            raise
+        return _Refusing(self.engine, kind, name)
 
     def finish(self, outcome: Any, meanwhile: Callable[[], bool] | None = None) -> Any:
         """Turn what the engine returned for a blocking call into its result, or raise."""
@@ -141,9 +131,34 @@ class Group:
         raise RingReduceError(f"{stopped}, because communication has failed: {ticket.failure}")
 
 
-def _checked_name(name: object) -> str | None:
-    if name is not None and not isinstance(name, str):
+@dataclass(slots=True)
+class _Refusing:
+    """A generator would be shorter, but takes a microsecond more in every call."""
+
+    engine: Engine
+    kind: Kind
+    name: str | None
+
+    def __enter__(self) -> None:
+        try:
+            if self.name is not None:
+                _check_name(self.name)
+        except Exception as error:
+            self._refuse(None, Refusal.NAME, error)
+            raise
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception):
+            self._refuse(self.name, Refusal.ARGUMENTS, error)
+
+    def _refuse(self, name: str | None, refusal: Refusal, error: Exception) -> None:
+        reason = f"{type(error).__name__}: {error}"[:_REASON_LENGTH]
+        reason = reason.encode(errors="backslashreplace").decode()
+        self.engine.refuse(self.kind, name, refusal, reason)
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str):
         raise TypeError(f"name must be a str or None, not {name!r}")
-    if name is not None and len(name.encode()) > LONGEST_NAME:
+    if len(name.encode()) > LONGEST_NAME:
         raise ValueError(f"name is longer than the limit of {LONGEST_NAME} bytes. Shorten it.")
-    return name

@@ -4,9 +4,12 @@ Selecting a device opens a context on it, which takes some hundred MiB. So nothi
 one merely to restore it, as `with cupy.cuda.Device(...)` would.
 """
 
+import ctypes
 import functools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -15,26 +18,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringreduce.core.errors import RingReduceError
-from ringreduce.core.tensors import tensorflow_capsules
+from ringreduce.core.tensors import cuda_packages, tensorflow_capsules
 
 try:
     import cupy
 except ImportError as error:
     raise ImportError(
-        f"GPU tensors need CuPy, which cannot be imported ({error}). In the ringreduce source, run "
-        '`pip install ".[cuda13]"`, or ".[cuda12]" if nvidia-smi shows CUDA 12.'
+        f"GPU tensors need CuPy, which cannot be imported ({error}). {cuda_packages.get_cupy()}"
     ) from error
 
 GpuArray: TypeAlias = Any
 Stream: TypeAlias = Any
 Event: TypeAlias = Any
+Allocator: TypeAlias = Callable[[int], Any]
+# A call that queues some work, with its arguments filled in.
+Step: TypeAlias = Callable[[], object]
 
 NO_GPU = "a GPU is needed, and CuPy finds none. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
 
 _NOT_READY = 600  # cudaErrorNotReady
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _DLPACK_CUDA = 2
 _THREADS = 256
 _STAYING = nullcontext()
+_MEMORY = attrgetter("data.mem")
+_POOLED = {cupy.cuda.memory.PooledMemory, cupy.cuda.MemoryAsync}
+
+current_allocator: Callable[[], Allocator] = cupy.cuda.get_allocator
+allocating_with: Callable[[Allocator], AbstractContextManager[None]] = cupy.cuda.using_allocator
+
+_kept: dict[Event, object] = {}  # Each is kept alive until its event has fired.
 
 
 def device_count() -> int:
@@ -58,6 +71,11 @@ def make_default(local_rank: int) -> None:
     if device_count() > 1 and (device := own_device(local_rank)) != cupy.cuda.runtime.getDevice():
         with suppress(cupy.cuda.runtime.CUDARuntimeError):  # The GPU may be full, and never needed.
             use_device(device)
+
+
+def current_device() -> int:
+    device: int = cupy.cuda.runtime.getDevice()
+    return device
 
 
 def use_device(device: int) -> None:
@@ -95,9 +113,9 @@ def can_reach(device: int, peer: int) -> bool:
 def device_of(tensor: Any) -> int:
     if isinstance(tensor, cupy.ndarray):
         return int(tensor.data.device_id)
-    kind, device = tensor.__dlpack_device__()
     if tensorflow_capsules.is_tensorflows(tensor):
-        return tensorflow_capsules.cuda_devices()[int(device)]
+        return tensorflow_capsules.device_of(tensor)
+    kind, device = tensor.__dlpack_device__()
     # Managed memory says device 0, wherever it is.
     return int(device) if kind == _DLPACK_CUDA else device_of(cupy.from_dlpack(tensor))
 
@@ -123,18 +141,75 @@ def from_dlpack(tensor_or_capsule: Any, what: str) -> GpuArray:
 
 
 def are_cupy_on(device: int, tensors: list[Any]) -> bool:
-    if set(map(type, tensors)) != {cupy.ndarray}:
-        return False
-    return {tensor.data.device_id for tensor in tensors} == {device}
+    for tensor in tensors:
+        if type(tensor) is not cupy.ndarray or tensor.data.device_id != device:
+            return False
+    return True
+
+
+def wait_for(stream: Stream) -> None:
+    """Make the current stream wait for what is now queued on another."""
+    current_stream().wait_event(record(stream))
 
 
 def is_cupy(tensor: object) -> bool:
     return isinstance(tensor, cupy.ndarray)
 
 
+def any_pooled(arrays: list[GpuArray]) -> bool:
+    """Will CuPy reuse the memory of one, on whichever stream made it, as soon as it is freed?"""
+    return not _POOLED.isdisjoint(map(type, map(_MEMORY, arrays)))
+
+
 def empty(shape: tuple[int, ...], dtype: Any) -> GpuArray:
     """Once it is freed, the current stream may reuse its memory without waiting for others."""
     return cupy.empty(shape, dtype)
+
+
+class _Lent(cupy.cuda.UnownedMemory):  # type: ignore[misc]
+    owner: object
+
+
+def lent(address: int, size: int, owner: object) -> Any:
+    """Return what an Allocator must, for the current device's memory that `owner` keeps alive."""
+    memory = _Lent(address, size, None, current_device())
+    memory.owner = owner
+    return cupy.cuda.MemoryPointer(memory, 0)
+
+
+def lent_until_idle(address: int, size: int, owner: object) -> Any:
+    """Like `lent`, for a framework that would reuse the memory with no regard to our streams."""
+    release_kept()
+    pointer = lent(address, size, None)
+    weakref.finalize(pointer.mem, _keep, owner, current_device(), current_stream()).atexit = False
+    return pointer
+
+
+def owner_of(array: GpuArray) -> object:
+    """Return what was passed to `lent` for the array's memory, or None."""
+    return getattr(array.data.mem, "owner", None)
+
+
+def _keep(owner: object, device: int, stream: Stream) -> None:
+    with on_device(device):
+        _kept[record(stream)] = owner
+
+
+def release_kept() -> None:
+    """Return memory from `lent_until_idle` that no array and no queued work uses any more."""
+    for event in filter(has_fired, list(_kept)):
+        _kept.pop(event, None)
+
+
+@functools.lru_cache(1 << 14)  # Allocators hand out the same addresses in each training step.
+def view_at(
+    address: int, device: int, dtype: np.dtype[Any], shape: tuple[int, ...], steps: tuple[int, ...]
+) -> GpuArray:
+    """Return an array that keeps no memory alive. `steps` are its strides in elements."""
+    strides = tuple(step * dtype.itemsize for step in steps)
+    last = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+    memory = cupy.cuda.UnownedMemory(address, max(0, last + dtype.itemsize), None, device)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
 
 
 def from_host(array: NDArray[Any]) -> GpuArray:
@@ -145,11 +220,13 @@ def pinned(size: int) -> NDArray[Any]:
     return np.frombuffer(cupy.cuda.alloc_pinned_memory(max(size, 1)), np.uint8, size)
 
 
-def copy(target: int, source: int, size: int, stream: Stream) -> None:
-    """Queue a copy between any two addresses in device or pinned memory."""
-    if size and target != source:
-        runtime = cupy.cuda.runtime
-        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
+def copying(target: int, source: int, size: int, stream: Stream) -> list[Step]:
+    """Return the steps of a copy between any two addresses in device or pinned memory."""
+    if not size or target == source:
+        return []
+    runtime = cupy.cuda.runtime
+    arguments = target, source, size, runtime.memcpyDefault, stream.ptr
+    return [functools.partial(runtime.memcpyAsync, *arguments)]
 
 
 def new_stream() -> Stream:
@@ -167,17 +244,31 @@ def current_stream() -> Stream:
 @contextmanager
 def on_stream(device: int, handle: int) -> Iterator[None]:
     """Make another framework's stream the current one."""
-    with on_device(device), _external_stream(handle):
+    with on_device(device), external_stream(handle):
         yield
 
 
 @functools.lru_cache(256)
-def _external_stream(handle: int) -> Stream:
+def external_stream(handle: int) -> Stream:
     if handle == 0:
         return cupy.cuda.Stream.null
     if hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 14 deprecates ExternalStream.
         return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
     return cupy.cuda.ExternalStream(handle)
+
+
+def tolerate_captures() -> None:
+    """Let this thread use CUDA while another captures a graph, which by default it would void."""
+    if status := _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED))):
+        raise cupy.cuda.driver.CUDADriverError(status)
+
+
+def _driver() -> Any:
+    return ctypes.CDLL("libcuda.so.1")  # CuPy has no binding for the call above.
+
+
+def new_event() -> Event:
+    return cupy.cuda.Event(disable_timing=True)
 
 
 def record(stream: Stream) -> Event:
@@ -194,9 +285,12 @@ def has_fired(event: Event) -> bool:
 
 @functools.cache
 def _kernel(source: Path, name: str) -> Any:
-    return cupy.RawKernel(source.read_text(), name)
+    kernel = cupy.RawKernel(source.read_text(), name)
+    kernel.compile()  # Compiling runs Python code, which a Step must not.
+    return kernel
 
 
-def launch(source: Path, name: str, blocks: int, *arguments: int) -> None:
-    """Run a kernel on the current stream. Every argument is an address or a 64-bit count."""
-    _kernel(source, name)((blocks,), (_THREADS,), tuple(map(np.uint64, arguments)))
+def launching(source: Path, name: str, blocks: int, *arguments: int) -> Step:
+    """The step runs a kernel on the current stream. Each argument is an address or a count."""
+    words = tuple(map(np.uint64, arguments))
+    return functools.partial(_kernel(source, name), (blocks,), (_THREADS,), words)

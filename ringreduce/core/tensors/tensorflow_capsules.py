@@ -17,6 +17,19 @@ def is_tensorflows(tensor: Any) -> bool:
     return type(tensor).__module__.startswith("tensorflow.")
 
 
+def is_on_any_gpu(tensor: Any) -> bool:
+    """Before version 2.20, a tensor has no `__dlpack_device__` to ask."""
+    return "GPU:" in getattr(tensor, "backing_device", "")
+
+
+def is_on_cuda(tensor: Any) -> bool:
+    return is_on_any_gpu(tensor) and sys.modules["tensorflow"].test.is_built_with_cuda()
+
+
+def device_of(tensor: Any) -> int:
+    return cuda_devices()[int(tensor.backing_device.rpartition(":")[2])]
+
+
 def cuda_devices() -> list[int]:
     """CUDA's number for each of TensorFlow's."""
     config = sys.modules["tensorflow"].config
@@ -28,7 +41,7 @@ def cuda_devices() -> list[int]:
 
 
 def capsule_of(tensor: Any) -> Any:
-    """This waits for TensorFlow's stream. A tensor's `__dlpack__` takes none."""
+    """This waits for TensorFlow's stream. A tensor's `__dlpack__`, if any, takes none."""
     capsule = sys.modules["tensorflow"].experimental.dlpack.to_dlpack(tensor)
     device = _device_in(capsule)
     device.value = cuda_devices()[device.value]

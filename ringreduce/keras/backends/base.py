@@ -39,6 +39,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def tensor_of(self, gradient: Gradient, /) -> Any: ...
 
+    @abc.abstractmethod
+    def working_on(self, arrays: Sequence[Array], /) -> AbstractContextManager[object]: ...
+
     def gradient_of(self, tensor: Any, variable: Any, /) -> Gradient:
         return self.array_of(tensor)
 

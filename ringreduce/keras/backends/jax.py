@@ -22,6 +22,7 @@ class _Jax(Backend):
 
     array_of = staticmethod(bridge.array_of)
     tensor_of = staticmethod(bridge.tensor_of)
+    working_on = staticmethod(bridge.working_on)
 
     def in_order(self, function: Function) -> Function:
         return bridge.in_order(function)  # type: ignore[return-value]

@@ -16,6 +16,7 @@ class _TensorFlow(Backend):
 
     array_of = staticmethod(bridge.array_of)
     tensor_of = staticmethod(bridge.tensor_of)
+    working_on = staticmethod(bridge.working_on)
     gradient_of = staticmethod(bridge.gradient_of)
     key_of = staticmethod(bridge.key_of)
     spec_of = staticmethod(bridge.spec_of)

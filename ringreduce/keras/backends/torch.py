@@ -9,16 +9,16 @@ import ringreduce.torch
 from ringreduce.core.tensors.arrays import Array
 from ringreduce.core.tensors.compression import Cast
 from ringreduce.core.tensors.devices import is_on_gpu
-from ringreduce.keras.backends.base import Backend, Function, OptimizerAccess
+from ringreduce.keras.backends.base import Backend, Function
 from ringreduce.torch import bridge
 from ringreduce.torch.collectives import operations
 from ringreduce.torch.compression import array_compressor
 from ringreduce.training.gradients.rows import Gradient, dense
-from ringreduce.training.wrapper import Pairs
 
 
 class _Torch(Backend):
     front_end = ringreduce.torch
+    working_on = staticmethod(bridge.working_on)
     compressor_for_arrays = staticmethod(array_compressor)
 
     def array_of(self, tensor: Any) -> Array:
@@ -27,10 +27,6 @@ class _Torch(Backend):
     def tensor_of(self, gradient: Gradient, /) -> Any:
         array = dense(gradient)
         return bridge.tensor_of(array if is_on_gpu(array) else np.asarray(array))
-
-    def step(self, wrapper: OptimizerAccess, pairs: Pairs, samples: Any) -> None:
-        with bridge.stream_of([variable.value for _, variable in pairs]):
-            super().step(wrapper, pairs, samples)
 
     def untraced(self, function: Function) -> Function:
         return operations.eager(function)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringreduce.torch import internals
+from ringreduce.torch import bridge, internals, on_cuda
 from ringreduce.torch.collectives.operations import eager
 from ringreduce.training.passes.peers import Peers
 from ringreduce.training.passes.stepper import Stepper
@@ -20,6 +20,7 @@ class _Pass:
     def __init__(self) -> None:
         self.trackers: dict[Peers, Tracker] = {}
         self.task = -1  # This is the latest autograd task that is known to write to `.grad`.
+        self.streams: dict[int, int] = {}  # This has, by GPU, the stream of the latest gradient.
         self.has_failed = False
         self._is_compiled = internals.is_in_compiled_backward()
         callback = self._after_backward
@@ -98,6 +99,10 @@ def before_accumulating(stepper: Stepper, bit: int, param: Tensor, grad: Tensor)
         end_last_pass()
         _pass = _pass or _Pass()
         _pass.task, _pass.trackers[peers] = task, stepper.tracker
+        # Autograd adds a gradient on the stream of its forward operation. Each stream follows the
+        # one before, so that a bucket that is sent from here has all of its gradients.
+        if bridge.is_cuda(param):
+            on_cuda.follow(param, _pass.streams)
         stepper.register()
         weight = stepper.tracker.gradient_ready(peers, stepper, bit)
     if weight == 1:

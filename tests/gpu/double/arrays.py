@@ -5,6 +5,7 @@ import math
 import os
 from types import SimpleNamespace
 
+import cupy
 import numpy as np
 
 from . import memory, streams
@@ -12,22 +13,23 @@ from . import memory, streams
 
 def _map(function, value):
     if isinstance(value, ndarray):
-        return function(value._host)
+        return function(value)
     if isinstance(value, list | tuple):
         return type(value)(_map(function, each) for each in value)
     return value
 
 
-def _run(function, arguments, options, on=lambda host: host):
+def _run(function, arguments, options):
     with np.errstate(all="ignore"):
-        return function(*_map(on, arguments), **options)
+        return function(*arguments, **options)
 
 
-def _as_queued(value):
-    """A pool reuses memory in its own stream's order, but another framework's frees it at once."""
-    if isinstance(value, list | tuple):
-        return type(value)(map(_as_queued, value))
-    return ndarray(None, value._host) if getattr(value, "_borrowed", False) else value
+def _enqueue(function, *arguments):
+    """Queue a call on the arrays' memory. As on a real device, that keeps none of them alive."""
+    uses = []
+    _map(lambda array: uses.append(array._usage), arguments)
+    hosts = _map(lambda array: array._host, arguments)
+    streams.enqueue(lambda: _run(function, hosts, {}), uses)
 
 
 def queued(function):
@@ -36,10 +38,12 @@ def queued(function):
     def call(*arguments, **options):
         if any(isinstance(each, np.ndarray) for each in arguments):
             raise TypeError("Unsupported type <class 'numpy.ndarray'>")
-        sample = np.asarray(_run(function, arguments, options, on=np.zeros_like))
+        zeros = _map(lambda array: np.zeros_like(array._host), arguments)
+        sample = np.asarray(_run(function, zeros, options))
         result = empty(sample.shape, sample.dtype, "F" if sample.flags.fnc else "C")
-        arguments = _as_queued(arguments)
-        streams.enqueue(lambda: np.copyto(result._host, _run(function, arguments, options)))
+        _enqueue(
+            lambda out, *hosts: np.copyto(out, function(*hosts, **options)), result, *arguments
+        )
         return result
 
     return call
@@ -50,8 +54,17 @@ def _has_arrays(key):
 
 
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
-    def __init__(self, block, host, borrowed=False):
-        self._block, self._host, self._borrowed = block, host, borrowed
+    def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
+        dtype = np.dtype(dtype)
+        self._pointer = memptr or cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
+        buffer = memory.at(self._pointer.ptr, self._pointer.mem.size)
+        self._host = np.ndarray(shape, dtype, buffer, strides=strides, order=order)
+        self._usage = memory.region_at(self._pointer.ptr)
+
+    def _view(self, host):
+        view = object.__new__(ndarray)
+        view._pointer, view._usage, view._host = self._pointer, self._usage, host
+        return view
 
     shape = property(lambda self: self._host.shape)
     strides = property(lambda self: self._host.strides)
@@ -60,12 +73,14 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     size = property(lambda self: self._host.size)
     itemsize = property(lambda self: self._host.itemsize)
     nbytes = property(lambda self: self._host.nbytes)
-    T = property(lambda self: ndarray(self._block, self._host.T))
+    T = property(lambda self: self._view(self._host.T))
 
     @property
     def data(self):
         address = self._host.ctypes.data if self.size else 0
-        return SimpleNamespace(ptr=address, device_id=self._block.region.device)
+        return SimpleNamespace(
+            ptr=address, device_id=self._pointer.device_id, mem=self._pointer.mem
+        )
 
     def get(self):
         streams.get_current_stream().synchronize()
@@ -113,12 +128,11 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         if _has_arrays(key):
             return queued(lambda host, keys: host[keys[0]])(self, [key])
         keys = key if type(key) is tuple else (key,)
-        return ndarray(self._block, self._host[keys if ... in keys else (*keys, ...)])
+        return self._view(self._host[keys if ... in keys else (*keys, ...)])
 
     def __setitem__(self, key, value):
         assert not isinstance(value, np.ndarray)
-        arguments = _as_queued((self, key, value))
-        streams.enqueue(lambda: _run(np.ndarray.__setitem__, arguments, {}))
+        _enqueue(np.ndarray.__setitem__, self, key, value)
 
     def __array_ufunc__(self, ufunc, method, *inputs, out=None, **options):
         result = queued(getattr(ufunc, method))(*inputs, **options)
@@ -136,25 +150,43 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __dlpack__(self, *, stream=None):
         streams.stream_at(stream).wait_event(streams.get_current_stream().record(streams.Event()))
-        return ndarray(self._block, self._host, borrowed=True)
+        return self._view(self._host)
 
 
 def empty(shape, dtype=float, order="C"):
-    dtype, shape = np.dtype(dtype), shape if isinstance(shape, tuple) else (shape,)
-    block = memory.Block(math.prod(shape) * dtype.itemsize, streams.open_context())
-    return ndarray(block, np.ndarray(shape, dtype, block.region.bytes, order=order))
+    return ndarray(shape if isinstance(shape, tuple) else (shape,), dtype, order=order)
 
 
-def over(host, device):
-    """For memory that another framework owns."""
-    return ndarray(SimpleNamespace(region=SimpleNamespace(device=device)), host)
+class _Borrowed(memory.Usage):
+    """A framework may reuse its memory, on its own stream, once our last view of it has gone."""
+
+    def __init__(self, host, stream):
+        super().__init__()
+        self._host, self._stream = host, stream
+
+    def __del__(self):
+        self.check_free(self._stream)
+
+
+def over(host, device, stream):
+    """For memory that another framework owns, and uses on this stream."""
+    array, borrowed = object.__new__(ndarray), _Borrowed(host, stream)
+    array._pointer = SimpleNamespace(device_id=device, mem=borrowed)
+    array._host, array._usage = host, memory.region_at(host.ctypes.data) or borrowed
+    if array._usage is not borrowed:  # Queued work must not keep it from its pool.
+        whole = array._usage.bytes
+        offset = host.ctypes.data - whole.ctypes.data
+        array._host = np.ndarray(host.shape, host.dtype, whole, offset, host.strides)
+    return array
 
 
 def asarray(a, dtype=None):
     if isinstance(a, ndarray):
         return a
     host = np.array(a, dtype)
-    return queued(lambda: host)()
+    array = queued(lambda: host)()
+    array._usage.upload = host
+    return array
 
 
 def from_dlpack(array):
@@ -175,16 +207,21 @@ class RawKernel:
         library = ctypes.CDLL(os.path.join(os.environ["DOUBLE_BUILD"], "kernels.so"))
         self._name, self._function = name, getattr(library, f"run_{name}")
 
+    def compile(self):
+        pass
+
     def __call__(self, grid, block, args):
         assert all(type(each) is np.uint64 for each in args)
         (blocks,), (threads,), words = grid, block, [ctypes.c_uint64(int(each)) for each in args]
         assert blocks > 0
         assert 0 < threads <= 1024
-
-        def run():
-            if args[1]:
-                memory.at(int(args[0]), 1)
-            self._function(blocks, threads, *words)
-
         launches.append(self._name)
-        streams.enqueue(run)
+        uses = map(memory.region_at, self._addresses(*map(int, args)))
+        streams.enqueue(lambda: self._function(blocks, threads, *words), uses)
+
+    def _addresses(self, first, count, total=None):
+        if self._name == "checksum":
+            return [first, total]
+        table = memory.region_at(first)
+        rows = table.upload[(first - table.start) // table.upload.strides[0] :][:count]
+        return [first, *rows[:, :2].ravel().tolist()]

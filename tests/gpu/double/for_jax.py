@@ -1,8 +1,10 @@
 """Makes JAX's CPU arrays, and the buffers of its callbacks, pass for GPU arrays on the double.
 
-XLA waits for its own stream alone, so a result that is queued on any other is still missing.
+XLA waits for its own stream alone, so a result that is queued on any other is still missing. JAX
+may queue a read of an array that it has borrowed, up to the moment that it drops it.
 """
 
+import weakref
 from types import SimpleNamespace
 
 import cupy
@@ -40,11 +42,17 @@ def install():
 
     def to_jax(array):
         borrowed = array.__dlpack__(stream=stream.ptr)
-        stream.synchronize()
-        return jax.numpy.array(borrowed._host.copy())
+        stream._enqueue().run()
+        result = jax.numpy.array(borrowed._host.copy())
+        weakref.finalize(result, lambda: stream._enqueue(uses=[borrowed._usage])).atexit = False
+        return result
+
+    def to_cupy(array):
+        streams.get_current_stream().wait_event(stream.record(streams.Event()))
+        return arrays.over(np.asarray(array), device, stream)
 
     memory.shared_with_framework = True
-    cupy.from_dlpack = lambda array: arrays.over(np.asarray(array), device)
+    cupy.from_dlpack = to_cupy
     bridge.buffer_callback = on_stream
     jax.dlpack.from_dlpack = to_jax
     type(jax.numpy.zeros(1)).__dlpack_device__ = lambda _: (2, device)

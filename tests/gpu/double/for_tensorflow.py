@@ -1,10 +1,11 @@
 """Makes TensorFlow's CPU tensors pass for GPU tensors on the double.
 
-Only DLPack is replaced. TensorFlow knows nothing of CuPy's streams, so it reads whatever is in an
-array's memory when it takes it.
+They have no `__dlpack_device__`, as before version 2.20. TensorFlow knows nothing of CuPy's
+streams, so it reads whatever is in an array's memory when it takes it.
 """
 
 import ctypes
+import math
 
 import cupy
 import numpy as np
@@ -35,7 +36,8 @@ def _tensor_in(capsule):
 
 def install():
     """As after Horovod's `set_visible_devices`, this rank's GPU is TensorFlow's number 0."""
-    gpu = tf.config.PhysicalDevice(f"/physical_device:GPU:{streams.getDevice()}", "GPU")
+    device = streams.getDevice()
+    gpu = tf.config.PhysicalDevice(f"/physical_device:GPU:{device}", "GPU")
     export, to_tensorflow = arrays.ndarray.__dlpack__, tf.experimental.dlpack.from_dlpack
 
     def from_capsule(capsule):
@@ -43,7 +45,7 @@ def install():
         name = "bfloat16" if tensor.code == _BFLOAT else f"{_KINDS[tensor.code]}{tensor.bits // 8}"
         layout = (tuple(each[: tensor.ndim]) for each in (tensor.shape, tensor.strides))
         host = _native.array_over(tensor.data or 0, np.dtype(name), *layout, capsule)
-        return arrays.over(host, tensor.device_id)
+        return arrays.over(host, tensor.device_id, None)
 
     def to_capsule(self, *, stream=None):
         if stream != -1:
@@ -59,11 +61,20 @@ def install():
         assert _tensor_in(capsule).device_id == 0
         return to_tensorflow(capsule)
 
+    def empty(shape, dtype):
+        assert dtype in (tf.float32, tf.float64, tf.float16, tf.int64), "a GPU has no such kernel"
+        block = memory.Block(memory.frameworks_pool, math.prod(shape) * dtype.size, device, None)
+        host = np.frombuffer(block.as_buffer(), dtype.as_numpy_dtype)
+        return to_tensorflow(host.__dlpack__())
+
     memory.shared_with_framework = True
     cupy.from_dlpack = from_capsule
     arrays.ndarray.__dlpack__ = to_capsule
     tf.experimental.dlpack.from_dlpack = from_dlpack
-    tf.__internal__.EagerTensor.__dlpack_device__ = lambda _: (2, 0)
+    tf.raw_ops.Empty = empty
+    tf.test.is_built_with_cuda = lambda: True
+    tf.__internal__.EagerTensor.backing_device = "/job:localhost/replica:0/task:0/device:GPU:0"
+    del tf.__internal__.EagerTensor.__base__.__dlpack_device__
     tf.config.get_visible_devices = lambda kind=None: [gpu]
     tf.config.get_logical_device_configuration = lambda _: None
     streams.setDevice(0)  # CuPy is imported only after init()

@@ -24,6 +24,7 @@ int pass(const char* name, Arguments... arguments) {
 extern "C" {
 
 void set_handler(Handler given) { handler = given; }
+int do_nothing(const char*, const Word*, int) { return 0; }
 const char* ncclGetErrorString(int) { return "reported by the stand-in for NCCL"; }
 int ncclGetVersion(Word version) { return pass(__func__, version); }
 int ncclGetUniqueId(Word id) { return pass(__func__, id); }

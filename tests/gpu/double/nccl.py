@@ -24,11 +24,12 @@ from . import memory, streams
 
 # As in nccl.h.
 _TYPES = ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", ml_dtypes.bfloat16]
-_SUM, _PRODUCT, _MAX, _MIN, _AVERAGE = range(5)
+SUM, _PRODUCT, _MAX, _MIN, AVERAGE = range(5)
 _INVALID_USAGE, REMOTE_ERROR = 5, 6
-_UFUNCS = {_SUM: np.add, _PRODUCT: np.multiply, _MAX: np.fmax, _MIN: np.fmin, _AVERAGE: np.add}
+_UFUNCS = {SUM: np.add, _PRODUCT: np.multiply, _MAX: np.fmax, _MIN: np.fmin, AVERAGE: np.add}
 
-calls = []  # the name, count and dtype of each that moves data, and its two addresses
+calls = []  # each transfer's name, count, dtype, two addresses, and op or root
+callers = []  # the thread and the stream of each call or group of calls
 communicators = {}  # by handle, those that are open
 aborted = []
 # For tests to set.
@@ -38,12 +39,14 @@ calls_block = False
 
 _handles = itertools.count(1)
 _group = threading.local()
+_calling = threading.Lock()
+_latest = {}
 
 
 class _Communicator:
     def __init__(self, folder, size, rank):
         self.folder, self.size, self.rank = folder, size, rank
-        self.device, self.thread = streams.open_context(), threading.current_thread()
+        self.device = streams.open_context()
         self._numbers = Counter()
 
     def number(self, *key):
@@ -84,18 +87,27 @@ class _Communicator:
 
 def _open(handle):
     comm = communicators[handle]
-    assert comm.thread is threading.current_thread(), "a second thread used the communicator"
     assert comm.device == streams.getDevice()
     return comm
 
 
-def _queue(stream, steps):
-    while calls_block:
-        time.sleep(0.01)
-    if getattr(_group, "steps", None) is None:
-        streams.stream_at(stream)._enqueue(steps)
-    else:
-        _group.steps.append((stream, steps))
+def _queue(stream, steps, *addresses):
+    """NCCL is not safe for threads, and communicators deadlock unless their calls are ordered."""
+    global _latest
+    assert _calling.acquire(blocking=False), "two threads called NCCL at once"
+    try:
+        while calls_block:
+            time.sleep(0.01)
+        if getattr(_group, "steps", None) is not None:
+            _group.steps.append((stream, steps, addresses))
+            return
+        stream = streams.stream_at(stream)
+        assert streams.is_ordered(_latest, stream), "this call may overtake the one before"
+        stream._enqueue(steps, uses=map(memory.region_at, addresses))
+        _latest = {stream.progress: stream.progress.queued}
+        callers.append((threading.current_thread(), stream))
+    finally:
+        _calling.release()
 
 
 def _array(address, count, datatype):
@@ -107,7 +119,7 @@ def _array(address, count, datatype):
 def _collective(name, send, receive, count, datatype, argument, handle, stream, sent, combine):
     comm = _open(handle)
     number = comm.number()
-    calls.append((name, count, np.dtype(_TYPES[datatype]).name, send, receive))
+    calls.append((name, count, np.dtype(_TYPES[datatype]).name, send, receive, argument))
 
     def steps():
         own = _array(send, sent, datatype).copy() if sent else None
@@ -116,12 +128,12 @@ def _collective(name, send, receive, count, datatype, argument, handle, stream, 
                 result = combine(everyone)
             _array(receive, len(result), datatype)[:] = result
 
-    _queue(stream, steps())
+    _queue(stream, steps(), send, receive)
 
 
 def _reduced(everyone, op):
     dtype = everyone[0].dtype
-    if op == _AVERAGE:
+    if op == AVERAGE:
         assert dtype.kind not in "iu"
         everyone = [each * np.array(1 / len(everyone)).astype(dtype) for each in everyone]
     return functools.reduce(_UFUNCS[op], everyone)
@@ -168,7 +180,7 @@ def ncclSend(send, count, datatype, peer, handle, stream):
         comm.write(name, _array(send, count, datatype))
         yield from comm.until(lambda: not (comm.folder / name).exists())
 
-    _queue(stream, steps())
+    _queue(stream, steps(), send)
 
 
 def ncclRecv(receive, count, datatype, peer, handle, stream):
@@ -182,7 +194,7 @@ def ncclRecv(receive, count, datatype, peer, handle, stream):
             target[:] = data
             file.unlink()
 
-    _queue(stream, steps())
+    _queue(stream, steps(), receive)
 
 
 def ncclGroupStart():
@@ -200,8 +212,9 @@ def ncclGroupEnd():
             yield
 
     if queued:
-        (stream,) = {stream for stream, _ in queued}
-        _queue(stream, together([steps for _, steps in queued]))
+        (stream,) = {stream for stream, *_ in queued}
+        addresses = [address for *_, each in queued for address in each]
+        _queue(stream, together([steps for _, steps, _ in queued]), *addresses)
 
 
 def ncclGetVersion(version):

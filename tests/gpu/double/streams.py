@@ -1,4 +1,7 @@
-"""Devices, streams and events. Queued work runs only when something needs it to have run."""
+"""Devices, streams and events. Queued work runs only when something needs it to have run.
+
+Each task also knows which others it is ordered after, however they happened to run.
+"""
 
 import itertools
 import os
@@ -14,18 +17,22 @@ DEVICES = int(os.environ.get("DOUBLE_GPUS", "8"))
 # An event that is only ever polled must fire in the end: it does from this query on.
 PATIENCE = int(os.environ.get("DOUBLE_PATIENCE", "3"))
 NOT_READY, LAUNCH_FAILURE = 600, 719
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_ISOLATION = 900, 901, 905
+GLOBAL, RELAXED = 0, 2  # capture modes
 
 contexts = set()  # the devices on which this process has opened one
 faults = []  # what a real device would have answered with wrong data or a crash
 
-_lock = threading.RLock()
+lock = threading.RLock()
 _handles = itertools.count(100)
 _by_handle = weakref.WeakValueDictionary()
+_captures = {}  # by stream
 
 
 class _ThreadState(threading.local):
     def __init__(self):
         self.device, self.has_context, self.streams = 0, False, []
+        self.capture_mode = GLOBAL
 
 
 _thread = _ThreadState()
@@ -67,15 +74,64 @@ def deviceGetPCIBusId(device):
     return f"0000:{device:02X}:00.0"
 
 
+def cuThreadExchangeStreamCaptureMode(mode):
+    mode._obj.value, _thread.capture_mode = _thread.capture_mode, mode._obj.value
+    return 0
+
+
+class _Capture:
+    def __init__(self, mode):
+        self.mode, self.thread, self.is_void = mode, threading.current_thread(), False
+
+
+def voids_a_capture():
+    """Call this for what CUDA calls unsafe during a capture: a query, a wait or an allocation."""
+    voided = [each for each in list(_captures.values()) if each.mode == GLOBAL]
+    for capture in voided if _thread.capture_mode != RELAXED else []:
+        capture.is_void = True
+    return bool(voided) and _thread.capture_mode != RELAXED
+
+
+class Progress:
+    """How many tasks a stream has been given, has run, and is known by the host to have run."""
+
+    queued = run = known = 0
+
+
+def _merged(*clocks):
+    """A clock says, by each stream's Progress, how many of its tasks come first."""
+    merged = {}
+    for clock in clocks:
+        for progress, count in clock.items():
+            if count > max(progress.known, merged.get(progress, 0)):
+                merged[progress] = count
+    return merged
+
+
+def is_ordered(uses, stream):
+    """Have these tasks ended before all that the stream, if any, is given from now on?"""
+    with lock:
+        clock = stream.clock if stream else {}
+        return all(count <= max(each.known, clock.get(each, 0)) for each, count in uses.items())
+
+
 class Task:
     """`steps` is a function, or a generator that yields while it waits for other ranks."""
 
     def __init__(self, stream, steps, after):
         self.stream, self.steps, self.after, self.done = stream, steps, after, False
+        stream.progress.queued += 1
+        own = {stream.progress: stream.progress.queued}
+        self.clock = stream.clock = _merged(stream.clock, own, *(each.clock for each in after))
+
+    def seen_to_end(self):
+        with lock:
+            for progress, count in self.clock.items():
+                progress.known = max(progress.known, count)
 
     def advance(self):
         """Run just what this depends on, as far as that can go now. Has it ended?"""
-        with _lock:
+        with lock:
             if self.done:
                 return True
             # Other streams go first, ahead of any work here that they have not waited for.
@@ -88,6 +144,7 @@ class Task:
                     return False
                 head.done, head.steps, head.after = True, None, ()
                 self.stream.queue.popleft()
+                self.stream.progress.run += 1
             return True
 
     def _step(self):
@@ -101,11 +158,17 @@ class Task:
             traceback.print_exc()
             return True
 
-    def finish(self):
+    def run(self):
         while not self.advance():
             time.sleep(1e-4)
         if faults:
             raise cupy.cuda.runtime.CUDARuntimeError(LAUNCH_FAILURE)
+
+    def finish(self):
+        if voids_a_capture():
+            raise cupy.cuda.runtime.CUDARuntimeError(CAPTURE_UNSUPPORTED)
+        self.run()
+        self.seen_to_end()
 
 
 class Stream:
@@ -115,8 +178,7 @@ class Stream:
         self.ptr = 0 if null else next(_handles)
         self._device = None if null else open_context()
         self._blocking = not non_blocking
-        self._capturing = False
-        self.queue = deque()
+        self.queue, self.progress, self.clock, self._last = deque(), Progress(), {}, None
         _by_handle[self.ptr] = self
 
     @classmethod
@@ -131,14 +193,23 @@ class Stream:
     def __exit__(self, *args):
         _thread.streams.pop()
 
-    def _enqueue(self, steps=lambda: None, after=()):
+    def _enqueue(self, steps=lambda: None, after=(), uses=()):
+        """`uses` are the regions of memory that the task reads or writes."""
         assert self._device in (None, open_context()), "the stream is another device's"
-        with _lock:
+        if capture := _captures.get(self):
+            capture.is_void |= bool(after) or capture.thread is not threading.current_thread()
+            if after:
+                raise cupy.cuda.runtime.CUDARuntimeError(CAPTURE_ISOLATION)
+            steps = lambda: None  # noqa: E731
+        with lock:
             # The null stream and the blocking streams wait for each other.
             others = list(_by_handle.values()) if self.ptr == 0 else [Stream.null] * self._blocking
-            implied = [s.queue[-1] for s in others if s._blocking and s is not self and s.queue]
-            self.queue.append(Task(self, steps, [*after, *implied]))
-            return self.queue[-1]
+            implied = [s._last for s in others if s._blocking and s is not self and s._last]
+            task = self._last = Task(self, steps, [*after, *implied])
+            self.queue.append(task)
+            for region in filter(None, uses):
+                region.used_by(self.progress)
+            return task
 
     def record(self, event=None):
         event._task, event._queries = self._enqueue(), 0
@@ -150,14 +221,15 @@ class Stream:
     def synchronize(self):
         self._enqueue().finish()
 
-    def begin_capture(self):
-        self._capturing = True
+    def begin_capture(self, mode=None):
+        _captures[self] = _Capture(RELAXED if mode is None else mode)
 
     def end_capture(self):
-        self._capturing = False
+        if _captures.pop(self).is_void:
+            raise cupy.cuda.runtime.CUDARuntimeError(CAPTURE_INVALIDATED)
 
     def is_capturing(self):
-        return self._capturing
+        return self in _captures
 
 
 Stream.null = Stream(null=True)
@@ -171,8 +243,8 @@ def stream_at(handle):
     return _by_handle[0 if handle == 1 else handle]
 
 
-def enqueue(steps):
-    return get_current_stream()._enqueue(steps)
+def enqueue(steps, uses=()):
+    return get_current_stream()._enqueue(steps, uses=uses)
 
 
 class Event:
@@ -189,7 +261,11 @@ _by_event = weakref.WeakValueDictionary()
 
 
 def eventQuery(event):
+    if voids_a_capture():
+        return CAPTURE_UNSUPPORTED
     found = _by_event[event]
     found._queries += 1
     done = found._task.done or (found._queries >= PATIENCE and found._task.advance())
+    if done:
+        found._task.seen_to_end()
     return LAUNCH_FAILURE if faults else 0 if done else NOT_READY

@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import cupy
 import numpy as np
@@ -46,7 +47,7 @@ def test_mismatches(odd_tensor, odd_options, message):
     assert_gpu_still_works()
     rr.barrier()
     for _ in range(5000):  # the NCCL thread lets go of the tensor
-        if not world().gpu._nccl_thread.waiting:
+        if not world().gpu._dispatcher.waiting:
             return
         time.sleep(0.001)
     pytest.fail("the mismatched call is still held")
@@ -91,7 +92,7 @@ def test_one_rank_is_refused(call, error, message):
 def test_a_tensor_on_a_second_gpu_is_refused():
     assert_gpu_still_works()
     stray = full(2, 1)
-    stray._block.region.device += 1
+    stray._pointer = SimpleNamespace(device_id=stray.data.device_id + 1, mem=stray.data.mem)
     with pytest.raises(ValueError, match=r"is on GPU \d, but this rank's collectives run on GPU"):
         rr.allreduce(stray)
 

@@ -3,6 +3,7 @@
 import signal
 import time
 
+import cupy
 import numpy as np
 import pytest
 
@@ -166,10 +167,51 @@ def test_an_interrupted_call_goes_on_with_its_own_copy(foreign):
     assert ((tensor.read() if foreign else host(tensor)) == (SIZE if RANK else -1)).all()
 
 
-def test_the_host_cannot_run_far_ahead():
+@pytest.mark.parametrize(("limit", "value"), [("_MOST_LAUNCHES", 8), ("_MOST_HELD_BYTES", 7 * 12)])
+def test_the_host_cannot_run_far_ahead(limit, value, monkeypatch):
+    monkeypatch.setattr(f"ringreduce.gpu.dispatcher.{limit}", value)
     tensor = gpu(np.ones(3, np.float32))
     on_device.keep_busy()
-    for _ in range(150):
+    for _ in range(40):
         rr.allreduce_(tensor, postscale_factor=-1)
-    assert len(world().gpu._nccl_thread.flight.launches) <= 64
+        assert len(world().gpu._dispatcher.flight.launches) <= 8
     assert (host(tensor) == 1).all()
+
+
+def test_operations_on_different_streams_keep_their_order():
+    with new_stream():
+        first = rr.allreduce(made_late(5, 1), op=rr.Sum)
+        with new_stream():
+            second = rr.synchronize(rr.allreduce_async(full(5, 2), op=rr.Sum))
+            with new_stream():
+                assert (host(rr.allreduce(full(5, 3), op=rr.Sum)) == 3 * SIZE).all()
+            assert (host(second) == 2 * SIZE).all()
+        assert (host(first) == SIZE).all()
+
+
+@pytest.mark.parametrize("call", [rr.allreduce_async, rr.allgather_async, rr.reducescatter_async])
+def test_results_survive_pool_churn(call):
+    """Each round frees all that the round before has used, while the stream is far behind."""
+    sums = []
+    with new_stream():
+        for value in range(1, 9):
+            handle = call(made_late(16 * SIZE, value))
+            full(16 * SIZE, -1), full(16 * SIZE * SIZE, -1)
+            result = rr.synchronize(handle)
+            on_device.keep_busy(0.01)
+            sums.append(result.sum() / result.size)
+            del handle, result
+        assert list(map(float, sums)) == list(range(1, 9))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_input_that_another_stream_has_made_may_be_dropped(is_async):
+    rr.allreduce(tensor := full(5, 1))
+    host(tensor)
+    with new_stream():
+        on_device.keep_busy()
+        result = rr.synchronize(rr.allreduce_async(tensor)) if is_async else rr.allreduce(tensor)
+        del tensor
+        with cupy.cuda.Stream.null:
+            host(full(5, -1))
+        assert (host(result) == 1).all()

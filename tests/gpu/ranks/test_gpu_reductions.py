@@ -192,8 +192,11 @@ def test_large_tensors_are_reduced_where_they_lie(dtype, op):
     tensors = [full(2 * LARGE, 1, dtype) for _ in range(2)]
     del calls[:], launches[:]
     rr.grouped_allreduce_(tensors, op=op)
-    assert calls == [("allReduce", 2 * LARGE, dtype, t.data.ptr, t.data.ptr) for t in tensors]
-    assert not launches or (op, SIZE) == (rr.Average, 3)
+    # From three ranks, a switch could add for them, but not average.
+    nccl, is_scaled = on_device.double.nccl, op is rr.Average and SIZE > 2
+    code = nccl.SUM if op is rr.Sum or is_scaled else nccl.AVERAGE
+    assert calls == [("allReduce", 2 * LARGE, dtype, t.data.ptr, t.data.ptr, code) for t in tensors]
+    assert bool(launches) == is_scaled
     assert (host(tensors[1]) == (SIZE if op is rr.Sum else 1)).all()
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from jobs import BIN, ringrun, run, run_program
+from jobs import BIN, ringrun, run, run_program, thorough
 
 TRANSFERS = ["broadcast", "allgather", "reducescatter", "alltoall"]
 BENCH = [BIN / "ringreduce", "bench"]
@@ -26,7 +26,7 @@ def test_json_of_several_jobs():
     ("options", "row"),
     [
         (["allreduce", "--max-bytes", "4", "--dtype", "bfloat16", "--op", "average"], "4 B"),
-        (["allreduce", "--min-bytes", "16K", "--max-bytes", "16K", "--gloo"], "16 KiB"),
+        thorough(["allreduce", "--min-bytes", "16K", "--max-bytes", "16K", "--gloo"], "16 KiB"),
         *[
             ([name, "--min-bytes", "1M", "--max-bytes", "1M"], "1 MiB")
             for name in [*TRANSFERS, "empty"]

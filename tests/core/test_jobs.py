@@ -44,7 +44,10 @@ def test_open_mpi(ranks, link):
     run_suite(ranks, link, "openmpi", ALL_BUT_HUGE)
 
 
-@pytest.mark.parametrize(("ranks", "link"), on_both_links(8, 5))
+@pytest.mark.parametrize(
+    ("ranks", "link"),
+    [(5, "MPI"), thorough(5, "shared memory"), *(thorough(8, link) for link in LINKS)],
+)
 def test_larger_rings(ranks, link):
     run_suite(ranks, link, "openmpi", RING)
 
@@ -88,6 +91,7 @@ def test_the_same_bits_on_every_run_whatever_the_timing():
     assert checksums == checksums[:1] * 15
 
 
-@pytest.mark.parametrize("link", ["shared memory", thorough("MPI")])
+@pytest.mark.thorough
+@pytest.mark.parametrize("link", LINKS)
 def test_more_than_2_gib(link):
     run_suite(2, link, "openmpi", ["tests/core/ranks/test_huge.py"])

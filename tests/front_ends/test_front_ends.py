@@ -9,6 +9,8 @@ from gpu_jobs import gpu_environment
 from jobs import PYTEST, environment, ringrun, run, run_program, thorough
 
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
+# These take long to trace. The callbacks are the same on every back end, and run quickly on torch.
+SLOW = "test_keras_callbacks or test_tensorflow_probability or joined_batch"
 
 
 def run_suite(ranks, selection, env):
@@ -22,11 +24,10 @@ def run_suite(ranks, selection, env):
 @pytest.mark.parametrize(
     ("backend", "ranks", "selection"),
     [
-        # The callbacks are the same on every back end, and TensorFlow is slow to trace each fit.
-        ("tensorflow", 2, "not test_keras_callbacks or a_nan_on_one_rank or find_every"),
-        thorough("tensorflow", 2, "test_keras_callbacks"),
-        ("jax", 2, "not test_keras_callbacks or a_nan_on_one_rank or find_every"),
-        thorough("jax", 2, "test_keras_callbacks"),
+        ("tensorflow", 2, f"not ({SLOW})"),
+        thorough("tensorflow", 2, SLOW),
+        ("jax", 2, f"not ({SLOW})"),
+        thorough("jax", 2, SLOW),
         ("torch", 2, ""),
         thorough("tensorflow", 4, "posterior or one_batch_in_all or heavy_rank"),
         thorough(
@@ -42,7 +43,7 @@ def test_the_suite(backend, ranks, selection):
 @pytest.mark.parametrize(
     ("backend", "selection"),
     [
-        ("tensorflow", "test_on_gpu or loss_scale"),
+        thorough("tensorflow", "test_on_gpu or loss_scale"),
         ("jax", "test_on_gpu"),
         thorough("tensorflow", "(eager or KerasFunction) and not V1 and not joined_batch"),
         thorough("jax", "(JaxCompiled and not joined_batch) or keeps_its_structure"),
@@ -54,7 +55,11 @@ def test_the_suite_on_the_gpu_double(backend, selection):
 
 @pytest.mark.parametrize(
     ("example", "backend", "steps"),
-    [("jax", "jax", 440), thorough("tensorflow", "tensorflow", 220), thorough("keras", "jax", 220)],
+    [
+        thorough("jax", "jax", 440),
+        thorough("tensorflow", "tensorflow", 220),
+        thorough("keras", "jax", 220),
+    ],
 )
 def test_the_examples_learn(example, backend, steps):
     env = environment(KERAS_BACKEND=backend, **QUIET)

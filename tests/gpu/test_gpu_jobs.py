@@ -22,7 +22,7 @@ SUITES = (
     if REAL
     else [
         thorough(1, "nccl", {}),
-        (2, "nccl", {"cupy": 13, "DOUBLE_GPUS": "1"}),
+        thorough(2, "nccl", {"cupy": 13, "DOUBLE_GPUS": "1"}),
         (3, "nccl", {}),
         thorough(4, "nccl", LINKS["MPI"]),
         (3, "shared gpu", {}),

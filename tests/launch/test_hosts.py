@@ -290,6 +290,7 @@ def test_a_cut_link(hosts, mpi, tmp_path):
 
 
 @mpich_if_thorough
+@pytest.mark.thorough
 def test_a_cut_link_ends_ranks_on_both_sides_even_if_none_waits(hosts, mpi, tmp_path):
     hosts.shell("b", "echo 4 > /proc/sys/net/ipv4/tcp_retries2")  # TCP gives up in 6 s, not 900
     source = READY + "time.sleep(600)"
@@ -358,8 +359,13 @@ def test_the_doctor_passes_a_healthy_cluster(hosts, mpi):
     [
         ("openmpi", "c", "mount -o remount,size=64k /dev/shm", "/dev/shm is full or missing on c"),
         ("mpich", "b", "ip route add unreachable 10.77.0.3", "no route between b and c"),
-        ("openmpi", "b", "ip neighbour add 10.77.0.3 lladdr 02:00:00:00:00:01 dev ens5", "b and c"),
-        (
+        thorough(
+            "openmpi",
+            "b",
+            "ip neighbour add 10.77.0.3 lladdr 02:00:00:00:00:01 dev ens5",
+            "b and c",
+        ),
+        thorough(
             "mpich",
             "b",
             "ip neighbour add 10.77.0.3 lladdr 02:00:00:00:00:01 dev ens5",

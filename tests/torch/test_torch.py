@@ -22,8 +22,8 @@ def run_torch(source, **variables):
     [
         thorough(1, "MPI", "loops and not any_sequence"),
         (2, "shared memory", ""),
-        (3, "MPI", "test_torch_habits or test_torch_cases"),
-        thorough(3, "MPI", "not test_torch_habits and not test_torch_cases"),
+        (3, "MPI", "test_torch_cases"),
+        thorough(3, "MPI", "not test_torch_cases"),
     ],
 )
 def test_the_suite(ranks, link, selection):
@@ -33,6 +33,7 @@ def test_the_suite(ranks, link, selection):
     result.passed_on(ranks)
 
 
+@pytest.mark.thorough
 def test_compiled_models_and_data_loader_workers():
     source = """
         from torch import nn
@@ -124,6 +125,7 @@ def test_the_example_resumes_on_another_number_of_ranks(tmp_path):
     assert float(second[-1][1]) >= 95
 
 
+@pytest.mark.thorough
 def test_the_benchmark_runs():
     source = """
         from ringreduce import cli

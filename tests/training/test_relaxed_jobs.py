@@ -53,10 +53,12 @@ DIGITS = """
 """
 
 
+@pytest.mark.thorough
 def test_each_mode_learns_digits_past_a_slow_rank_and_can_be_replayed():
     run_program(DIGITS, 4, PYTHONPATH="examples").succeeded()
 
 
+@pytest.mark.thorough
 def test_a_rank_that_starts_ten_seconds_late_holds_nobody_up():
     source = """
         rr.init()

@@ -86,11 +86,15 @@ class Dispatcher:
         held: set[object] = {work} if work.held_bytes else set()
         launch = Launch(lane, [ticket], work.stream, [work.ready], cuda.new_event(), held, True)
         steps: list[cuda.Step] = [partial(self.waiting.pop, token), self._guarding[work.form.kind]]
-        _scratch = self._add_steps(steps, launch, [work])
-        steps.append(self._guard.leave)
-        if error := self.sequencer.run_in_turn(token, steps):
-            with self.failing(lane, ticket):
+        try:
+            _scratch = self._add_steps(steps, launch, [work])
+            steps.append(self._guard.leave)
+            if error := self.sequencer.run_in_turn(token, steps):
                 raise error
+        except Exception:
+            # The call has matched, so a caller who tried it again would be one ahead for good.
+            with self.failing(lane, ticket):
+                raise
 
     def _add_steps(self, steps: list[cuda.Step], launch: Launch, works: list[Work]) -> object:
         """No step may be Python code, in which a signal's handler could stop a launch halfway."""

@@ -96,7 +96,7 @@ class Table:
             return None
         words = self._words.copy()
         words[:, :2] += np.array(addresses, np.uint64)[self._slots]
-        return cuda.from_host(words)
+        return cuda.long_lived(words)
 
 
 def checksums(arrays: list[cuda.GpuArray]) -> list[int]:

@@ -32,9 +32,8 @@ class Work:
         # at the launch, when their shapes are known.
         self.results = inputs
         self.sources = self.targets = addresses(inputs) or [0] * len(form.items)
-        # We cannot tell which stream made a CuPy array, so it stays alive until the GPU is done.
-        # A front end sees to it that its tensors are safe once the caller's stream has the result.
-        self.held_bytes = form.size if cuda.any_pooled(inputs) else 0
+        # We cannot tell which stream made an array, so it stays alive until the GPU is done.
+        self.held_bytes = 0 if self.allocator in cuda.guarding_allocators else form.size
 
 
 def addresses(arrays: list[cuda.GpuArray]) -> list[int]:

@@ -1,7 +1,7 @@
 """Has CuPy work on torch's streams and in torch's memory."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from itertools import repeat
 from typing import Any
 
@@ -21,12 +21,10 @@ class _Views(list[Array]):
     tensors: list[Tensor]
 
 
-@contextmanager
-def on_current_stream(device: int) -> Iterator[None]:
+def on_current_stream(device: int) -> AbstractContextManager[None]:
     """CuPy's own pool could not reclaim what torch has cached, nor torch what CuPy has."""
-    stream = cuda.external_stream(internals.current_stream(device))
-    with cuda.on_device(device), stream, cuda.allocating_with(_allocate):
-        yield
+    cuda.guarding_allocators.add(_allocate)
+    return cuda.on_stream(device, internals.current_stream(device), _allocate)
 
 
 def follow(param: Tensor, before: dict[int, int]) -> None:

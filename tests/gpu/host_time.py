@@ -44,11 +44,11 @@ class Idle:
 
     record = staticmethod(lambda event: event)
     is_capturing = staticmethod(bool)
-    __call__ = __enter__ = __exit__ = wait_event = compile = staticmethod(lambda *_: None)
+    __call__ = __enter__ = __exit__ = wait_event = compile = use = staticmethod(lambda *_: None)
 
 
 def array_at(address, shape, dtype):
-    memory = cupy.cuda.memory.PooledMemory(address, 1 << 30, None, rr.rank())
+    memory = cupy.cuda.UnownedMemory(address, 1 << 30, None, rr.rank())
     return REAL_ARRAY(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 

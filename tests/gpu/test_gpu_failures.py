@@ -81,7 +81,7 @@ def test_an_asynchronous_error_aborts_nccl_and_fails_the_job_even_if_caught():
         while not nccl.aborted:
             time.sleep(0.01)
         with pytest.raises(rr.RingReduceError, match=message):
-            rr.allgather(tensor)
+            host(rr.allgather(tensor))
         on_device.MPI.COMM_WORLD.Barrier()
         print("as expected", flush=True)
         sys.exit()
@@ -121,6 +121,23 @@ def test_an_error_halfway_through_a_launch_on_the_callers_stream_ends_the_job():
     stderr = failure_of(source).stderr
     assert re.search("cannot complete allreduce .*: NcclError", stderr)
     assert "would go on with wrong data" in stderr
+
+
+@with_the_double
+def test_running_out_of_memory_after_the_match_cannot_be_retried():
+    source = """
+        def no_room(*_):
+            raise MemoryError("out of GPU memory")
+        if RANK == 0:
+            cupy.empty = no_room
+        try:
+            host(rr.allgather(tensor))
+        except MemoryError:
+            print("would try again")
+    """
+    result = failure_of(source)
+    assert re.search("cannot complete allgather .*: MemoryError: out of GPU", result.stderr)
+    assert "would try again" not in result.stdout
 
 
 @with_the_double

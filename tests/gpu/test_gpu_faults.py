@@ -50,7 +50,7 @@ FAULTS = {
         "gpu/dispatcher.py", "set(works)", "set()", "dropped_handle"
     ),
     "another stream's input is freed": Fault(
-        "gpu/work.py", "form.size if cuda.any_pooled(inputs) else 0", "0", "may_be_dropped"
+        "gpu/work.py", "else form.size", "else 0", "may_be_dropped"
     ),
     "gathered rows stay in the side stream's memory": Fault(
         "gpu/call.py", "[array.copy() for array in gathered]", "gathered", "pool_churn"

@@ -9,7 +9,6 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -41,12 +40,12 @@ _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _DLPACK_CUDA = 2
 _THREADS = 256
 _STAYING = nullcontext()
-_MEMORY = attrgetter("data.mem")
-_POOLED = {cupy.cuda.memory.PooledMemory, cupy.cuda.MemoryAsync}
 
 current_allocator: Callable[[], Allocator] = cupy.cuda.get_allocator
 allocating_with: Callable[[Allocator], AbstractContextManager[None]] = cupy.cuda.using_allocator
 
+# While one of these is current, a framework keeps its tensors safe for work on the current stream.
+guarding_allocators: set[Allocator] = set()
 _kept: dict[Event, object] = {}  # Each is kept alive until its event has fired.
 
 
@@ -156,11 +155,6 @@ def is_cupy(tensor: object) -> bool:
     return isinstance(tensor, cupy.ndarray)
 
 
-def any_pooled(arrays: list[GpuArray]) -> bool:
-    """Will CuPy reuse the memory of one, on whichever stream made it, as soon as it is freed?"""
-    return not _POOLED.isdisjoint(map(type, map(_MEMORY, arrays)))
-
-
 def empty(shape: tuple[int, ...], dtype: Any) -> GpuArray:
     """Once it is freed, the current stream may reuse its memory without waiting for others."""
     return cupy.empty(shape, dtype)
@@ -216,6 +210,19 @@ def from_host(array: NDArray[Any]) -> GpuArray:
     return cupy.asarray(array)
 
 
+def long_lived(array: NDArray[Any]) -> GpuArray:
+    """Copy a small array to the GPU. CuPy's main pool might split a huge free block for it."""
+    if current_allocator() != cupy.get_default_memory_pool().malloc:
+        return from_host(array)
+    with allocating_with(_small_pool().malloc):
+        return from_host(array)
+
+
+@functools.cache
+def _small_pool() -> Any:
+    return cupy.cuda.MemoryPool()
+
+
 def pinned(size: int) -> NDArray[Any]:
     return np.frombuffer(cupy.cuda.alloc_pinned_memory(max(size, 1)), np.uint8, size)
 
@@ -242,10 +249,15 @@ def current_stream() -> Stream:
 
 
 @contextmanager
-def on_stream(device: int, handle: int) -> Iterator[None]:
-    """Make another framework's stream the current one."""
-    with on_device(device), external_stream(handle):
-        yield
+def on_stream(device: int, handle: int, allocator: Allocator | None = None) -> Iterator[None]:
+    """Make another framework's stream the current one, and its allocator if it has one."""
+    with on_device(device):
+        before = cupy.cuda.get_current_stream()
+        try:
+            with external_stream(handle), allocating_with(allocator) if allocator else _STAYING:
+                yield
+        finally:
+            before.use()  # Leaving a stream's block forgets a choice that was made with `use`.
 
 
 @functools.lru_cache(256)

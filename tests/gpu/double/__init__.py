@@ -20,7 +20,7 @@ REPLACEMENTS = {
     "from_dlpack": arrays.from_dlpack,
     "RawKernel": arrays.RawKernel,
     "get_default_memory_pool": lambda: memory.cupys_pool,
-    "cuda.memory.PooledMemory": memory.PooledMemory,
+    "cuda.MemoryPool": lambda: memory.Pool(),
     "cuda.Stream": streams.Stream,
     "cuda.Event": streams.Event,
     "cuda.get_current_stream": streams.get_current_stream,

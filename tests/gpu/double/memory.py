@@ -59,10 +59,6 @@ class _Region(Usage):
             streams.faults.append("memory was written out of bounds")
 
 
-class PooledMemory(cupy.cuda.UnownedMemory):
-    pass
-
-
 class Pool:
     """As in CuPy and PyTorch, freed memory goes to the next request on the same stream."""
 
@@ -75,7 +71,7 @@ class Pool:
 
     def malloc(self, size):
         block = Block(self, size, streams.open_context(), streams.get_current_stream())
-        memory = PooledMemory(block.region.start, size, block, block.region.device)
+        memory = cupy.cuda.UnownedMemory(block.region.start, size, block, block.region.device)
         return cupy.cuda.MemoryPointer(memory, 0)
 
     def take(self, size, device, stream):

@@ -188,10 +188,15 @@ class Stream:
     def __enter__(self):
         assert self._device in (None, getDevice())
         _thread.streams.append(self)
-        return self
+        return self.use()
 
     def __exit__(self, *args):
         _thread.streams.pop()
+        _thread.current = _thread.streams[-1] if _thread.streams else None
+
+    def use(self):
+        _thread.current = self
+        return self
 
     def _enqueue(self, steps=lambda: None, after=(), uses=()):
         """`uses` are the regions of memory that the task reads or writes."""
@@ -236,7 +241,7 @@ Stream.null = Stream(null=True)
 
 
 def get_current_stream():
-    return _thread.streams[-1] if _thread.streams else Stream.null
+    return getattr(_thread, "current", None) or Stream.null
 
 
 def stream_at(handle):

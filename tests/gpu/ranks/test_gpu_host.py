@@ -101,8 +101,7 @@ def test_memory_is_flat_over_many_steps():
             opt.step([full(1000, 1), full(3, 1)])
         rr.barrier()
         used.append(cupy.get_default_memory_pool().used_bytes())
-    # A table of a few hundred bytes is kept for each new set of addresses.
-    assert used[1] - used[0] < 4000 * steps / 4
+    assert used[1] == used[0]
     assert (host(params[0]) == -2 * steps).all()
 
 

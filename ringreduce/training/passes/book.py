@@ -94,7 +94,7 @@ class Book:
         self.has_content = False  # If true, finding only zeros means that they were cleared.
         self.has_local = False  # Some passes have not been reduced yet.
         self.ran_reduction = False  # One of this rank's passes has been reduced.
-        self._changed_local = self._changed_kept = self._is_by_hand = False
+        self._changed_local = self._changed_kept = self._is_by_hand = self._is_replaced = False
 
     def leaving(self) -> bool:
         """The rank has run out of data. Has it anything for the others' next reduction?"""
@@ -116,10 +116,11 @@ class Book:
         self.reduced &= ~(self._changed & applied)
         self._changed &= self.reduced | self.kept
         self._changed_local |= seen.all_edited and not self.reduced
-        # Reading a gradient that a step has left can look like a change, and clipping changes a
-        # reduced one. So for those only a new tensor counts as written by hand.
+        # Merely reading a gradient that a step has left can look like a change, so for those only a
+        # new tensor counts as written by hand.
         left = self.applied_by(None)
-        replaced = seen.new & (left | self.reduced)
+        replaced = seen.new & left
+        self._is_replaced |= bool(seen.new & self.reduced)
         written = (seen.changed | seen.new) & self._own & ~left
         self._is_by_hand |= bool(replaced or written) and not seen.all_zero
 
@@ -194,6 +195,8 @@ class Book:
         doubtful = self._changed | self.reduced & (-1 if self._is_written_unseen else applied)
         has_own = self._own or self._changed
         samples = self.samples
+        # It may have written zeros, and taking those for cleared later would lose their samples.
+        is_written = (self._is_by_hand or self._is_replaced) and samples.total is None
         return Facts(
             self._present,
             tuple(self._sparse.items()),
@@ -205,7 +208,7 @@ class Book:
             self.is_due,
             self.is_reached,
             self.has_local,
-            self.has_content or self._is_by_hand,
+            self.has_content or is_written,
             bool(self.has_local or has_own),
             self._changed_local,
             self._changed_kept,

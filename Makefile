@@ -63,11 +63,14 @@ bench: .venv/.installed .venv/.tools .venv/.plots build/mpi/mpich/.installed bui
 
 # The same for two hosts, made of namespaces. It needs root and OpenSSH's server. The hosts share
 # their cores, so Open MPI is told not to spin.
-bench-hosts: .venv/.installed build/mpi/mpich/.installed
+bench-hosts: .venv/.installed .venv/.tools build/mpi/mpich/.installed
 	for mpi in .venv build/mpi/mpich; do for hosts in a,b a:2,b:2; do \
 		MPI4PY_LIBMPI=$(CURDIR)/$$mpi/lib $(BIN)/python tests/helpers/namespaces.py --rate 1gbit -- \
 		$(BIN)/ringrun -x OMPI_MCA_mpi_yield_when_idle=1 --no-tags --tcp -p 2222 -i KEY -H $$hosts ringreduce bench network || exit; \
 	done; done
+	for rate in --rate=1gbit ""; do $(BIN)/python tests/helpers/namespaces.py $$rate -- \
+		$(BIN)/python tools/links.py hosts -p 2222 -i KEY -H a,b || exit; done
+	$(BIN)/python tools/links.py start
 
 # The host's time for each GPU call, with no GPU. See docs/gpu.md.
 bench-host-time: .venv/.installed .venv/.tools $(CUPYS)

@@ -9,6 +9,7 @@
 #include "kernels/kernels.h"
 #include "links/mpi_link.h"
 #include "links/shm_link.h"
+#include "links/tcp_link.h"
 #include "operations/wire.h"
 #include "process/exit.h"
 #include "process/watchdog.h"
@@ -171,12 +172,23 @@ Transport over_shared_memory(const SharedMemory& memory, int rank, std::vector<p
   return shared_memory_transport(memory.bytes, rank, memory.ranks, std::move(pids));
 }
 
+std::optional<Transport> on_own_host(const std::optional<SharedMemory>& memory, int local_rank) {
+  return memory ? std::optional(over_shared_memory(*memory, local_rank, {})) : std::nullopt;
+}
+
 Transport over_mpi(std::shared_ptr<MpiCommunicator> comm, int rank, const std::vector<int>& leaders,
                    size_t packet_bytes, std::optional<SharedMemory> memory) {
   const Hosts hosts(leaders);
-  std::optional<Transport> own_host;
-  if (memory) own_host = over_shared_memory(*memory, hosts.local_rank(rank), {});
-  return mpi_transport(std::move(comm), rank, hosts, packet_bytes, std::move(own_host));
+  return mpi_transport(std::move(comm), rank, hosts, packet_bytes,
+                       on_own_host(memory, hosts.local_rank(rank)));
+}
+
+Transport over_tcp(std::shared_ptr<Sockets> control, std::shared_ptr<Sockets> data,
+                   std::shared_ptr<Sockets> within_host, int rank, const std::vector<int>& leaders,
+                   std::optional<SharedMemory> memory) {
+  const Hosts hosts(leaders);
+  return tcp_transport(std::move(control), std::move(data), std::move(within_host), rank, hosts,
+                       on_own_host(memory, hosts.local_rank(rank)));
 }
 
 void bind_engine(nb::module_& module) {
@@ -185,7 +197,15 @@ void bind_engine(nb::module_& module) {
   nb::class_<Transport>(module, "Transport")
       .def_static("over_shared_memory", &over_shared_memory)
       .def_static("over_mpi", &over_mpi, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+                  nb::arg().none())
+      .def_static("over_tcp", &over_tcp, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
                   nb::arg().none());
+
+  nb::class_<Sockets>(module, "Sockets", nb::is_weak_referenceable())
+      .def(nb::init<std::vector<int>>())
+      .def("lost_peers", &Sockets::lost_peers)
+      .def("has_unsent", &Sockets::has_unsent)
+      .def("close", &Sockets::close);
 
   nb::class_<BoundEngine>(module, "Engine")
       .def(
@@ -301,9 +321,8 @@ void bind_process(nb::module_& module) {
     return read_process(pid, address, text.data(), length) ? nb::bytes(text.data(), length)
                                                            : nb::bytes("");
   });
-  module.def("end_mpi_at_exit", &end_mpi_at_exit);
+  module.def("end_rank_at_exit", &end_rank_at_exit, nb::arg().none(), nb::arg(), nb::arg());
   module.def("end_with_launcher", &end_with_launcher);
-  module.def("report_failure_to", &report_failure_to);
   module.def("abort_job_at_exit", &abort_job_at_exit);
 
   nb::class_<Watchdog>(module, "Watchdog")

@@ -57,7 +57,7 @@ def test_only_the_policy_ends_the_process():
     files = {path for path in PYTHON if re.search(enders, path.read_text())}
     assert {str(path.relative_to(ROOT / "ringreduce/core")) for path in files} == {
         "process/ending.py",
-        "bootstrap/mpi/policy.py",
+        "process/launched.py",
     }
 
 

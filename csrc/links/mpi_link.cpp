@@ -8,19 +8,10 @@
 #include <vector>
 
 #include "links/link_view.h"
+#include "links/packet_pool.h"
 
 namespace ringreduce {
 namespace {
-
-// This is sent just before the packet's data.
-struct Header {
-  uint32_t size;
-  uint32_t tag;
-};
-
-struct alignas(64) CacheLine {
-  std::byte bytes[64];
-};
 
 struct Limits {
   size_t packet_bytes;
@@ -46,28 +37,27 @@ Limits data_limits(size_t packet_bytes, size_t bytes_per_receipt) {
 class MpiLink final : public Link {
  public:
   MpiLink(std::shared_ptr<MpiCommunicator> comm, int tag, Limits limits, int rank, int size)
-      : Link(rank, size, limits.packet_bytes), comm_(std::move(comm)), tag_(tag), limits_(limits) {}
+      : Link(rank, size, limits.packet_bytes),
+        comm_(std::move(comm)),
+        tag_(tag),
+        limits_(limits),
+        pool_(limits.packet_bytes) {}
 
-  ~MpiLink() override {
-    // After a failure MPI may still use the buffers of unfinished messages.
-    if (free_.size() == buffers_.size()) return;
-    for (auto& buffer : buffers_) static_cast<void>(buffer.release());
-  }
+  // After a failure MPI may still use the buffers of unfinished messages.
+  ~MpiLink() override { pool_.leak_if_in_use(); }
 
   std::optional<Packet> try_acquire() override {
     if (sends_.size() >= limits_.to_acquire) flush();
     if (sends_.size() >= limits_.to_acquire) return std::nullopt;
-    const uint32_t id = take_buffer();
-    return Packet{data(id), id, 0, 0};
+    const uint32_t id = pool_.take();
+    return Packet{pool_.data(id), id, 0, 0};
   }
 
   void send(int peer, const Packet& packet) override {
-    const Header header{packet.size, packet.tag};
-    std::memcpy(message(packet.id), &header, sizeof header);
     Transfer& transfer = sends_.emplace_back(Transfer{packet.id, 0});
     const bool synchronous = (bytes_since_receipt_ += packet.size) >= limits_.bytes_per_receipt;
     if (synchronous) bytes_since_receipt_ = 0;
-    comm_->isend(message(packet.id), sizeof header + packet.size, peer, tag_, synchronous,
+    comm_->isend(pool_.message(packet.id), pool_.seal(packet), peer, tag_, synchronous,
                  transfer.request);
   }
 
@@ -77,8 +67,8 @@ class MpiLink final : public Link {
     // Probing first leaves no receive to cancel at the end, and no buffer tied to a quiet peer.
     while (receives.size() < limits_.receives_per_peer && sends_.size() < limits_.to_receive &&
            comm_->iprobe(peer, tag_)) {
-      Transfer& transfer = receives.emplace_back(Transfer{take_buffer(), 0});
-      comm_->irecv(message(transfer.id), sizeof(Header) + packet_bytes(), peer, tag_,
+      Transfer& transfer = receives.emplace_back(Transfer{pool_.take(), 0});
+      comm_->irecv(pool_.message(transfer.id), sizeof(PacketHeader) + packet_bytes(), peer, tag_,
                    transfer.request);
       ++receive_count_;
     }
@@ -86,12 +76,12 @@ class MpiLink final : public Link {
     const uint32_t id = receives.front().id;
     receives.pop_front();
     --receive_count_;
-    Header header;
-    std::memcpy(&header, message(id), sizeof header);
-    return Packet{data(id), id, header.size, header.tag};
+    PacketHeader header;
+    std::memcpy(&header, pool_.message(id), sizeof header);
+    return Packet{pool_.data(id), id, header.size, header.tag};
   }
 
-  void release(const Packet& packet) override { free_.push_back(packet.id); }
+  void release(const Packet& packet) override { pool_.give_back(packet.id); }
 
   bool has_mail() override {
     return receive_count_ > 0 || comm_->iprobe(MpiCommunicator::kAnyPeer, tag_);
@@ -100,7 +90,7 @@ class MpiLink final : public Link {
   bool flush() override {
     for (auto send = sends_.begin(); send != sends_.end();) {
       if (comm_->test(send->request)) {
-        free_.push_back(send->id);
+        pool_.give_back(send->id);
         send = sends_.erase(send);
       } else {
         ++send;
@@ -115,26 +105,10 @@ class MpiLink final : public Link {
     MpiCommunicator::Request request;
   };
 
-  std::byte* data(uint32_t id) const {
-    return reinterpret_cast<std::byte*>(buffers_[id].get()) + sizeof(CacheLine);
-  }
-  std::byte* message(uint32_t id) const { return data(id) - sizeof(Header); }
-
-  uint32_t take_buffer() {
-    if (free_.empty()) {
-      buffers_.push_back(std::make_unique<CacheLine[]>(1 + packet_bytes() / sizeof(CacheLine)));
-      return static_cast<uint32_t>(buffers_.size() - 1);
-    }
-    const uint32_t id = free_.back();
-    free_.pop_back();
-    return id;
-  }
-
   std::shared_ptr<MpiCommunicator> comm_;
   int tag_;
   Limits limits_;
-  std::vector<std::unique_ptr<CacheLine[]>> buffers_;
-  std::vector<uint32_t> free_;
+  PacketPool pool_;
   std::vector<Transfer> sends_;
   std::unordered_map<int, std::deque<Transfer>> receives_;
   size_t receive_count_ = 0;

@@ -16,13 +16,11 @@ namespace {
 struct OwnRank {
   std::shared_ptr<MpiCommunicator> world;
   std::string who;
+  int report_fd;
   pid_t pid;
 };
 
-constexpr unsigned kSecondsForRingrun = 5;
-
 std::atomic<bool> must_abort{false};
-std::atomic<int> report_fd{-1};
 
 // MPICH's launcher drops output that it has not read by the time it is told to abort.
 void let_launcher_read(int fd) {
@@ -32,21 +30,21 @@ void let_launcher_read(int fd) {
   }
 }
 
-void end_mpi(int status, void* argument) {
+void end_rank(int status, void* argument) {
   const OwnRank& own = *static_cast<OwnRank*>(argument);
-  if (getpid() != own.pid) return;
+  if (getpid() != own.pid || (own.world && own.world->finalized())) return;
   status &= 0xFF;
-  const bool finalized = own.world->finalized();
-  if (finalized || (status == 0 && !must_abort)) {
-    if (report_fd >= 0) dprintf(report_fd, "left\n");
-    if (!finalized) own.world->finalize();
-    return;
+  const bool is_overruled = status == 0 && must_abort;
+  if (is_overruled) status = 1;
+  if (status != 0) {
+    std::fprintf(stderr, "ringreduce: %s failed with status %d; ending the job\n", own.who.c_str(),
+                 status);
   }
-  if (status == 0) status = 1;
-  std::fprintf(stderr, "ringreduce: %s failed with status %d; ending the job\n", own.who.c_str(),
-               status);
   std::fflush(nullptr);
-  if (report_fd >= 0 && dprintf(report_fd, "failed %d\n", status) > 0) sleep(kSecondsForRingrun);
+  const bool reported = own.report_fd >= 0 && dprintf(own.report_fd, "exiting %d\n", status) > 0;
+  if (status == 0) return own.world ? own.world->finalize() : void();
+  // ringrun ends the job itself, and may first let the other ranks save their work.
+  if (reported || !own.world) return is_overruled ? _exit(status) : void();
   let_launcher_read(STDOUT_FILENO);
   let_launcher_read(STDERR_FILENO);
   own.world->abort(status);
@@ -54,16 +52,14 @@ void end_mpi(int status, void* argument) {
 
 }  // namespace
 
-void end_mpi_at_exit(std::shared_ptr<MpiCommunicator> world, std::string who) {
-  static OwnRank* const own = new OwnRank{std::move(world), std::move(who), getpid()};
+void end_rank_at_exit(std::shared_ptr<MpiCommunicator> world, std::string who, int report_fd) {
+  static OwnRank* const own = new OwnRank{std::move(world), std::move(who), report_fd, getpid()};
 #if defined(__GLIBC__)
-  on_exit(end_mpi, own);
+  on_exit(end_rank, own);
 #else
-  std::atexit([] { end_mpi(0, own); });  // Only abort_job_at_exit() tells of a failure.
+  std::atexit([] { end_rank(0, own); });  // Only abort_job_at_exit() tells of a failure.
 #endif
 }
-
-void report_failure_to(int fd) { report_fd = fd; }
 
 void abort_job_at_exit() { must_abort = true; }
 
@@ -74,6 +70,7 @@ void end_with_launcher(int pidfd, std::vector<std::string> files) {
     if (!(launcher.revents & POLLIN)) return;
     for (const std::string& file : files) unlink(file.c_str());
     kill(getpgrp() == getpid() ? 0 : getpid(), SIGKILL);
+    _exit(128 + SIGKILL);
   }).detach();
 }
 

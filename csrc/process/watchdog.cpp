@@ -13,6 +13,7 @@ void end_process(const std::string& text) {
   std::fprintf(stderr, "%s\n", text.c_str());
   usleep(100'000);          // This lets the launcher read the message.
   kill(getpid(), SIGKILL);  // MPICH's launcher may overlook a process that merely exits.
+  _exit(128 + SIGKILL);     // The first process of a container cannot kill itself.
 }
 
 Watchdog::Watchdog(Alarm warning, Alarm failure) {

@@ -18,6 +18,7 @@ from ringreduce import _native
 from ringreduce.bench import measurements, report, straggler
 from ringreduce.bench.training import PERCEPTRONS
 from ringreduce.core.bootstrap.mpi import library
+from ringreduce.core.bootstrap.start import runs_without_mpi
 from ringreduce.core.groups.world import world
 from ringreduce.core.process.environment import HOW_TO_GET_MPI, was_launched
 from ringreduce.core.tensors import cuda_packages
@@ -146,6 +147,10 @@ def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[measurements.Row]]:
     """Check the options. Nothing is measured until the rows are read."""
+    if arguments.benchmark in (*_TRANSFERS, "async") and (
+        runs_without_mpi() if was_launched() else not find_mpiexec(os.environ)
+    ):
+        raise ValueError(f"this benchmark compares with MPI. {HOW_TO_GET_MPI}")
     if arguments.benchmark == "train":
         return _training(
             arguments.framework, arguments.model, arguments.batch_size, arguments.device == "cuda"
@@ -226,15 +231,13 @@ def _measure(name: str, setup: dict[str, str], rows: Iterator[measurements.Row])
         "ranks": rr.size(),
         "link": route or world().link,
         "kernels": "cuda" if route else _native.instruction_set(),
-        "mpi": library.name(),
+        "mpi": "none" if runs_without_mpi() else library.name(),
         "jobs": 1,
         "rows": measured,
     }
 
 
 def _launch(arguments: argparse.Namespace, argv: Sequence[str]) -> report.Report:
-    if find_mpiexec(os.environ) is None:
-        raise LaunchError(f"the benchmarks need an MPI, and none was found. {HOW_TO_GET_MPI}")
     ranks = arguments.num_proc or (4 if arguments.benchmark == "straggler" else 2)
     print(f"measuring on {ranks} ranks...", file=sys.stderr)
     with tempfile.TemporaryDirectory() as directory:

@@ -9,6 +9,7 @@ import numpy as np
 import ringreduce as rr
 from ringreduce.bench.samples import Sample, fill, wrong_on_all_ranks
 from ringreduce.bench.timing import interleave, median_microseconds, median_ratio
+from ringreduce.core.bootstrap.start import runs_without_mpi
 from ringreduce.core.groups.world import world
 from ringreduce.core.ops import ReduceOp
 from ringreduce.core.tensors.arrays import Array
@@ -43,7 +44,7 @@ def _allreduce_row(sample: Sample, op: ReduceOp, gloo: Callable[[], object] | No
     if gloo:
         rivals["gloo"] = gloo
     elif array.itemsize != 2 or array.dtype.kind in "iu":  # Not every MPI has 16-bit floats.
-        rivals["mpi"] = _mpi_allreduce(array)
+        rivals |= _mpi_allreduce(array)
     seconds = interleave(rivals, sample.fill)
 
     bus_factor, peer = 2 * (rr.size() - 1) / rr.size(), "gloo" if gloo else "mpi"
@@ -111,14 +112,16 @@ def comparison(seconds: dict[str, list[float]], peer: str) -> Row:
     }
 
 
-def _mpi_allreduce(array: Array) -> Callable[[], object]:
+def _mpi_allreduce(array: Array) -> dict[str, Callable[[], object]]:
+    if runs_without_mpi():
+        return {}
     from mpi4py import MPI
 
     # The names are looked up once, so that MPI is timed at its best. It has no average, and is not
     # charged for the division.
     call, in_place, total = MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, MPI.SUM
     message = [array, MPI.Datatype.fromcode(array.dtype.char)]
-    return lambda: call(in_place, message, total)
+    return {"mpi": lambda: call(in_place, message, total)}
 
 
 def network(size_bytes: int) -> Iterator[Row]:
@@ -134,7 +137,7 @@ def network(size_bytes: int) -> Iterator[Row]:
         sample.fill()
         call()
         wrong += wrong_on_all_ranks(sample)
-    seconds = interleave(rivals | {"mpi": _mpi_allreduce(array)}, sample.fill)
+    seconds = interleave(rivals | _mpi_allreduce(array), sample.fill)
     time_us = median_microseconds(seconds["ours"])
     yield {
         "hosts": hosts,

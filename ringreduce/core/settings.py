@@ -64,6 +64,8 @@ class Settings:
     choose_gpu: bool = _setting(True, one_of(SWITCH))
     replica_check: str = _setting("warn", one_of({m: m for m in ("warn", "raise", "off")}))
     backlog_mb: int = _setting(1024, _mebibytes)
+    interface: str = _setting("", str, "HOROVOD_GLOO_IFACE")
+    secret: str = field(default="", repr=False, metadata={"parse": str, "horovod": ""})
 
 
 def read_settings(environ: Mapping[str, str]) -> Settings:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,9 +13,6 @@ from ringreduce.core.groups.world import world
 from ringreduce.core.tensors.devices import to_host
 from ringreduce.doctor.findings import Fault
 
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
-
 _BYTES = 16 << 20
 _GPU_FIX = (
     "Run again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 helps, turn off ACS or the IOMMU; if "
@@ -25,9 +21,9 @@ _GPU_FIX = (
 
 
 @contextlib.contextmanager
-def job_of(comm: "Intracomm | None", seconds: float) -> Iterator[None]:
+def job_of(ranks: list[int] | None, seconds: float) -> Iterator[None]:
     os.environ |= {"RINGREDUCE_TIMEOUT": str(seconds), "RINGREDUCE_TIMELINE": "DYNAMIC"}
-    rr.init(comm)
+    rr.init(ranks)
     yield
     rr.shutdown()
 

@@ -1,18 +1,16 @@
 """`ringreduce doctor` examines the job that it is in, or starts one here."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 
-from ringreduce.core.process.environment import HOW_TO_GET_MPI, was_launched
+from ringreduce.core.process.environment import was_launched
 from ringreduce.doctor.examination import Examination
-from ringreduce.doctor.facts import HostFacts, own_facts, table
-from ringreduce.doctor.findings import Fault, Finding, examine
+from ringreduce.doctor.facts import HostFacts, own_facts
+from ringreduce.doctor.findings import Fault, Finding
 from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.own_command import run_on_this_host
 from ringreduce.launch.request.flags import positive_integer
-from ringreduce.launch.spawn.mpiexec import find_mpiexec
 
 _FAULT_FOUND = 3
 
@@ -27,7 +25,7 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
         type=positive_integer,
         default=20,
         metavar="SECONDS",
-        help="for each transfer (default: 20); starting MPI and the allreduces get 3 times that",
+        help="for each transfer (default: 20); the start and the allreduces get 3 times that",
     )
     parser.set_defaults(run=_run)
 
@@ -45,10 +43,6 @@ def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 
 def _start_job(facts: HostFacts, argv: Sequence[str]) -> int:
-    if find_mpiexec(os.environ) is None:
-        print(table([facts]))
-        no_mpi = Finding("there is no MPI, so a job can have only one rank", HOW_TO_GET_MPI)
-        return _conclude([*examine([facts]), no_mpi])
     outcome = run_on_this_host(argv, max(2, len(facts.gpus)), tags=False)
     if outcome.status not in (0, _FAULT_FOUND):
         raise LaunchError(outcome.explanation)

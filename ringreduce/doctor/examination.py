@@ -1,27 +1,33 @@
 """The steps of `ringreduce doctor`, within a job."""
 
 import contextlib
+import os
 import socket
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
 
 from ringreduce.core.bootstrap.mpi import library
+from ringreduce.core.bootstrap.mpi.rendezvous import MpiRendezvous
+from ringreduce.core.bootstrap.start import meet_everyone
+from ringreduce.core.bootstrap.tcp.rendezvous import TcpRendezvous
 from ringreduce.core.errors import RingReduceError
 from ringreduce.core.process.ending import kill_after
-from ringreduce.core.process.environment import HOW_TO_GET_MPI
+from ringreduce.core.settings import read_settings
 from ringreduce.doctor.allreduces import check_allreduce, job_of
 from ringreduce.doctor.facts import HostFacts, table
 from ringreduce.doctor.findings import Fault, Finding, examine
 from ringreduce.doctor.links import check_links, hosts_out_of_reach
-from ringreduce.doctor.messages import CHECK_THE_NETWORK, consult
+from ringreduce.doctor.messages import (
+    CHECK_THE_NETWORK,
+    Alone,
+    Messenger,
+    MpiMessenger,
+    TcpMessenger,
+)
 from ringreduce.job.lifecycle import shutdown
 from ringreduce.launch.cluster.probe import this_machine
 from ringreduce.launch.request.hosts import some
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
 
 _LINES_SHOWN = 12
 _SECONDS_TO_CONNECT = 2
@@ -33,22 +39,23 @@ class Examination:
     def __init__(self, facts: HostFacts, seconds: float) -> None:
         self._seconds = seconds
         self._findings: list[Finding] = []
-        self._comm = self._start_mpi(facts)
-        self._facts = replace(facts, mpi=library.name())
+        self._comm = self._meet(facts)
+        is_mpis = isinstance(self._comm, MpiMessenger)
+        self._facts = replace(facts, mpi=library.name()) if is_mpis else facts
 
     def run(self) -> list[Finding] | None:
         comm, seconds = self._comm, self._seconds
         with self._step("reaching rank 0"):
-            leaders, with_gpus = consult(comm, self._facts, self._compare_hosts, seconds)
+            leaders, with_gpus, hosts = comm.consult(self._facts, self._compare_hosts, seconds)
         with self._step("checking the links", 3 + 3 * len(leaders)):
             self._findings += check_links(comm, leaders, seconds)
             is_broken = any(finding.is_fault for finding in self._findings)
-            is_broken = consult(comm, None, lambda _: is_broken, seconds)
+            is_broken = comm.consult(None, lambda _: is_broken, seconds)
         if not is_broken:
-            self._check_allreduces(len(leaders) > 1, with_gpus)
+            self._check_allreduces(hosts, with_gpus)
         return self._findings if comm.rank == 0 else None
 
-    def _start_mpi(self, facts: HostFacts) -> "Intracomm":
+    def _meet(self, facts: HostFacts) -> Messenger:
         barred, silent = hosts_out_of_reach(min(self._seconds, _SECONDS_TO_CONNECT))
         if barred and not this_machine().has_rdma:  # MPI would abort, with an obscure message.
             print(table([facts]))
@@ -59,37 +66,38 @@ class Examination:
         # likely cause gets a shorter deadline, so that its message comes first.
         doubtful = some(barred + silent)
         cause = f", and TCP does not pass between {facts.host} and {doubtful}" if doubtful else ""
-        with self._step(f"starting MPI{cause}", 1 if doubtful else 3):
+        with self._step(f"starting the job{cause}", 1 if doubtful else 3):
             try:
-                comm = library.start(before_finalize=shutdown)
+                everyone = meet_everyone("doctor", read_settings(os.environ), shutdown)
+                if isinstance(everyone, TcpRendezvous):
+                    return TcpMessenger(everyone)
+                world = library.start(shutdown) if isinstance(everyone, MpiRendezvous) else None
+                return MpiMessenger(world) if world else Alone()
             except RingReduceError as error:
-                raise Fault(f"MPI does not start on {facts.host}", str(error)) from None
-        if comm is None:
-            raise Fault(f"there is no MPI on {facts.host}", HOW_TO_GET_MPI)
-        return comm
+                raise Fault(f"the job does not start on {facts.host}", str(error)) from None
 
-    def _compare_hosts(self, by_rank: list[HostFacts]) -> tuple[dict[int, str], bool]:
-        """Return the hosts' names by their lowest ranks, and whether all hosts have GPUs."""
+    def _compare_hosts(self, by_rank: list[HostFacts]) -> tuple[dict[int, str], bool, list[int]]:
+        """Return the hosts' names by their lowest ranks, whether all have GPUs, and the lowest rank
+        on each rank's host."""
         places = [(facts.host, facts.addresses) for facts in by_rank]
         counts = {places.index(place): count for place, count in Counter(places).items()}
         hosts = {rank: replace(by_rank[rank], ranks=count) for rank, count in counts.items()}
         print(table(list(hosts.values())), end="\n\n", flush=True)
         self._findings += examine(list(hosts.values()))
-        return {r: facts.host for r, facts in hosts.items()}, all(facts.gpus for facts in by_rank)
+        names = {rank: facts.host for rank, facts in hosts.items()}
+        return names, all(facts.gpus for facts in by_rank), list(map(places.index, places))
 
-    def _check_allreduces(self, several_hosts: bool, with_gpus: bool) -> None:
-        from mpi4py import MPI
-
-        comm, seconds = self._comm, 3 * self._seconds
+    def _check_allreduces(self, hosts: list[int], with_gpus: bool) -> None:
+        comm, seconds, line = self._comm, 3 * self._seconds, None
+        neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[comm.rank]]
         with self._step("the allreduce within a host", 7):
-            host, line = cast("Intracomm", comm.Split_type(MPI.COMM_TYPE_SHARED)), None
-            if host.size > 1:
-                with job_of(host, seconds):
+            if len(neighbours) > 1:
+                with job_of(neighbours, seconds):
                     line = check_allreduce(f"allreduce within {self._facts.host}")
-            lines = comm.gather(line if host.rank == 0 else None)
-            self._show([line for line in lines or () if line][:_LINES_SHOWN])
+            lines = comm.consult(line if comm.rank == neighbours[0] else None, list, 2 * seconds)
+            self._show([line for line in lines if line][:_LINES_SHOWN])
         with self._step("the allreduces over all ranks", 10), job_of(None, seconds):
-            if several_hosts:
+            if len(set(hosts)) > 1:
                 self._show([check_allreduce("allreduce over all hosts")])
             if with_gpus:
                 self._show([check_allreduce("GPU allreduce", on_gpu=True)])
@@ -100,7 +108,7 @@ class Examination:
 
     @contextlib.contextmanager
     def _step(self, what: str, timeouts: int = 3) -> Iterator[None]:
-        """Report it if MPI itself blocks or fails, which the step's own deadlines cannot catch."""
+        """Report it if the messages themselves block or fail, which a step cannot catch."""
         host, seconds = socket.gethostname(), timeouts * self._seconds + 5
         stuck = Finding(f"{host} has been stuck for {seconds} s in {what}", CHECK_THE_NETWORK)
         try:

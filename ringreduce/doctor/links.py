@@ -7,24 +7,18 @@ import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ringreduce.core.process.environment import ADDRESSES_VARIABLE
 from ringreduce.core.tensors.arrays import Array
 from ringreduce.doctor.findings import Fault, Finding
-from ringreduce.doctor.messages import CHECK_THE_NETWORK, consult, within
+from ringreduce.doctor.messages import CHECK_THE_NETWORK, Messenger
 
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
-
-_TAG = 1
-_A_PORT = 60_999  # It is like the ports that MPI gets, and unlikely to be in use.
+_A_PORT = 60_999  # It is like the ports that a job gets, and unlikely to be in use.
 _WORDS = 2 << 20
 _LINKS_SHOWN = 12
-
-_abandoned: list[Array] = []  # MPI may still use the buffer of a transfer that hangs.
 
 
 class LinkSpeed(NamedTuple):
@@ -64,7 +58,7 @@ def hosts_out_of_reach(seconds: float) -> tuple[list[str], list[str]]:
     return barred, silent
 
 
-def check_links(comm: "Intracomm", leaders: dict[int, str], seconds: float) -> list[Finding]:
+def check_links(comm: Messenger, leaders: dict[int, str], seconds: float) -> list[Finding]:
     """`leaders` has one rank per host. Rank 0 prints, and the ends of a bad link raise Fault."""
     ranks, links = list(leaders), list[LinkSpeed]()
 
@@ -80,7 +74,7 @@ def check_links(comm: "Intracomm", leaders: dict[int, str], seconds: float) -> l
         if peer is not None:
             hosts = " and ".join(leaders[rank] for rank in sorted([comm.rank, peer]))
             link = _check(comm, peer, hosts, seconds)
-        consult(comm, link if peer is not None and comm.rank < peer else None, take, 2 * seconds)
+        comm.consult(link if peer is not None and comm.rank < peer else None, take, 2 * seconds)
     if len(links) > _LINKS_SHOWN:
         print(f"of all {len(links)}, the slowest is the {min(links)}", flush=True)
     usual = statistics.median(link.gigabits for link in links) if links else 0
@@ -92,18 +86,16 @@ def check_links(comm: "Intracomm", leaders: dict[int, str], seconds: float) -> l
     ]
 
 
-def _check(comm: "Intracomm", peer: int, hosts: str, seconds: float) -> LinkSpeed:
+def _check(comm: Messenger, peer: int, hosts: str, seconds: float) -> LinkSpeed:
     deadline = time.monotonic() + seconds
     sent, expected = (_pattern(rank) for rank in (comm.rank, peer))
     received = np.empty_like(expected)
 
     def there_and_back(words: int, if_it_hangs: Fault) -> float:
-        steps = [(comm.Isend, sent[:words]), (comm.Irecv, received[:words])]
+        steps = [(sent[:words], True), (received[:words], False)]
         start = time.perf_counter()
-        for call, array in steps if comm.rank < peer else reversed(steps):
-            request = call(array, peer, _TAG)
-            if not within(deadline - time.monotonic(), request.Test):
-                _abandoned.append(array)
+        for array, is_sending in steps if comm.rank < peer else reversed(steps):
+            if not comm.transfer(array, peer, is_sending, deadline - time.monotonic()):
                 raise if_it_hangs
         return time.perf_counter() - start
 

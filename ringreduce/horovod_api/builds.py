@@ -2,6 +2,8 @@
 
 import importlib.util
 
+from ringreduce.core.bootstrap.start import runs_without_mpi
+
 
 def nccl_built() -> int:
     """The version of the NCCL that CuPy finds, or 0."""
@@ -17,6 +19,11 @@ def cuda_built() -> bool:
     return importlib.util.find_spec("cupy") is not None
 
 
+def mpi_enabled(verbose: bool = False) -> bool:
+    """Scripts ask this before they use mpi4py beside us."""
+    return not runs_without_mpi()
+
+
 def _always(verbose: bool = False) -> bool:
     return True
 
@@ -25,5 +32,5 @@ def _never(verbose: bool = False) -> bool:
     return False
 
 
-mpi_built = mpi_enabled = mpi_threads_supported = _always
+mpi_built = mpi_threads_supported = _always
 gloo_built = gloo_enabled = ddl_built = ccl_built = rocm_built = _never

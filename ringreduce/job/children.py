@@ -11,7 +11,7 @@ from typing import Any, NoReturn, cast
 
 from ringreduce.core.errors import RingReduceError
 from ringreduce.core.groups.group import Failure, Group
-from ringreduce.core.process.environment import PARENT_VARIABLE, was_launched
+from ringreduce.core.process.environment import PARENT_VARIABLE, has_inherited_its_rank
 from ringreduce.core.roster import Roster
 from ringreduce.core.settings import Settings
 
@@ -45,8 +45,8 @@ def inherited_group(settings: Settings) -> Group | None:
         multiprocessing = sys.modules.get("multiprocessing")
         if (
             multiprocessing
-            and was_launched()
             and multiprocessing.current_process().name != "MainProcess"
+            and has_inherited_its_rank()
         ):
             raise RingReduceError(
                 f"process {os.getpid()} is a child that a rank started before it called init(), "

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from ringreduce import _native
 from ringreduce.core import notices
-from ringreduce.core.bootstrap.start import is_communicator, open_rendezvous
+from ringreduce.core.bootstrap.start import is_communicator, meet_everyone, rendezvous_of
 from ringreduce.core.collectives.objects import gather_objects
 from ringreduce.core.collectives.submit import signal
 from ringreduce.core.groups.calls import Kind
@@ -32,7 +32,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     Without a launcher the job has one rank, and needs no MPI.
 
     Args:
-        comm: an mpi4py communicator, or a list of ranks of MPI's world, to make the job of.
+        comm: an mpi4py communicator, or a list of the launcher's ranks, to make the job of.
         process_sets: sets to register, the same on every rank. More can be added at any time.
     """
     global _comm_given
@@ -110,8 +110,9 @@ def _start(comm: Any, settings: Settings) -> None:
         global_process_set._group = inherited
         return
     ending.watch_exit(shutdown, _abandon)
+    everyone = meet_everyone("init()", settings, shutdown)
     with ending.deadline("init()", settings):
-        _job = job = Job(open_rendezvous(comm, shutdown), settings, _last_job_number)
+        _job = job = Job(rendezvous_of(comm, everyone), settings, _last_job_number)
     _last_job_number = job.identities.job_number
     roster = job.world.roster
     if settings.choose_gpu:

@@ -52,6 +52,7 @@ def run(
     network_interface: str | None = None,
     network_interfaces: Sequence[str] | None = None,
     executable: str | None = None,
+    no_mpi: bool = False,
     **horovod_only: Any,
 ) -> list[_T]:
     """Call `func(*args, **kwargs)` on each rank of a new job, and return the results by rank.
@@ -74,6 +75,7 @@ def run(
         ssh_identity_file=os.fspath(ssh_identity_file) if ssh_identity_file else None,
         interfaces=split_interfaces([interfaces] if isinstance(interfaces, str) else interfaces),
         start_timeout=start_timeout,
+        no_mpi=no_mpi,
         mpi_args=words,
         variables=exported_variables(exported, os.environ),
         output_folder=os.fspath(output_filename) if output_filename else None,

@@ -11,20 +11,20 @@ from typing import TextIO
 
 from ringreduce._version import __version__
 from ringreduce.core.checks import non_negative
-from ringreduce.core.process.environment import ADDRESSES_VARIABLE, HOW_TO_GET_MPI, PARENT_VARIABLE
+from ringreduce.core.process.environment import ADDRESSES_VARIABLE, PARENT_VARIABLE
+from ringreduce.core.process.invitation import TORCHRUN_VARIABLE
 from ringreduce.core.settings import Settings, read_settings, seconds
 from ringreduce.launch.cluster.cluster import Cluster, choose_cluster
 from ringreduce.launch.errors import LaunchError
-from ringreduce.launch.rank.protocol import Briefing
+from ringreduce.launch.rank.protocol import SECRET_VARIABLE, Briefing
 from ringreduce.launch.request.options import LaunchOptions
-from ringreduce.launch.spawn.local import LocalSpawner
+from ringreduce.launch.spawn.direct import DirectSpawner
 from ringreduce.launch.spawn.mpiexec import STARTUP, MpiexecSpawner, find_mpiexec
 from ringreduce.launch.spawn.spawner import Spawner
 
 _AS_HOROVOD = Path(__file__).parent / "rank/as_horovod"
 _LONGEST_COMMAND = 120_000
 _START_SECONDS = 30.0
-SECONDS_BETWEEN_SIGNS_OF_LIFE = 2.0
 
 # These describe this host or this login, so other hosts keep their own.
 _STAYS_HERE = re.compile(
@@ -58,18 +58,19 @@ def plan_job(
     start_timeout = _start_timeout(options, env)
     _check_command(command, env["PATH"])
     cluster = choose_cluster(options, env)
-    mpiexec = find_mpiexec(env)
-    if mpiexec is None and (cluster.ranks > 1 or not cluster.is_local):
+    mpiexec = None if options.no_mpi else find_mpiexec(env)
+    if mpiexec and cluster.leaves_first_component:
         raise LaunchError(
-            f"{cluster.ranks} ranks need an MPI, and none was found. {HOW_TO_GET_MPI}"
+            "mpiexec cannot span the parts of a heterogeneous Slurm job. Add --no-mpi, or choose "
+            "nodes of the first part with -H."
         )
     if mpiexec:
         _put_on_python_path(env, STARTUP)
         env = mpiexec.library_defaults() | env
-    if mpiexec and survey:
+    if survey:
         needs = {
             "version": __version__,
-            "paths": [__file__, str(mpiexec.path)],
+            "paths": [__file__, *([str(mpiexec.path)] if mpiexec else [])],
             "folder": os.getcwd(),
             "program": command[0],
             "search": env["PATH"],
@@ -81,14 +82,15 @@ def plan_job(
     spawner: Spawner = (
         MpiexecSpawner(mpiexec, cluster, options.mpi_args, list(briefing), env | briefing)
         if mpiexec
-        else LocalSpawner(cluster.ranks, env | briefing)
+        else DirectSpawner(cluster, briefing, env)
     )
     return LaunchPlan(spawner, cluster, settings, start_timeout)
 
 
 def _job_environment(options: LaunchOptions, environ: Mapping[str, str]) -> dict[str, str]:
     env = {**environ, **(_TCP_ONLY if options.tcp_only else {}), **options.variables}
-    env.pop(PARENT_VARIABLE, None)
+    for name in (PARENT_VARIABLE, TORCHRUN_VARIABLE, SECRET_VARIABLE):  # These are another job's.
+        env.pop(name, None)
     # Commands are found as if ringrun's own Python environment were activated.
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
     # Buffered output would come late, and the last of it would be lost when the job is ended.
@@ -125,7 +127,6 @@ def _briefing(
         _encoded(defaults),
         {address: _encoded(each) for address, each in by_address.items()},
         _terminal_sizes(options, cluster.ranks),
-        0 if cluster.is_local else SECONDS_BETWEEN_SIGNS_OF_LIFE,
         is_held,
     )
 

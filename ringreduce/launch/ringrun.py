@@ -12,16 +12,18 @@ from ringreduce import horovod_api
 from ringreduce._version import __version__
 from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.plan import LaunchPlan, plan_job
+from ringreduce.launch.rank.signals import CAUGHT
 from ringreduce.launch.request.flags import CommandLine, parse_flags
-from ringreduce.launch.spawn.mpiexec import find_mpiexec
+from ringreduce.launch.spawn.mpiexec import MpiexecSpawner, find_mpiexec
 from ringreduce.launch.supervise.supervisor import Supervisor
 
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_PASSED_ON = (*CAUGHT, signal.SIGTSTP)
 _GPUS = "CUDA_VISIBLE_DEVICES"
 _FRAMEWORKS = {"PyTorch": "torch", "TensorFlow": "tensorflow", "Keras": "keras", "JAX": "jax"}
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    _open_closed_streams()
     try:
         sys.exit(_run(parse_flags(argv, os.environ)))
     except KeyboardInterrupt:
@@ -33,6 +35,15 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         sys.exit(1)
 
 
+def _open_closed_streams() -> None:
+    """A daemon may start us without them, and the next file to be opened would take their place."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+        if descriptor:
+            setattr(sys, ("stdout", "stderr")[descriptor - 1], os.fdopen(descriptor, "w"))
+    os.close(descriptor)
+
+
 def _run(given: CommandLine) -> int:
     if given.check_build:
         print(*_build_report(), sep="\n")
@@ -40,6 +51,8 @@ def _run(given: CommandLine) -> int:
     if given.without_effect:
         _say(f"these have no effect in ringreduce: {', '.join(given.without_effect)}")
     plan = plan_job(given.options, given.command, os.environ, survey=not given.dry_run)
+    if given.options.mpi_args and not isinstance(plan.spawner, MpiexecSpawner):
+        _say("--mpi-args has no effect, since the job starts without MPI")
     if plan.cluster.ssh and _GPUS in os.environ and _GPUS not in given.options.variables:
         _say(f"{_GPUS} applies to this host only. Add `-x {_GPUS}` to set it on all.")
     if given.dry_run or given.options.verbose:
@@ -90,6 +103,7 @@ def _build_report() -> Iterator[str]:
         yield line(name, importlib.util.find_spec(module))
     yield "\nAvailable Controllers:"
     yield line(f"MPI ({mpiexec.flavor.value}, {mpiexec.path})" if mpiexec else "MPI", mpiexec)
+    yield line("TCP", True)
     yield "\nAvailable Tensor Operations:"
     yield line("NCCL", horovod_api.nccl_built())
     yield line("MPI", mpiexec)

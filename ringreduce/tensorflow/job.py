@@ -41,7 +41,7 @@ def _constant(value: Any, name: str | None) -> tf.Tensor:
 
 def is_homogeneous() -> bool:
     """Does every host have the same number of ranks?"""
-    return len(set(Counter(world.world().roster.hostnames).values())) == 1
+    return len(set(Counter(world.world().roster.leaders).values())) == 1
 
 
 @graph.unconverted

@@ -30,8 +30,9 @@ def on_both_links(*sizes):
 
 def run_suite(ranks, link, mpi, selection):
     command = ["python", *PYTEST, *selection]
-    env = environment(mpi, EXPECTED_LINK=link, RINGREDUCE_TIMEOUT="120", **LINKS[link])
-    result = run([*ringrun(ranks), *command], env).succeeded()
+    name = link.replace("network", "TCP" if mpi == "no mpi" else "MPI")
+    env = environment(mpi, EXPECTED_LINK=name, RINGREDUCE_TIMEOUT="120", **LINKS[link])
+    result = run([*ringrun(ranks, mpi), *command], env).succeeded()
     result.passed_on(ranks)
 
 
@@ -46,21 +47,35 @@ def test_open_mpi(ranks, link):
 
 @pytest.mark.parametrize(
     ("ranks", "link"),
-    [(5, "MPI"), thorough(5, "shared memory"), *(thorough(8, link) for link in LINKS)],
+    [(5, "network"), thorough(5, "shared memory"), *(thorough(8, link) for link in LINKS)],
 )
 def test_larger_rings(ranks, link):
     run_suite(ranks, link, "openmpi", RING)
 
 
-@pytest.mark.parametrize(("ranks", "link"), [(2, "MPI"), (3, "shared memory")])
+@pytest.mark.parametrize(("ranks", "link"), [(2, "network"), (3, "shared memory")])
 def test_mpich(ranks, link):
     run_suite(ranks, link, "mpich", RING + OTHERS)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "link", "selection"),
+    [
+        (3, "network", RING + OTHERS),
+        thorough(2, "shared memory", ALL_BUT_HUGE),
+        thorough(4, "network", ALL_BUT_HUGE),
+        thorough(9, "network", RING),
+    ],
+)
+def test_without_mpi(ranks, link, selection):
+    run_suite(ranks, link, "no mpi", selection)
+
+
 @pytest.mark.parametrize(("ranks", "link"), on_both_links(3, 2, 5, 4))
-def test_random_programs(ranks, link):
+@pytest.mark.parametrize("mpi", ["no mpi", thorough("openmpi")])
+def test_random_programs(ranks, link, mpi):
     command = [
-        *ringrun(ranks),
+        *ringrun(ranks, mpi),
         "python",
         "tests/core/stress.py",
         "--operations",

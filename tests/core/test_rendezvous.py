@@ -1,8 +1,8 @@
-"""A job needs nothing but the interface of a Rendezvous, which MPI's keeps to."""
+"""A job needs nothing but the interface of a Rendezvous, which ours keep to."""
 
 import pytest
 
-from jobs import MPIS, environment, finish, python, run_program, start
+from jobs import KINDS, environment, finish, python, run_program, start
 
 IN_FILES = """
     from pathlib import Path
@@ -46,11 +46,12 @@ def test_a_job_runs_on_a_rendezvous_that_is_not_mpis(tmp_path):
     assert printed == [f"6 {average} shared memory\n" for average in (1.0, False, 1.0)]
 
 
-@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("mpi", KINDS)
 def test_a_subgroup_is_made_by_its_members_alone(mpi):
     source = """
-        from ringreduce.core.bootstrap.start import open_rendezvous
-        everyone = open_rendezvous(None, lambda: None)
+        from ringreduce.core.bootstrap.start import meet_everyone
+        from ringreduce.core.settings import read_settings
+        everyone = meet_everyone("test", read_settings(os.environ), lambda: None).subgroup(range(3))
         names = None
         if everyone.rank != 1:
             part = everyone.subgroup([2, 0])

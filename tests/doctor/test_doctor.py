@@ -11,7 +11,7 @@ from ringreduce.doctor.findings import examine
 from ringreduce.doctor.links import pairings
 
 from gpu_jobs import ON_DEVICE, gpu_environment, ranks_running
-from jobs import BIN, environment, python, ringrun, run
+from jobs import BIN, python, ringrun, run
 
 HEALTHY = HostFacts(
     "a", (), "3.11.7", "1.0", 8, 1 << 30, 1 << 30, "580.1", 2, "MPICH 5.0.2", "14.2.0"
@@ -26,10 +26,12 @@ def test_alone():
     assert report.endswith("no fault found\n")
 
 
-def test_without_mpi():
-    command = python("from ringreduce.cli import main\nsys.exit(main(['doctor']))")
-    result = run(command, environment(PATH="", MPI4PY_LIBMPI="/absent")).failed()
-    assert "fault: there is no MPI" in result.stderr
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_without_mpi(ranks):
+    report = run([*ringrun(ranks, "no mpi"), "ringreduce", "doctor"]).succeeded().stdout
+    assert re.search(r"MPI +-\n", report)
+    assert ("by shared memory" in report) == (ranks == 2)
+    assert report.endswith("no fault found\n")
 
 
 OTHER_VERSION = """

@@ -24,7 +24,7 @@ SUITES = (
         thorough(1, "nccl", {}),
         thorough(2, "nccl", {"cupy": 13, "DOUBLE_GPUS": "1"}),
         (3, "nccl", {}),
-        thorough(4, "nccl", LINKS["MPI"]),
+        thorough(4, "nccl", LINKS["network"]),
         (3, "shared gpu", {}),
     ]
 )

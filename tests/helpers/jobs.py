@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -16,7 +17,8 @@ ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 PREFIXES = {"openmpi": BIN.parent, "mpich": ROOT / "build/mpi/mpich"}
 MPIS = list(PREFIXES)
-LINKS = {"shared memory": {}, "MPI": {"RINGREDUCE_SHARED_MEMORY": "0"}}
+KINDS = [*MPIS, "no mpi"]  # of job
+LINKS = {"shared memory": {}, "network": {"RINGREDUCE_SHARED_MEMORY": "0"}}
 
 PYTEST = ["-m", "pytest", "-xq", "-rfEs", "--color=no", "-p", "no:cacheprovider", "-p", "no:xdist"]
 PRELUDE = "import os, sys, time\nimport numpy as np\nimport ringreduce as rr\n"
@@ -56,6 +58,7 @@ def environment(mpi="openmpi", **variables):
     ours = (
         "RINGREDUCE_",
         "SLURM",
+        "WORLD_SIZE",
         "PYTEST_",
         "HOROVOD_",
         "OMP_NUM_THREADS",
@@ -63,7 +66,7 @@ def environment(mpi="openmpi", **variables):
         "PYTHONDONTWRITEBYTECODE",
     )
     env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    if mpi != "openmpi":
+    if mpi == "mpich":
         assert PREFIXES[mpi].exists(), "run the tests with `make test`, which installs MPICH"
         env["MPI4PY_LIBMPI"] = str(PREFIXES[mpi] / "lib")
     return env | variables
@@ -111,8 +114,25 @@ def is_running(pid):
         return False
 
 
-def ringrun(ranks):
-    return [BIN / "ringrun", "--no-tags", "-np", ranks]
+def flags_for(mpi):
+    return ["--no-mpi"] * (mpi == "no mpi")
+
+
+def ringrun(ranks, mpi="openmpi"):
+    return [BIN / "ringrun", *flags_for(mpi), "--no-tags", "-np", ranks]
+
+
+def torchrun(ranks, *options):
+    """Its store listens on every interface, so it gets a network of its own where that can be."""
+    alone = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    where = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    command = [BIN / "torchrun", *where, "--nproc-per-node", ranks, *options, "--no-python"]
+    return [*alone * (run([*alone, "true"]).status == 0), *command]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def mpiexec(ranks, mpi):
@@ -125,4 +145,4 @@ def python(source):
 
 
 def run_program(source, ranks=2, mpi="openmpi", **variables):
-    return run([*ringrun(ranks), *python(source)], environment(mpi, **variables), timeout=120)
+    return run([*ringrun(ranks, mpi), *python(source)], environment(mpi, **variables), timeout=120)

@@ -1,4 +1,4 @@
-"""Helpers for tests that run on every rank. Ranks compare notes through MPI, not through us."""
+"""Helpers for tests that run on every rank. Ranks compare notes outside the engine under test."""
 
 import contextlib
 import logging
@@ -10,13 +10,35 @@ import hypothesis
 import ml_dtypes
 import numpy as np
 import pytest
-from mpi4py import MPI
 
 import ringreduce as rr
+from ringreduce.core.bootstrap.start import meet_everyone, runs_without_mpi
 from ringreduce.job.lifecycle import current_job
 
 RANK, SIZE = rr.rank(), rr.size()
-COMM = MPI.COMM_WORLD
+
+
+class _WithoutMpi:
+    """What the tests need of an MPI communicator, over a rendezvous of their own."""
+
+    rank, size = RANK, SIZE
+
+    def __init__(self):
+        self.allgather = meet_everyone("tests", None, None).subgroup(range(SIZE)).share
+
+    def bcast(self, thing):
+        return self.allgather(thing)[0]
+
+    def Barrier(self):
+        self.allgather(None)
+
+
+if runs_without_mpi():
+    COMM = _WithoutMpi()
+else:
+    from mpi4py.MPI import COMM_WORLD as COMM
+
+needs_mpi = pytest.mark.skipif(runs_without_mpi(), reason="uses MPI itself")
 ONE_HOST = rr.local_size() == SIZE
 SHARED_MEMORY = os.environ.get("RINGREDUCE_SHARED_MEMORY") != "0" and ONE_HOST
 

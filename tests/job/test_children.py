@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobs import LINKS, MPIS, environment, ringrun, run, run_program
+from jobs import LINKS, environment, ringrun, run, run_program, thorough
 
 SCRIPT = """
 import multiprocessing, os, subprocess, sys
@@ -42,16 +42,17 @@ elif __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("mpi", ["openmpi", thorough("mpich"), "no mpi"])
 @pytest.mark.parametrize("link", LINKS)
 def test_children_know_their_rank_and_disturb_nothing(mpi, link, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    command = [*ringrun(2), "python", tmp_path / "train.py"]
+    command = [*ringrun(2, mpi), "python", tmp_path / "train.py"]
     result = run(command, environment(mpi, **LINKS[link]), timeout=120).succeeded()
     assert "ringreduce" not in result.stderr
 
 
-def test_a_child_started_before_init_does_not_become_the_rank():
+@pytest.mark.parametrize("mpi", ["openmpi", "no mpi"])
+def test_a_child_started_before_init_does_not_become_the_rank(mpi):
     source = """
         import multiprocessing
         child = multiprocessing.get_context("spawn").Process(target=rr.init)
@@ -60,4 +61,4 @@ def test_a_child_started_before_init_does_not_become_the_rank():
         rr.init()
         assert child.exitcode == 1 and rr.allreduce(1, op=rr.Sum) == 2
     """
-    assert "Call init() in the rank first" in run_program(source).succeeded().stderr
+    assert "Call init() in the rank first" in run_program(source, 2, mpi).succeeded().stderr

@@ -11,6 +11,7 @@ import subprocess
 import pytest
 
 from jobs import (
+    KINDS,
     LINKS,
     MPIS,
     environment,
@@ -21,12 +22,16 @@ from jobs import (
     ringrun,
     run,
     run_program,
+    thorough,
 )
 
 HOST = socket.gethostname()
 MPI_FIRST = "from mpi4py import MPI"
 RECORD_PID = "open(f'{os.environ[\"FOLDER\"]}/{rr.rank()}.pid', 'w').write(str(os.getpid()))"
 REDUCE_FOR_EVER = "array = np.ones(1 << 20)\nwhile True: rr.allreduce_(array)"
+both_kinds = pytest.mark.parametrize("mpi", ["openmpi", "no mpi"])
+# These take seconds of waiting, in code that is the same for both.
+mpi_if_thorough = pytest.mark.parametrize("mpi", [thorough("openmpi"), "no mpi"])
 
 
 def pids_in(folder):
@@ -53,8 +58,10 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("link", LINKS)
-def test_a_rank_that_ends_normally_is_named(link):
-    result = run_program("rr.init()\nif rr.rank() == 0: rr.allreduce(1.0)", **LINKS[link]).failed()
+@both_kinds
+def test_a_rank_that_ends_normally_is_named(link, mpi):
+    source = "rr.init()\nif rr.rank() == 0: rr.allreduce(1.0)"
+    result = run_program(source, 2, mpi, **LINKS[link]).failed()
     error = result.stderr.splitlines()[-1]
     for part in (
         "RankLostError",
@@ -65,26 +72,27 @@ def test_a_rank_that_ends_normally_is_named(link):
         assert part in error
 
 
-@pytest.mark.parametrize("mpi", MPIS)
 @pytest.mark.parametrize(
-    ("plain", "first", "failure"),
+    ("mpi", "plain", "first", "failure"),
     [
-        (False, "", "1 / 0"),
-        (False, MPI_FIRST, "raise SystemExit(3)"),
-        (True, "", "sys.exit(3)"),
-        (True, MPI_FIRST, "1 / 0"),
+        *((mpi, False, "", "1 / 0") for mpi in KINDS),
+        *((mpi, False, MPI_FIRST, "raise SystemExit(3)") for mpi in MPIS),
+        ("no mpi", False, "", "sys.exit(3)"),
+        *((mpi, True, "", "sys.exit(3)") for mpi in MPIS),
+        *((mpi, True, MPI_FIRST, "1 / 0") for mpi in MPIS),
     ],
 )
 def test_a_failing_rank_ends_the_job(mpi, plain, first, failure):
     source = f"{first}\nrr.init()\nif rr.rank() == 0: {failure}\ntime.sleep(600)"
-    launcher = mpiexec(2, mpi) if plain else ringrun(2)
+    launcher = mpiexec(2, mpi) if plain else ringrun(2, mpi)
     result = run([*launcher, *python(source)], environment(mpi), timeout=120).failed()
     assert "ZeroDivisionError" in result.stderr if "/" in failure else result.status == 3
     assert f"rank 0 on {HOST} failed" in result.stderr
 
 
-def test_the_first_failure_is_the_one_shown():
-    result = run_program("rr.init()\nsys.exit(3) if rr.rank() == 1 else rr.barrier()")
+@both_kinds
+def test_the_first_failure_is_the_one_shown(mpi):
+    result = run_program("rr.init()\nsys.exit(3) if rr.rank() == 1 else rr.barrier()", 2, mpi)
     assert result.status == 3
     assert f"rank 1 on {HOST} failed with status 3" in result.stderr
 
@@ -109,7 +117,7 @@ def test_a_child_does_not_keep_a_failed_job_alive():
     assert f"rank 1 on {HOST} failed with status 1" in run_program(source).failed().stderr
 
 
-@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("mpi", KINDS)
 def test_a_killed_rank_is_named(mpi, folder):
     source = f"import signal\nrr.init()\n{RECORD_PID}\nrr.barrier()\n"
     source += "if rr.rank() == 2: signal.setitimer(signal.ITIMER_REAL, 0.3)\n"
@@ -130,7 +138,10 @@ def test_a_rank_that_dies_unnoticed_by_the_launcher_is_named():
     assert f"rank 1 on {HOST} has died" in result.stderr
 
 
-@pytest.mark.parametrize(("mpi", "link"), [("openmpi", "shared memory"), ("mpich", "MPI")])
+@pytest.mark.parametrize(
+    ("mpi", "link"),
+    [thorough("openmpi", "shared memory"), thorough("mpich", "network"), ("no mpi", "network")],
+)
 @pytest.mark.parametrize("when", ["", "rr.allreduce_async_(array); time.sleep(0.02)"])
 def test_a_frozen_rank_is_named(mpi, link, when, folder):
     source = f"""
@@ -155,12 +166,12 @@ def test_a_job_that_ends_while_a_rank_waits_in_empty_leaves_no_file(folder):
     assert "ZeroDivisionError" in run_program(source, FOLDER=str(folder)).failed().stderr
 
 
-@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("mpi", KINDS)
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_its_launcher(mpi, blow, folder):
     source = f"rr.init()\n{RECORD_PID}\ntime.sleep(600 * rr.rank())\nrr.barrier()"
     in_background = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
-    command = list(map(str, [*in_background, *ringrun(2), *python(source)]))
+    command = list(map(str, [*in_background, *ringrun(2, mpi), *python(source)]))
     quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
     with subprocess.Popen(command, env=environment(mpi, FOLDER=str(folder)), **quiet) as launcher:
         started = eventually(lambda: len(pids_in(folder)) == 2)
@@ -199,7 +210,8 @@ def test_an_interrupted_call_leaves_the_array_alone_and_keeps_its_place(seconds)
     ("slip", "name"),
     [("rr.allreduce(1, name=7)", None), ("rr.allreduce_async(1, name='g')", "g")],
 )
-def test_a_bad_name_on_one_rank_never_shifts_later_calls(slip, name):
+@both_kinds
+def test_a_bad_name_on_one_rank_never_shifts_later_calls(slip, name, mpi):
     source = f"""
         rr.init()
         first = rr.allreduce_async(1, name="g")
@@ -214,7 +226,7 @@ def test_a_bad_name_on_one_rank_never_shifts_later_calls(slip, name):
             except rr.MismatchError:
                 pass
     """
-    result = run_program(source).failed()
+    result = run_program(source, 2, mpi).failed()
     assert result.stdout == ""
     assert f"rank 1 on {HOST}: allreduce was refused there with a bad name" in result.stderr
 
@@ -224,7 +236,8 @@ def warnings_in(result):
 
 
 @pytest.mark.parametrize("rank_0_waits", [True, False])
-def test_a_late_rank_is_named_in_one_warning(rank_0_waits):
+@mpi_if_thorough
+def test_a_late_rank_is_named_in_one_warning(rank_0_waits, mpi):
     source = f"""
         rr.init()
         rr.barrier()
@@ -233,7 +246,7 @@ def test_a_late_rank_is_named_in_one_warning(rank_0_waits):
         time.sleep(5 * (rr.rank() == 0 and not {rank_0_waits}))
         assert rr.synchronize(handle) == 3
     """
-    result = run_program(source, ranks=3, RINGREDUCE_STALL_WARNING="1").succeeded()
+    result = run_program(source, 3, mpi, RINGREDUCE_STALL_WARNING="1").succeeded()
     (warning,) = warnings_in(result)
     assert "in allreduce 'loss'" in warning
     assert f"rank 1 on {HOST} did not make this call" in warning
@@ -256,7 +269,8 @@ def test_ranks_in_different_named_calls_are_shown():
     assert "StallError" in result.stderr
 
 
-def test_the_deadline_ends_the_job_even_if_the_error_is_caught():
+@both_kinds
+def test_the_deadline_ends_the_job_even_if_the_error_is_caught(mpi):
     source = """
         rr.init()
         time.sleep(600 * rr.rank())
@@ -266,19 +280,65 @@ def test_the_deadline_ends_the_job_even_if_the_error_is_caught():
             except rr.RingReduceError as error:
                 print(type(error).__name__, error)
     """
-    first, second = run_program(source, RINGREDUCE_TIMEOUT="4").failed().stdout.splitlines()
-    assert first.startswith(f"StallError rank 0 on {HOST} gave up after 4 s in barrier: rank 1 on")
+    first, second = run_program(source, 2, mpi, RINGREDUCE_TIMEOUT="2").failed().stdout.splitlines()
+    assert first.startswith(f"StallError rank 0 on {HOST} gave up after 2 s in barrier: rank 1 on")
     assert "communication has failed" in second
 
 
-def test_init_has_a_deadline():
+@pytest.mark.parametrize(
+    ("mpi", "cause"), [("mpich", ""), ("no mpi", ": rank 1 has not called it")]
+)
+def test_init_has_a_deadline(mpi, cause):
     source = "import ringreduce.core.process.ending as c; c._LEAST_TIMEOUT_SECONDS = 0\n"
-    source += "time.sleep(600) if os.environ['PMI_RANK'] == '1' else rr.init()"
-    result = run_program(source, mpi="mpich", RINGREDUCE_TIMEOUT="1").failed()
-    assert "gave up after waiting 1 s in init()" in result.stderr
+    source += "time.sleep(600) if os.environ['HOROVOD_RANK'] == '1' else rr.init()"
+    result = run_program(source, mpi=mpi, RINGREDUCE_TIMEOUT="3").failed()
+    assert f"gave up after waiting 3 s in init(){cause}" in result.stderr
 
 
-@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("mpi", KINDS)
+def test_a_rank_that_exits_before_init_is_named(mpi):
+    source = "sys.exit() if os.environ['HOROVOD_RANK'] == '1' else rr.init()"
+    ending = run_program(source, mpi=mpi).failed().stderr.splitlines()[-1]
+    assert f"rank 1 on {HOST} has exited without calling init(), in which rank 0" in ending
+
+
+@pytest.mark.parametrize("mpi", KINDS)
+@pytest.mark.parametrize("failure", ["time.sleep(1.5); 1 / 0", "fail_inside_init()"])
+def test_a_job_that_fails_at_its_start_leaves_nothing_in_dev_shm(mpi, failure):
+    source = f"""
+        import ringreduce.job.connector
+        def fail_inside_init():
+            ringreduce.job.connector.link = lambda *_: os.kill(os.getpid(), 9)
+        if os.environ["HOROVOD_RANK"] == "1":
+            {failure}
+        rr.init()
+    """
+    private = ["unshare", "--mount"] + ([] if os.geteuid() == 0 else ["--map-root-user"])
+    if run([*private, "mount", "-t", "tmpfs", "none", "/dev/shm"]).status != 0:
+        pytest.skip("cannot make a mount namespace here")
+    script = 'mount -t tmpfs none /dev/shm; "$@" >&2; echo $?; ls -A /dev/shm'
+    command = [*private, "sh", "-c", script, "sh", *ringrun(3, mpi), *python(source)]
+    assert run(command, environment(mpi), timeout=120).stdout.split() in (["1"], ["137"])
+
+
+@pytest.mark.parametrize("mpi", [thorough("openmpi"), "mpich", thorough("no mpi")])
+def test_a_rank_that_freezes_after_it_has_left_is_named(mpi, folder):
+    source = f"rr.init()\n{RECORD_PID}\nrank = rr.rank()\nrr.shutdown()\n"
+    source += f"rank and os.kill(os.getpid(), {signal.SIGSTOP:d})"
+    result = run_program(source, 2, mpi, RINGREDUCE_TIMEOUT="1", FOLDER=str(folder)).failed()
+    assert f"ringrun: rank 1 on {HOST} has been stopped for" in result.stderr
+
+
+def test_the_first_process_of_a_container_can_end_itself():
+    as_first = ["unshare", "--pid", "--fork"] + ([] if os.geteuid() == 0 else ["--map-root-user"])
+    if run([*as_first, "true"]).status != 0:
+        pytest.skip("cannot make a namespace here")
+    source = "from ringreduce.core.process.ending import kill_now\nkill_now('stuck')\nprint('on')"
+    result = run([*as_first, *python(source)])
+    assert (result.status, result.stdout, result.stderr) == (137, "", "stuck\n")
+
+
+@pytest.mark.parametrize("mpi", [*map(thorough, MPIS), "no mpi"])
 def test_working_on_alone_and_waiting_in_join_are_no_stalls(mpi):
     source = """
         rr.init()
@@ -293,7 +353,8 @@ def test_working_on_alone_and_waiting_in_join_are_no_stalls(mpi):
 
 
 @pytest.mark.parametrize("link", LINKS)
-def test_idle_and_waiting_ranks_leave_the_cpu_alone(link):
+@mpi_if_thorough
+def test_idle_and_waiting_ranks_leave_the_cpu_alone(link, mpi):
     source = """
         rr.init()
         rr.barrier()
@@ -304,4 +365,4 @@ def test_idle_and_waiting_ranks_leave_the_cpu_alone(link):
             rr.barrier()
         assert share < [0.10, 0.02][rr.rank()], share
     """
-    run_program(source, **LINKS[link]).succeeded()
+    run_program(source, 2, mpi, **LINKS[link]).succeeded()

@@ -49,7 +49,8 @@ def test_the_launcher_of_another_mpi(launcher, library, name):
 
 
 @pytest.mark.parametrize("link", LINKS)
-def test_init_again_after_shutdown(link):
+@pytest.mark.parametrize("mpi", ["openmpi", "no mpi"])
+def test_init_again_after_shutdown(link, mpi):
     source = """
         pair = rr.ProcessSet([0, 2])
         for turn in range(3):
@@ -60,7 +61,7 @@ def test_init_again_after_shutdown(link):
             rr.shutdown()
             assert not rr.is_initialized()
     """
-    run_program(source, ranks=3, **LINKS[link]).succeeded()
+    run_program(source, 3, mpi, **LINKS[link]).succeeded()
 
 
 @pytest.mark.parametrize("mpi", MPIS)
@@ -73,7 +74,7 @@ def test_the_program_may_finalize_mpi(mpi):
         time.sleep(0.3)
         assert not rr.is_initialized()
     """
-    run_program(source, mpi=mpi, **LINKS["MPI"]).succeeded()
+    run_program(source, mpi=mpi, **LINKS["network"]).succeeded()
 
 
 @pytest.mark.parametrize("mpi", MPIS)
@@ -101,7 +102,7 @@ def test_jobs_on_the_programs_own_communicators(mpi):
             rr.init([3, 0, 2])
             assert rr.allgather(world.rank).tolist() == [3, 0, 2]
     """
-    run_program(source, ranks=4, mpi=mpi, **LINKS["MPI"]).succeeded()
+    run_program(source, ranks=4, mpi=mpi, **LINKS["network"]).succeeded()
 
 
 @pytest.mark.parametrize("mpi", MPIS)

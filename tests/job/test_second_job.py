@@ -4,12 +4,18 @@ import re
 
 import pytest
 
-from jobs import LINKS, MPIS, run_program
+from jobs import KINDS, LINKS, run_program, thorough
 
 # Rank 1 stays away from a large allreduce, and a subset's, until rank 0 has given up on both.
 FAIL = """
-    from mpi4py import MPI
+    from pathlib import Path
     from ringreduce.job.lifecycle import current_job
+
+    GIVEN_UP = Path(os.environ["FOLDER"], "given up")
+
+    def wait_until_given_up():
+        while not GIVEN_UP.exists():
+            time.sleep(0.01)
 
     def open_job(timeout):
         os.environ["RINGREDUCE_TIMEOUT"] = str(timeout)
@@ -20,13 +26,13 @@ FAIL = """
         rr.barrier()
         assert job.failure is None
         if rr.rank() == 1:
-            MPI.COMM_WORLD.recv(source=0)
+            wait_until_given_up()
         else:
             try:
                 rr.allreduce(np.ones(1 << 20))
             except rr.StallError:
                 if rr.rank() == 0:
-                    MPI.COMM_WORLD.send("given up", 1)
+                    GIVEN_UP.touch()
         try:
             rr.barrier()
             sys.exit("the failed job went on")
@@ -36,7 +42,12 @@ FAIL = """
 """
 
 
-@pytest.mark.parametrize("mpi", MPIS)
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FOLDER", str(tmp_path))
+
+
+@pytest.mark.parametrize("mpi", ["openmpi", thorough("mpich"), "no mpi"])
 @pytest.mark.parametrize("link", LINKS)
 def test_a_second_job_reduces_after_the_first_has_failed(mpi, link):
     source = """
@@ -51,18 +62,18 @@ def test_a_second_job_reduces_after_the_first_has_failed(mpi, link):
     assert run_program(FAIL + source, 3, mpi, **LINKS[link]).succeeded().stderr == ""
 
 
-@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("mpi", KINDS)
 def test_a_late_rank_is_told_that_another_has_left_the_failed_job(mpi):
     """Without that it would wait out its own deadline, which is longer than this test's."""
     source = """
-    job = open_job(timeout=600 if MPI.COMM_WORLD.rank else 2)
+    job = open_job(timeout=600 if int(os.environ["HOROVOD_RANK"]) else 2)
     if rr.rank() == 1:
-        MPI.COMM_WORLD.recv(source=0)
+        wait_until_given_up()
     try:
         rr.allreduce(np.ones(1 << 20))
     except rr.StallError:
         rr.shutdown()
-        MPI.COMM_WORLD.send("given up", 1)
+        GIVEN_UP.touch()
     except rr.RankLostError as error:
         print(error)
         rr.shutdown()

@@ -13,12 +13,14 @@ import pytest
 import namespaces
 from jobs import (
     BIN,
+    KINDS,
     MPIS,
     PYTEST,
     ROOT,
     environment,
     eventually,
     finish,
+    flags_for,
     python,
     run,
     run_program,
@@ -28,12 +30,13 @@ from jobs import (
 from namespaces import INTERFACES, SUBNET
 
 pytestmark = pytest.mark.skipif(bool(namespaces.obstacle()), reason=str(namespaces.obstacle()))
-each_mpi = pytest.mark.parametrize("mpi", MPIS)
-mpich_if_thorough = pytest.mark.parametrize("mpi", ["openmpi", thorough("mpich")])
+each_kind = pytest.mark.parametrize("mpi", ["openmpi", thorough("mpich"), "no mpi"])
+mpi_if_thorough = pytest.mark.parametrize("mpi", [*map(thorough, MPIS), "no mpi"])
 
 # UCX can tell that the hosts are one machine, and would go round the network.
 REALLY_SEPARATE = {"UCX_TLS": "tcp,self"}
 READY = "rr.init()\nrr.barrier()\nopen(f'{os.environ[\"FOLDER\"]}/{rr.rank()}', 'w').close()\n"
+SUM = "rr.init()\nprint(rr.allreduce(np.ones(1 << 18, int), op=rr.Sum)[-1])"
 REDUCE_FOR_EVER = READY + "array = np.ones(1 << 18)\nwhile True: rr.allreduce_(array)"
 
 
@@ -47,7 +50,13 @@ def hosts():
 
 
 def launch(hosts, arguments, mpi="openmpi", origin="a", folder=ROOT, **variables):
-    command = [*hosts.on(origin, folder), BIN / "ringrun", *hosts.ssh_flags, *arguments]
+    command = [
+        *hosts.on(origin, folder),
+        BIN / "ringrun",
+        *hosts.ssh_flags,
+        *flags_for(mpi),
+        *arguments,
+    ]
     return start(command, environment(mpi, **REALLY_SEPARATE, **variables))
 
 
@@ -70,13 +79,14 @@ def last_lines(result):
 @pytest.mark.parametrize(
     ("mpi", "flags", "selection"),
     [
-        ("openmpi", ["-H", "a:2,b:2,c", "--mpi-args", "-map-by node"], "spreading or across_hosts"),
         thorough(
             "openmpi",
             ["-H", "a:2,b:2,c", "--mpi-args", "-map-by node"],
             "not (huge or disagreement or properties)",
         ),
         ("mpich", ["-H", "a,b:2"], "reductions or spreading or across_hosts"),
+        ("no mpi", ["-H", "a,b:2"], "reductions or spreading or across_hosts"),
+        thorough("no mpi", ["-H", "a,b:2", "-x", "RINGREDUCE_SHARED_MEMORY=0"], "not huge"),
     ],
 )
 def test_the_collectives_on_uneven_hosts(hosts, mpi, flags, selection):
@@ -129,7 +139,7 @@ def weights_on_one_host():
     return json.loads(result.stdout)[0][2]
 
 
-@each_mpi
+@each_kind
 @pytest.mark.parametrize(
     ("layout", "order", "names"),
     [("a:2,b:2", [0, 2, 1, 3], "abab"), ("a,b:2,c", [1, 0, 2, 3], "babc")],
@@ -146,7 +156,7 @@ def test_training_and_the_bytes_sent(hosts, weights_on_one_host, mpi, layout, or
     np.testing.assert_allclose(weights[0], weights_on_one_host, rtol=0, atol=1e-6)
 
 
-@each_mpi
+@each_kind
 def test_every_rank_gets_the_text_the_interpreter_and_the_network(hosts, mpi, tmp_path):
     texts = ["a b", "", ":", "$(touch x)", "`touch x`", 'it\'s "so"\n', "--mca", "-np", "é", "*"]
     large = os.urandom(45_000).hex()
@@ -196,7 +206,7 @@ def test_what_a_host_lacks_is_named_before_anything_starts(hosts, tmp_path):
 @pytest.mark.parametrize("srun_works", [True, False])
 def test_slurms_nodes_are_surveyed_through_srun(hosts, tmp_path, srun_works):
     ssh = f"ssh -p {namespaces.PORT} -i {hosts.key} -o StrictHostKeyChecking=no"
-    script = f'exec {ssh} "${{3#--nodelist=}}" "$8"' if srun_works else "exit 1"
+    script = f'exec {ssh} "${{4#--nodelist=}}" "$9"' if srun_works else "exit 1"
     (tmp_path / "srun").write_text(f"#!/bin/sh\n{script}")
     (tmp_path / "srun").chmod(0o755)
     source = """
@@ -208,6 +218,9 @@ def test_slurms_nodes_are_surveyed_through_srun(hosts, tmp_path, srun_works):
     env = environment(PATH=f"{tmp_path}:{os.environ['PATH']}", **allocation)
     chosen = run([*hosts.on("a"), *python(source)], env).succeeded().stdout
     assert re.findall(r"[\d.]+", chosen) == ["10.77.0.1", "10.77.0.3"] * srun_works
+    command = [*hosts.on("a"), BIN / "ringrun", "--no-mpi", "--no-tags", *python(SUM)]
+    result = run(command, env)
+    assert result.stdout == "2\n2\n" if srun_works else "srun exited with status 1" in result.stderr
 
 
 def test_a_strict_choice_about_one_hosts_key_stands(hosts):
@@ -217,11 +230,11 @@ def test_a_strict_choice_about_one_hosts_key_stands(hosts):
     assert "host c cannot be reached (Host key verification failed" in problem
 
 
-@each_mpi
+@each_kind
 def test_a_firewall_that_lets_only_ssh_through(hosts, mpi):
     hosts.shell("c", "ip rule add to 10.77.0.1 prohibit")
     hosts.shell("c", f"ip rule add to 10.77.0.1 ipproto tcp sport {namespaces.PORT} lookup main")
-    result = run_on(hosts, ["-H", "a,b,c", "--start-timeout", 10, "true"], mpi)
+    result = run_on(hosts, ["-H", "a,b,c", "--start-timeout", 6, *python(SUM)], mpi)
     assert "host c cannot connect to this one, at 10.77.0.1" in last_lines(result)
 
 
@@ -233,7 +246,7 @@ def test_a_host_that_never_answers(hosts):
     assert "host absent did not answer within 1 s" in last_lines(result)
 
 
-@each_mpi
+@each_kind
 def test_a_subnet_can_be_given(hosts, mpi):
     for number, name in enumerate("ab", 1):
         hosts.shell(
@@ -251,6 +264,62 @@ def test_a_subnet_can_be_given(hosts, mpi):
     assert [int(count) > 4 << 20 for count in result.stdout.split()] == [True, True]
 
 
+@pytest.mark.parametrize("mpi", KINDS)
+def test_hosts_whose_addresses_have_a_mask_of_32(hosts, mpi):
+    for name in "ab":
+        address, device = namespaces.ADDRESSES[name], f"dev {INTERFACES[name]}"
+        hosts.shell(name, f"ip address add {address}/32 {device}")
+        hosts.shell(name, f"ip address del {address}/24 {device}")
+        hosts.shell(name, f"ip route add {SUBNET} {device}")
+    assert (
+        run_on(hosts, ["--no-tags", "-H", "a,b", *python(SUM)], mpi).succeeded().stdout == "2\n2\n"
+    )
+
+
+def test_ranks_listen_only_on_the_chosen_network_and_the_secret_is_on_no_command_line(
+    hosts, tmp_path
+):
+    source = f"print(os.environ['RINGREDUCE_SECRET'])\n{READY}time.sleep(600)"
+    job = launch_until_ready(hosts, tmp_path, "a,b:2", source, "no mpi")
+    secret, commands = job.stdout.readline().split()[1], hosts.processes()
+    listening = {name: hosts.shell(name, "ss -Hltn") for name in "ab"}
+    psutil.Process(job.pid).children()[0].terminate()
+    finish(job)
+    assert not any(secret in command for command in commands)
+    for name, lines in listening.items():  # Each has sshd and a rank, and ringrun or another rank.
+        assert re.findall(r"(\S+):\d+ ", lines) == [namespaces.ADDRESSES[name]] * 3
+
+
+@each_kind
+def test_a_handler_on_another_host_gets_its_time(hosts, mpi, tmp_path):
+    source = """if True:
+        import signal
+        def save(*_):
+            time.sleep(2)
+            print(rr.allreduce(1, op=rr.Sum))
+            sys.exit()
+        signal.signal(signal.SIGTERM, save)\n"""
+    job = launch_until_ready(hosts, tmp_path, "b,c", source + READY + "time.sleep(600)", mpi)
+    psutil.Process(job.pid).children()[0].terminate()
+    result = finish(job, 120)
+    assert (result.status, sorted(result.stdout.splitlines())) == (143, ["[0] 2", "[1] 2"])
+
+
+@pytest.mark.parametrize("way", ["variables", thorough("torchrun")])
+def test_hosts_that_are_started_by_hand(hosts, way):
+    """As on Debian, the first host takes its own name for a loopback address."""
+    hosts.shell("a", "echo 127.0.1.1 a > /run/hosts; mount --bind /run/hosts /etc/hosts")
+    hosts.shell("a", f"ip route add default dev {INTERFACES['a']}")
+    jobs = []
+    for rank, name in enumerate("ab"):
+        words = [f"RANK={rank}", "WORLD_SIZE=2", "MASTER_ADDR=a", "MASTER_PORT=29500"]
+        if way == "torchrun":
+            words = [BIN / "torchrun", "--nnodes=2", f"--node-rank={rank}", "--master-addr=a"]
+            words += ["--no-python"]
+        jobs.append(start([*hosts.on(name), *words, *python(SUM)]))
+    assert [result.succeeded().stdout for result in [finish(job) for job in jobs]] == ["2\n"] * 2
+
+
 def test_a_network_that_cannot_work_is_refused_with_what_was_tried(hosts):
     message = last_lines(run_on(hosts, ["-H", "a,b", "--network-interface", "eth0", "true"]))
     assert "eth0 matches nothing on b" in message
@@ -259,14 +328,14 @@ def test_a_network_that_cannot_work_is_refused_with_what_was_tried(hosts):
     assert "several hosts have the address 172.17.0.1" in last_lines(run_on(hosts, flags))
 
 
-@each_mpi
+@each_kind
 def test_the_last_output_of_other_hosts_is_not_lost(hosts, mpi):
     result = run_on(hosts, ["-H", "b,c", "seq", 200_000], mpi).succeeded()
     assert result.stdout.count("\n") == 400_000
     assert result.stderr == ""
 
 
-@each_mpi
+@each_kind
 def test_the_first_failure_is_named_last(hosts, mpi):
     source = "rr.init()\nif rr.rank() == 2: raise KeyError('label')\nrr.barrier()"
     result = run_on(hosts, ["-H", "a,b,c", *python(source)], mpi)
@@ -277,7 +346,7 @@ def test_the_first_failure_is_named_last(hosts, mpi):
     )
 
 
-@mpich_if_thorough
+@mpi_if_thorough
 def test_a_cut_link(hosts, mpi, tmp_path):
     job = launch_until_ready(hosts, tmp_path, "a,b:2", REDUCE_FOR_EVER, mpi, RINGREDUCE_TIMEOUT="5")
     hosts.cut_link("b")
@@ -289,7 +358,7 @@ def test_a_cut_link(hosts, mpi, tmp_path):
     hosts.kill("b")  # its MPI daemon is left waiting for the link
 
 
-@mpich_if_thorough
+@mpi_if_thorough
 @pytest.mark.thorough
 def test_a_cut_link_ends_ranks_on_both_sides_even_if_none_waits(hosts, mpi, tmp_path):
     hosts.shell("b", "echo 4 > /proc/sys/net/ipv4/tcp_retries2")  # TCP gives up in 6 s, not 900
@@ -299,7 +368,7 @@ def test_a_cut_link_ends_ranks_on_both_sides_even_if_none_waits(hosts, mpi, tmp_
     assert "nothing has come from host b for" in last_lines(finish(job, 60))
 
 
-@each_mpi
+@each_kind
 def test_a_killed_host(hosts, mpi, tmp_path):
     job = launch_until_ready(
         hosts, tmp_path, "a,b,c", REDUCE_FOR_EVER, mpi, RINGREDUCE_TIMEOUT="20"
@@ -308,22 +377,21 @@ def test_a_killed_host(hosts, mpi, tmp_path):
     assert "host c can no longer be reached" in last_lines(finish(job, 90))
 
 
-@each_mpi
+@each_kind
 @pytest.mark.parametrize(
     ("victim", "blow"),
-    [("ringrun", signal.SIGINT), ("ringrun", signal.SIGKILL), ("mpiexec", signal.SIGKILL)],
+    [("ringrun", signal.SIGINT), ("ringrun", signal.SIGKILL), ("spawner", signal.SIGKILL)],
 )
 def test_no_rank_outlives_the_launcher_on_any_host(hosts, mpi, victim, blow, tmp_path):
     source = "import signal\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\n" + READY
     source += "time.sleep(600 * rr.rank())\nrr.barrier()"
     job = launch_until_ready(hosts, tmp_path, "a,b", source, mpi)
     (ringrun,) = psutil.Process(job.pid).children()
-    (mpiexec,) = (child for child in ringrun.children() if child.name() != "sh")
-    (ringrun if victim == "ringrun" else mpiexec).send_signal(blow)
+    (ringrun if victim == "ringrun" else ringrun.children()[-1]).send_signal(blow)
     finish(job, 60).failed()
 
 
-@each_mpi
+@each_kind
 def test_run_needs_no_shared_files(hosts, mpi):
     source = f"""
         import socket
@@ -332,6 +400,7 @@ def test_run_needs_no_shared_files(hosts, mpi):
             return socket.gethostname(), rr.allreduce(data.sum() + offset, op=rr.Sum), data[::-1]
         data = np.arange(300_000)
         options = dict(hosts="b,c", ssh_port={namespaces.PORT}, ssh_identity_file="{hosts.key}")
+        options["no_mpi"] = {mpi == "no mpi"}
         for host, total, back in rr.run(work, (data,), dict(offset=1), **options):
             print(host, total == 2 * data.sum() + 2, (back == data[::-1]).all())
     """
@@ -343,13 +412,13 @@ def doctor(hosts, layout, mpi="openmpi", seconds=20):
     return run_on(hosts, ["-H", layout, "ringreduce", "doctor", "--timeout", seconds], mpi)
 
 
-@mpich_if_thorough
+@mpi_if_thorough
 def test_the_doctor_passes_a_healthy_cluster(hosts, mpi):
     report = doctor(hosts, "a:2,b,c", mpi).succeeded().stdout
     assert re.search(r"host +a +b, c\n.*\* ranks +2 +1\n", report)
     links = re.findall(r"link between (\w and \w): [\d.]+ Gbit/s", report)
     assert sorted(links) == ["a and b", "a and c", "b and c"]
-    for part in ("allreduce within a: ", "over all hosts: ", "by shared memory and MPI"):
+    for part in ("allreduce within a: ", "over all hosts: ", "by shared memory and "):
         assert part in report
     assert report.endswith("no fault found\n")
 
@@ -358,7 +427,11 @@ def test_the_doctor_passes_a_healthy_cluster(hosts, mpi):
     ("mpi", "host", "damage", "fault"),
     [
         ("openmpi", "c", "mount -o remount,size=64k /dev/shm", "/dev/shm is full or missing on c"),
-        ("mpich", "b", "ip route add unreachable 10.77.0.3", "no route between b and c"),
+        thorough(
+            "no mpi", "b", "ip neighbour add 10.77.0.3 lladdr 02:00:00:00:00:01 dev ens5", "b and c"
+        ),
+        ("no mpi", "b", "ip route add unreachable 10.77.0.3", "no route between b and c"),
+        thorough("mpich", "b", "ip route add unreachable 10.77.0.3", "no route between b and c"),
         thorough(
             "openmpi",
             "b",
@@ -378,8 +451,9 @@ def test_the_doctor_says_where(hosts, mpi, host, damage, fault):
     assert re.search(f"fault: .*{fault}.* Fix: ", last_lines(doctor(hosts, "a,b,c", mpi, 5)))
 
 
-def test_the_network_benchmark(hosts):
+@pytest.mark.parametrize("mpi", ["openmpi", "no mpi"])
+def test_the_network_benchmark(hosts, mpi):
     command = ["--no-tags", "-H", "a,b", "ringreduce", "bench", "network", "--bytes=1M", "--json"]
-    (row,) = json.loads(run_on(hosts, command).succeeded().stdout)["rows"]
+    (row,) = json.loads(run_on(hosts, command, mpi).succeeded().stdout)["rows"]
     assert (row["hosts"], row["wrong"]) == (2, 0)
     assert row["link_gbit_s"] == pytest.approx(8 * 2**20 / row["time_us"] / 1e3)

@@ -12,8 +12,15 @@ from ringreduce.launch.cluster.cluster import choose_cluster
 from ringreduce.launch.cluster.network import choose_network, variables_for
 from ringreduce.launch.cluster.probe import Interface, Machine
 from ringreduce.launch.errors import LaunchError
+from ringreduce.launch.plan import plan_job
 from ringreduce.launch.request.flags import parse_flags
-from ringreduce.launch.request.hosts import Host, parse_hosts, place, read_hostfile
+from ringreduce.launch.request.hosts import (
+    HOSTFILE_VARIABLES,
+    Host,
+    parse_hosts,
+    place,
+    read_hostfile,
+)
 
 from jobs import BIN, MPIS, environment, run
 
@@ -227,6 +234,33 @@ def test_one_launcher_for_each_task_is_refused(allocation):
         choose_cluster(flags("").options, allocation | {"SLURM_STEP_NUM_TASKS": "5"})
 
 
+def test_ringrun_runs_in_slurms_interactive_shell(allocation):
+    shell = {"SLURM_STEP_NUM_TASKS": "5", "SLURM_PTY_PORT": "40000"}
+    assert choose_cluster(flags("").options, allocation | shell).ranks == 5
+
+
+def test_a_heterogeneous_job_has_all_of_its_parts():
+    parts = {"SLURM_JOB_ID": "7", "SLURM_HET_SIZE": "2", "SLURM_JOB_NODELIST": "198.51.100.1"}
+    for part, tasks in enumerate("13"):
+        parts[f"SLURM_JOB_NODELIST_HET_GROUP_{part}"] = f"198.51.100.{part + 1}"
+        parts[f"SLURM_TASKS_PER_NODE_HET_GROUP_{part}"] = tasks
+    spawner = plan_job(flags("--no-mpi").options, ["true"], parts, survey=False).spawner
+    assert ["--het-group=1" in spawner.command_for(rank) for rank in range(4)] == [0, 1, 1, 1]
+    with pytest.raises(LaunchError, match=r"heterogeneous Slurm job\. Add --no-mpi"):
+        plan_job(flags("").options, ["true"], parts, survey=False)
+
+
+@pytest.mark.parametrize("variable", HOSTFILE_VARIABLES)
+def test_a_variable_may_name_the_hostfile(variable, tmp_path):
+    (tmp_path / "nodes").write_text("198.51.100.1\n198.51.100.1\n198.51.100.2\n")
+    cluster = choose_cluster(flags("").options, {variable: str(tmp_path / "nodes")})
+    assert cluster.hosts == [Host("198.51.100.1", 2), Host("198.51.100.2", 1)]
+
+
+def test_max_slots_alone_gives_the_slots():
+    assert parse_hosts("a max_slots=4,b slots=2 max-slots=4") == [Host("a", 4), Host("b", 2)]
+
+
 def machine(name, *interfaces, ssh=None):
     pairs = [each.split() for each in ("docker0 172.17.0.1/16", *interfaces)]
     return Machine(name, name, [Interface(n, IPv4Interface(a)) for n, a in pairs], False, ssh)
@@ -264,5 +298,6 @@ def test_hosts_behind_a_router_work_but_not_behind_a_tunnel():
 
 
 def test_infiniband_is_not_shut_out():
-    assert variables_for(["e"], [], has_rdma=False)["UCX_NET_DEVICES"] == "e"
-    assert "UCX_NET_DEVICES" not in variables_for(["e"], [], has_rdma=True)
+    interfaces = [Interface("e", IPv4Interface("10.1.0.1/24"))]
+    assert variables_for(interfaces, has_rdma=False)["UCX_NET_DEVICES"] == "e"
+    assert "UCX_NET_DEVICES" not in variables_for(interfaces, has_rdma=True)

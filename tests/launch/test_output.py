@@ -1,33 +1,22 @@
 """What ringrun shows of a job: its lines, its progress bars and its end."""
 
-import contextlib
 import io
 import os
 import re
-import signal
-import subprocess
-import termios
 
 import hypothesis
 import hypothesis.strategies as st
-import psutil
-import pyte
 import pytest
+from terminals import in_a_terminal, screen_after
 
 from ringreduce.launch.rank.protocol import Record, split_record
 from ringreduce.launch.supervise import console
 
-from jobs import BIN, MPIS, environment, eventually, finish, is_running, python, run, start
+from jobs import BIN, KINDS, environment, eventually, flags_for, is_running, python, run
 
 HOST = os.uname().nodename
 TAGGED = [BIN / "ringrun", "-np", 2]
 quick = hypothesis.settings(database=None, deadline=None, derandomize=True)
-
-
-def screen_after(data, columns=80):
-    screen = pyte.Screen(columns, 50)
-    pyte.ByteStream(screen).feed(data)
-    return [line.rstrip() for line in screen.display if line.strip()]
 
 
 def shown(kind, *writes, finished=True):
@@ -79,7 +68,7 @@ def test_a_log_gets_a_bars_state_now_and_then(monkeypatch):
     assert shown(console.Log, *writes[:4]) == b"[0] 10%\n[0] 20%\n[0] 30%\n"
 
 
-@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("mpi", KINDS)
 def test_long_lines_from_all_ranks_at_once(mpi, tmp_path):
     source = """
         letter = os.environ["HOROVOD_RANK"].encode()
@@ -89,7 +78,7 @@ def test_long_lines_from_all_ranks_at_once(mpi, tmp_path):
             os.write(1, b"\\n")
         os.write(2, b"no end")
     """
-    command = [*TAGGED, "--output-filename", tmp_path / "logs", *python(source)]
+    command = [*TAGGED, *flags_for(mpi), "--output-filename", tmp_path / "logs", *python(source)]
     result = run(command, environment(mpi)).succeeded()
     lines = [f"{rank}" * 7007 for rank in (0, 1)]
     assert sorted(result.stdout.splitlines()) == sorted([f"[{e[0]}] {e}" for e in lines] * 100)
@@ -99,28 +88,7 @@ def test_long_lines_from_all_ranks_at_once(mpi, tmp_path):
         assert (tmp_path / f"logs/rank.{rank}/stderr").read_text() == "no end"
 
 
-@contextlib.contextmanager
-def in_a_terminal(command, mpi):
-    """Gives the keyboard, and a function that reads until some text appears or the job ends."""
-    keyboard, terminal = os.openpty()
-    termios.tcsetwinsize(terminal, (50, 60))
-    streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
-    command = ["timeout", "120", "setsid", "--ctty", "--wait", *map(str, command)]
-    seen = bytearray()
-
-    def read_until(text=None):
-        with contextlib.suppress(OSError):
-            while text is None or text not in seen:
-                seen.extend(os.read(keyboard, 4096))
-        return screen_after(bytes(seen), 60)
-
-    with subprocess.Popen(command, env=environment(mpi), **streams) as process:
-        os.close(terminal)
-        yield process, keyboard, read_until
-    os.close(keyboard)
-
-
-@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("mpi", KINDS)
 def test_tqdm_a_prompt_and_ctrl_c_in_a_terminal(mpi):
     source = """
         import tqdm
@@ -133,7 +101,11 @@ def test_tqdm_a_prompt_and_ctrl_c_in_a_terminal(mpi):
             print("hello", input("name? "))
         time.sleep(600)
     """
-    with in_a_terminal([*TAGGED, *python(source)], mpi) as (process, keyboard, read_until):
+    with in_a_terminal([*TAGGED, *flags_for(mpi), *python(source)], mpi) as (
+        process,
+        keyboard,
+        read_until,
+    ):
         read_until(b"step 2")
         read_until(b"name? ")
         os.write(keyboard, b"x\n")
@@ -148,30 +120,7 @@ def test_tqdm_a_prompt_and_ctrl_c_in_a_terminal(mpi):
     assert re.fullmatch(r"\[0\] 100%\|.+\| 3/3 \[.*\]", bar)
 
 
-@pytest.mark.parametrize("mpi", MPIS)
-@pytest.mark.parametrize("sender", ["keyboard", "kill"])
-def test_ranks_get_to_clear_up_after_sigint_in_a_terminal(mpi, sender, tmp_path):
-    source = f"""
-        import signal
-        for number in (signal.SIGINT, signal.SIGTERM):  # Open MPI turns the one into the other
-            signal.signal(number, lambda *_: [open("{tmp_path}/cleared", "w"), os._exit(1)])
-        print("ready")
-        time.sleep(600)
-    """
-    command = [BIN / "ringrun", "-np", 1, *python(source)]
-    with in_a_terminal(command, mpi) as (process, keyboard, read_until):
-        read_until(b"ready")
-        if sender == "keyboard":
-            os.write(keyboard, b"\x03")
-        else:
-            (ringrun,) = psutil.Process(process.pid).children()
-            ringrun.send_signal(signal.SIGINT)
-        read_until()
-    assert process.returncode == 130
-    assert (tmp_path / "cleared").exists()
-
-
-@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("mpi", KINDS)
 @pytest.mark.parametrize(
     ("failure", "status", "account"),
     [
@@ -184,7 +133,7 @@ def test_ranks_get_to_clear_up_after_sigint_in_a_terminal(mpi, sender, tmp_path)
 )
 def test_the_last_lines_say_who_failed_and_why(mpi, failure, status, account):
     source = f"if os.environ['HOROVOD_RANK'] == '1': {failure}\nrr.init()\nrr.barrier()"
-    result = run([*TAGGED, *python(source)], environment(mpi), timeout=120)
+    result = run([*TAGGED, *flags_for(mpi), *python(source)], environment(mpi), timeout=120)
     ending = result.stderr[result.stderr.index("ringrun: ") :]
     assert result.status == status
     assert ending.startswith(f"ringrun: rank 1 on {HOST} failed first: it ")
@@ -197,10 +146,11 @@ def test_a_failure_ends_the_job_even_if_a_wrapper_hides_it():
     assert run([*TAGGED, *wrapper, *python(source)], timeout=120).status == 4
 
 
-@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("mpi", KINDS)
 def test_what_a_rank_leaves_running_ends_with_it(mpi):
     command = [
         *TAGGED,
+        *flags_for(mpi),
         "--no-tags",
         "--mpi-args=--tag-output -l",
         "sh",
@@ -213,29 +163,32 @@ def test_what_a_rank_leaves_running_ends_with_it(mpi):
     assert eventually(lambda: not is_running(first) and not is_running(second))
 
 
-def test_a_signal_to_a_ranks_group_names_that_rank():
+@pytest.mark.parametrize("mpi", ["openmpi", "no mpi"])
+def test_a_signal_to_a_ranks_group_names_that_rank(mpi):
     script = '[ "$HOROVOD_RANK" = 0 ] || kill 0; sleep 600'
-    ending = run([*TAGGED, "sh", "-c", script], timeout=120).failed().stderr.splitlines()[-1]
+    ending = (
+        run([*TAGGED, *flags_for(mpi), "sh", "-c", script], timeout=120)
+        .failed()
+        .stderr.splitlines()[-1]
+    )
     assert f"first rank to be stopped was 1 on {HOST}, which was killed by SIGTERM" in ending
-
-
-def test_sigterm_leaves_time_for_a_checkpoint():
-    source = """
-        import signal
-        signal.signal(signal.SIGTERM, lambda *_: [time.sleep(3), print("saved"), sys.exit()])
-        print("ready")
-        time.sleep(600)
-    """
-    job = start([BIN / "ringrun", "-np", 1, *python(source)], environment("mpich"))
-    assert job.stdout.readline() == "[0] ready\n"
-    job.terminate()
-    result = finish(job, 120)
-    assert (result.status, result.stdout) == (128 + signal.SIGTERM, "[0] saved\n")
 
 
 def test_a_closed_pipe_ends_the_job_quietly():
     result = run(["sh", "-c", '"$@" | head -n 1', "sh", *TAGGED, "--no-tags", "yes"], timeout=120)
     assert (result.stdout, result.stderr) == ("y\n", "")
+
+
+@pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_closed_streams(closed, tmp_path):
+    command = [*TAGGED, "--no-mpi", "sh", "-c", "echo lost && cat && touch $HOROVOD_RANK"]
+    result = run(["sh", "-c", f'"$@" {closed}', "sh", *command], cwd=tmp_path).succeeded()
+    assert (result.stderr, sorted(os.listdir(tmp_path))) == ("", ["0", "1"])
+
+
+def test_without_mpi_rank_0_gets_all_of_the_input():
+    command = ["sh", "-c", 'seq 300000 | "$@"', "sh", *TAGGED, "--no-mpi", "wc", "-l"]
+    assert sorted(run(command).succeeded().stdout.splitlines()) == ["[0] 300000", "[1] 0"]
 
 
 def test_ranks_that_never_start_are_named(tmp_path):

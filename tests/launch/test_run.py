@@ -11,17 +11,17 @@ import pytest
 
 import ringreduce as rr
 
-from jobs import MPIS, environment, run
+from jobs import KINDS, environment, run
 
 
-@pytest.fixture(params=MPIS)
-def each_mpi(request, monkeypatch):
+@pytest.fixture(params=KINDS)
+def no_mpi(request, monkeypatch):
     for name, value in environment(request.param).items():
         monkeypatch.setenv(name, value)
+    return request.param == "no mpi"
 
 
-@pytest.mark.usefixtures("each_mpi")
-def test_results_come_by_rank_and_output_reaches_a_notebook():
+def test_results_come_by_rank_and_output_reaches_a_notebook(no_mpi):
     data = np.arange(500_000)
 
     def work(scale, *, offset):
@@ -30,14 +30,13 @@ def test_results_come_by_rank_and_output_reaches_a_notebook():
         return rr.rank(), rr.allreduce(data * scale, op=rr.Sum) + offset
 
     with contextlib.redirect_stdout(io.StringIO()) as cell:
-        results = rr.run(work, (2,), {"offset": 1}, np=3)
+        results = rr.run(work, (2,), {"offset": 1}, np=3, no_mpi=no_mpi)
     assert [rank for rank, _ in results] == [0, 1, 2]
     assert all(np.array_equal(total, 6 * data + 1) for _, total in results)
     assert sorted(cell.getvalue().splitlines()) == [f"[{rank}] é {rank}" for rank in range(3)]
 
 
-@pytest.mark.usefixtures("each_mpi")
-def test_the_first_exception_is_raised_with_its_traceback():
+def test_the_first_exception_is_raised_with_its_traceback(no_mpi):
     def read_labels():
         raise KeyError("label")
 
@@ -46,7 +45,7 @@ def test_the_first_exception_is_raised_with_its_traceback():
         read_labels() if rr.rank() == 1 else rr.barrier()
 
     with pytest.raises(KeyError, match="label") as caught:
-        rr.run(work, num_proc=2)
+        rr.run(work, num_proc=2, no_mpi=no_mpi)
     assert f"from rank 1 on {os.uname().nodename}" in str(caught.value.__cause__)
     assert "in read_labels" in str(caught.value.__cause__)
 

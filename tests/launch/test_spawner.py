@@ -1,44 +1,50 @@
-"""The supervisor follows ranks that are started one by one, with no mpiexec."""
+"""What ringrun does only when it starts the ranks itself, and what it keeps secret either way."""
 
-import os
-import sys
+import re
 
-from ringreduce.core.settings import Settings
-from ringreduce.launch import plan
-from ringreduce.launch.cluster.cluster import Cluster
-from ringreduce.launch.rank.protocol import Briefing
-from ringreduce.launch.request.hosts import Host
-from ringreduce.launch.request.options import LaunchOptions
-from ringreduce.launch.spawn.local import LocalSpawner
-from ringreduce.launch.supervise.supervisor import Supervisor
+import psutil
+import pytest
 
-from jobs import environment, eventually, is_running
+from jobs import KINDS, environment, eventually, finish, is_running, python, ringrun, run, start
+
+DIRECT = ringrun(2, "no mpi")
 
 
-def supervise(ranks, source):
-    command = list(map(os.fsencode, [sys.executable, "-c", f"import os, time\n{source}"]))
-    briefing = Briefing(command, os.getcwdb(), {}, {}, {}, (None, None))
-    spawner = LocalSpawner(ranks, environment() | briefing.as_variables())
-    cluster = Cluster([Host("localhost", ranks)])
-    return Supervisor(plan.LaunchPlan(spawner, cluster, Settings(), 120), LaunchOptions()).run()
+def test_each_rank_knows_its_place():
+    script = "echo $HOROVOD_RANK $HOROVOD_SIZE $HOROVOD_LOCAL_RANK $HOROVOD_LOCAL_SIZE"
+    printed = run([*DIRECT, "sh", "-c", script]).succeeded().stdout
+    assert sorted(printed.splitlines()) == ["0 2 0 2", "1 2 1 2"]
 
 
-def test_each_rank_knows_its_place_and_is_heard(capfd):
-    outcome = supervise(3, "print(*(os.environ['HOROVOD_' + n] for n in ('RANK', 'SIZE')))")
-    assert outcome.status == 0
-    assert sorted(capfd.readouterr().out.splitlines()) == ["[0] 0 3", "[1] 1 3", "[2] 2 3"]
+def test_a_ranks_script_may_run_one_program_after_another():
+    source = "rr.init(); print(rr.allreduce(1, op=rr.Sum))"
+    printed = run([*DIRECT, "sh", "-c", '"$@" && "$@"', "sh", *python(source)]).succeeded().stdout
+    assert printed == "2\n" * 4
 
 
-def test_the_end_of_one_rank_is_reported_and_ends_the_others(tmp_path):
-    source = f"""
-path = {str(tmp_path / "pid")!r}
-if os.environ["HOROVOD_RANK"] == "0":
-    os.symlink(str(os.getpid()), path)
-    time.sleep(600)
-while not os.path.islink(path):
-    time.sleep(0.01)
-raise SystemExit(7)
-"""
-    outcome = supervise(2, source)
-    assert (outcome.status, outcome.failed_rank) == (7, 1)
-    assert eventually(lambda: not is_running(os.readlink(tmp_path / "pid")))
+def test_a_killed_keeper_fails_its_rank_and_leaves_nothing():
+    script = (
+        "[ $HOROVOD_RANK = 0 ] || { sleep 600 & echo $!; sleep 0.5; kill -9 $PPID; }; sleep 600"
+    )
+    result = run([*DIRECT, "sh", "-c", script], timeout=120).failed()
+    assert re.search("rank 1 on .* was killed by SIGKILL", result.stderr)
+    assert eventually(lambda: not is_running(int(result.stdout)))
+
+
+@pytest.mark.parametrize("mpi", KINDS)
+def test_the_secret_is_on_no_command_line_and_we_listen_on_loopback_only(mpi):
+    source = "rr.init(); rr.barrier(); rr.rank() or print('ready'); time.sleep(600)"
+    job = start([*ringrun(2, mpi), *python(source)], environment(mpi))
+    assert job.stdout.readline() == "ready\n"
+    family = [top := psutil.Process(job.pid), *top.children(recursive=True)]
+    (secret,) = {each.environ().get("RINGREDUCE_SECRET") for each in family} - {None}
+    commands = [" ".join(each.cmdline()) for each in family]
+    ours = family if mpi == "no mpi" else [top]
+    listening = [
+        c.laddr.ip for each in ours for c in each.net_connections() if c.status == "LISTEN"
+    ]
+    job.terminate()
+    finish(job)
+    assert len(secret) == 64
+    assert not any(secret in command for command in commands)
+    assert listening == ["127.0.0.1"] * (3 if mpi == "no mpi" else 1)

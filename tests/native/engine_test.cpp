@@ -1,4 +1,4 @@
-// Whole engines, with ranks as threads, over shared memory, over the MPI link, and over both.
+// Whole engines, with ranks as threads, over shared memory, over each network link, and over both.
 #include "engine/engine.h"
 
 #include <sys/mman.h>
@@ -12,6 +12,7 @@
 #include "fake_mpi.h"
 #include "links/mpi_link.h"
 #include "links/shm_link.h"
+#include "loopback.h"
 #include "operations/shared_arrays.h"
 #include "ring/reduction.h"
 
@@ -67,27 +68,35 @@ struct Rank {
   }
 };
 
-enum LinkUnderTest { kShared, kSharedAndReadable, kMpi, kTwoLevels };
+enum LinkUnderTest { kShared, kSharedAndReadable, kMpi, kTwoLevels, kTcp, kTwoLevelsOverTcp };
 
-// With kTwoLevels, all hosts but the second have shared memory.
+// With two levels, all hosts but the second have shared memory.
 void on_hosts(const std::vector<int>& labels, LinkUnderTest link,
               const std::function<void(Rank)>& body) {
   const Hosts hosts(labels);
   const int size = hosts.size();
   const std::vector<pid_t> pids(link == kSharedAndReadable ? size : 0, getpid());
   FakeNetwork network(size);
+  const int tcp_ranks = link >= kTcp ? size : 0;
+  const Mesh control = connect_all(tcp_ranks), data = connect_all(tcp_ranks);
+  std::vector<Mesh> within_hosts;
   std::vector<std::shared_ptr<std::byte>> memories;
   for (int host = 0; host < hosts.count(); ++host) {
     memories.push_back(map_shared_memory(-1, hosts.ranks_in(host, 1)));
+    within_hosts.push_back(connect_all(tcp_ranks ? hosts.ranks_in(host, 1) : 0));
   }
   const auto transport_of = [&](int rank) {
     const int host = hosts.host_of(rank);
     std::optional<Transport> own_host;
-    if (link != kMpi && host != 1) {
+    if (link != kMpi && link != kTcp && host != 1) {
       own_host = shared_memory_transport(memories[host], hosts.local_rank(rank),
                                          hosts.ranks_in(host, 1), pids);
     }
     if (link < kMpi) return std::move(*own_host);
+    if (link >= kTcp) {
+      return tcp_transport(control[rank], data[rank], within_hosts[host][hosts.local_rank(rank)],
+                           rank, hosts, std::move(own_host));
+    }
     return mpi_transport(network.communicator(rank), rank, hosts,
                          link == kMpi ? 256 << 10 : 60 << 10, std::move(own_host));
   };
@@ -106,9 +115,10 @@ void on_ranks(std::initializer_list<int> sizes, const std::function<void(Rank)>&
   for (const int size : sizes) {
     std::vector<int> labels(size);
     for (const auto link : {kShared, kSharedAndReadable, kMpi}) on_hosts(labels, link, body);
+    if (size == 3) on_hosts(labels, kTcp, body);
     // Two hosts, whose ranks alternate.
     for (int rank = 0; rank < size; ++rank) labels[rank] = rank % 2;
-    if (size > 2) on_hosts(labels, kTwoLevels, body);
+    if (size > 2) on_hosts(labels, size == 4 || size == 9 ? kTwoLevelsOverTcp : kTwoLevels, body);
   }
 }
 

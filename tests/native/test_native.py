@@ -11,7 +11,7 @@ ENGINE = "kernels links operations ring collectives gpu engine"
 # Real jobs test the optimized engine, and only engines have threads.
 BUILDS = {
     "optimized": ("", "kernels", "kernels"),
-    "asan-ubsan": ("address,undefined", "kernels choose exchange engine sequencer", ENGINE),
+    "asan-ubsan": ("address,undefined", "kernels choose exchange engine sequencer tcp", ENGINE),
     "tsan": ("thread", "engine sequencer", ENGINE),
 }
 

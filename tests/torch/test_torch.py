@@ -20,10 +20,10 @@ def run_torch(source, **variables):
 @pytest.mark.parametrize(
     ("ranks", "link", "selection"),
     [
-        thorough(1, "MPI", "loops and not any_sequence"),
+        thorough(1, "network", "loops and not any_sequence"),
         (2, "shared memory", ""),
-        (3, "MPI", "test_torch_cases"),
-        thorough(3, "MPI", "not test_torch_cases"),
+        (3, "network", "test_torch_cases"),
+        thorough(3, "network", "not test_torch_cases"),
     ],
 )
 def test_the_suite(ranks, link, selection):

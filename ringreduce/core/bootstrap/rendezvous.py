@@ -47,8 +47,12 @@ class Rendezvous(abc.ABC):
         """Return some of the ranks that have hung up, if any have. A rank may ask alone."""
         return []
 
+    def disconnected(self) -> list[int]:
+        """Return the ranks whose links have ended while they were needed. A rank may ask alone."""
+        return []
+
     def close(self) -> None:  # noqa: B027
-        """Free what it holds, without waiting. Its subgroups stay open."""
+        """Free what it holds, without waiting for others. Its subgroups stay open."""
 
     def share(self, thing: object) -> list[Any]:
         """Return a copy of each rank's object, in rank order."""
@@ -68,3 +72,6 @@ class OneRank(Rendezvous):
 
     def first_on_host(self) -> int:
         return 0
+
+    def ranks_in(self, communicator: Any) -> list[int]:
+        return [0] if communicator else []

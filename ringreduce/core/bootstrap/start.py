@@ -7,20 +7,58 @@ from ringreduce.core.bootstrap.mpi import library
 from ringreduce.core.bootstrap.mpi.library import is_communicator as is_communicator
 from ringreduce.core.bootstrap.mpi.rendezvous import MpiRendezvous
 from ringreduce.core.bootstrap.rendezvous import OneRank, Rendezvous
+from ringreduce.core.process import ending, invitation
+from ringreduce.core.process.launched import LaunchedPolicy, report_arrival
+from ringreduce.core.settings import Settings
+
+_met_over_tcp: Rendezvous | None = None
 
 
-def open_rendezvous(chosen: Any, close_job: Callable[[], None]) -> Rendezvous:
-    """Meet the `chosen` ranks: None for all that were started, a list, or an MPI communicator.
+def runs_without_mpi() -> bool:
+    """Is this one of several ranks that meet over TCP, or a rank of a launcher that has no MPI?"""
+    if _met_over_tcp or invitation.is_from_a_known_launcher():
+        return True
+    return invitation.announces_several_ranks() and not library.has_started_the_job()
+
+
+def meet_everyone(call: str, settings: Settings, close_job: Callable[[], None]) -> Rendezvous:
+    """Return the rendezvous of all ranks that were started, which is never closed.
 
     `close_job` is called if the program is about to end what the rendezvous runs on.
     """
-    world = library.start(close_job) if library.is_wanted() else None
+    if runs_without_mpi():
+        return _met_over_tcp or _meet_over_tcp(settings)
+    with ending.deadline(call, settings):
+        world = library.start(close_job) if library.is_wanted() else None
+    return OneRank() if world is None else MpiRendezvous(world)
+
+
+def rendezvous_of(chosen: Any, everyone: Rendezvous) -> Rendezvous:
+    """`chosen` is None for all ranks, a list of some, or an MPI communicator."""
     if is_communicator(chosen):
+        if _met_over_tcp:
+            raise ValueError(
+                "this job does not run on MPI. Pass a list of ranks as comm, or start the job with "
+                "an MPI."
+            )
         return MpiRendezvous.copy_of(chosen)
-    everyone = OneRank() if world is None else MpiRendezvous(world)
     if chosen and (max(chosen) >= everyone.size or everyone.rank not in chosen):
         raise ValueError(
             f"comm is {chosen}, but must have this rank, {everyone.rank}, and only ranks below "
             f"{everyone.size}. Ranks that are left out do not call init()."
         )
     return everyone.subgroup(chosen or range(everyone.size))
+
+
+def _meet_over_tcp(settings: Settings) -> Rendezvous:
+    global _met_over_tcp
+    invited = invitation.read_invitation()
+    if invited.size == 1:
+        return OneRank()
+    from ringreduce.core.bootstrap.tcp.arrival import Arrival
+
+    report_arrival()
+    _met_over_tcp = Arrival(invited, settings).meet_everyone()
+    ending.set_policy(policy := LaunchedPolicy())
+    policy.ranks_met(invited.rank, invited.size)
+    return _met_over_tcp

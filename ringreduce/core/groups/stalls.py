@@ -63,6 +63,8 @@ class StallWatch:
             why = "has died. Look for its last output, or for the out-of-memory killer in `dmesg`."
         elif lost := self._rendezvous.hung_up():
             why = "has left the job, which had failed there. Look for the error that it got."
+        elif lost := self._rendezvous.disconnected():
+            why = "has died or has closed its connection. Look for its last output."
         else:
             return
         raise RankLostError(

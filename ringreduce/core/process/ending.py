@@ -23,7 +23,7 @@ from ringreduce.core.settings import Settings
 _SECONDS_FOR_THE_LOST_RANK = 0.75
 _SECONDS_FOR_OTHER_THREADS = 2
 _SECONDS_FOR_EXIT_HANDLERS = 60
-# MPI takes seconds to start even when all is well.
+# Ranks take seconds to start even when all is well.
 _LEAST_WARNING_SECONDS = 20
 _LEAST_TIMEOUT_SECONDS = 60
 
@@ -112,12 +112,19 @@ def kill_after(
         watchdog.cancel()
 
 
+def start_limits(settings: Settings) -> tuple[float, float]:
+    """Return the seconds before the warning and the failure, for ranks that have yet to meet."""
+    return (
+        settings.stall_warning and max(settings.stall_warning, _LEAST_WARNING_SECONDS),
+        settings.timeout and max(settings.timeout, _LEAST_TIMEOUT_SECONDS),
+    )
+
+
 def deadline(call: str, settings: Settings) -> AbstractContextManager[None]:
     """Limit a wait in a rendezvous, which cannot be interrupted and cannot tell who is missing."""
     who = f"ringreduce: process {os.getpid()} on {socket.gethostname()}"
     hint = f"s in {call} for the other ranks. Check that each is running and calls {call}."
-    warning = settings.stall_warning and max(settings.stall_warning, _LEAST_WARNING_SECONDS)
-    timeout = settings.timeout and max(settings.timeout, _LEAST_TIMEOUT_SECONDS)
+    warning, timeout = start_limits(settings)
     failure = f"{who} gave up after waiting {timeout:g} {hint}"
     return kill_after(timeout, failure, warning, f"{who} has waited {warning:g} {hint}")
 

@@ -5,14 +5,13 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-# The first one found counts, since mpirun under Slurm also has Slurm's, which counts its daemons.
-_SIZE_VARIABLES = (
-    "OMPI_COMM_WORLD_SIZE",
-    "PMI_SIZE",
-    "MV2_COMM_WORLD_SIZE",
-    "SLURM_STEP_NUM_TASKS",
-)
-_OTHER_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
+from ringreduce.core.process import invitation
+from ringreduce.core.process.slurm import is_in_slurms_shell, slurm_place
+
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+_MPI_VARIABLES = (*_SIZE_VARIABLES, "PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
+# Slurm sets some of those for its shell too, but only an mpiexec sets one of these.
+_MPIEXEC_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "MPI_LOCALNRANKS")
 
 # A rank sets this for the processes that it starts; see ringreduce/job/children.py.
 PARENT_VARIABLE = "_RINGREDUCE_PARENT"
@@ -32,14 +31,33 @@ class LaunchedSize(NamedTuple):
 
 
 def launched_size() -> LaunchedSize | None:
-    for variable in _SIZE_VARIABLES:
+    """MPI's variables come first, since under mpirun Slurm's counts the MPI's daemons."""
+    for variable in _SIZE_VARIABLES if was_launched_by_mpi() else ():
         if os.environ.get(variable, "").isdecimal():
             return LaunchedSize(int(os.environ[variable]), variable)
-    return None
+    place = slurm_place()
+    return LaunchedSize(place[1], "SLURM_STEP_NUM_TASKS") if place else None
+
+
+def was_launched_by_mpi() -> bool:
+    variables = _MPIEXEC_VARIABLES if is_in_slurms_shell() else _MPI_VARIABLES
+    return any(variable in os.environ for variable in variables)
 
 
 def was_launched() -> bool:
-    return any(variable in os.environ for variable in _SIZE_VARIABLES + _OTHER_VARIABLES)
+    return (
+        was_launched_by_mpi()
+        or slurm_place() is not None
+        or invitation.is_from_a_known_launcher()
+        or invitation.announces_several_ranks()
+    )
+
+
+def has_inherited_its_rank() -> bool:
+    """A worker of torch.multiprocessing.spawn sets its own RANK, and so has not."""
+    if "RANK" in os.environ and not was_launched_by_mpi():
+        return os.fsencode(f"RANK={os.environ['RANK']}") in _environment_of("self")
+    return was_launched()
 
 
 def report_pipe() -> int | None:
@@ -54,17 +72,19 @@ def report_pipe() -> int | None:
 
 def launcher_pid() -> int | None:
     """Find the nearest ancestor without this rank's variables, which skips wrapper scripts."""
-    marks = {
-        os.fsencode(f"{variable}={os.environ[variable]}")
-        for variable in _SIZE_VARIABLES + _OTHER_VARIABLES
-        if variable in os.environ
-    }
+    names = (*_MPI_VARIABLES, "SLURM_STEP_NUM_TASKS", invitation.TORCHRUN_VARIABLE)
+    marks = {os.fsencode(f"{name}={os.environ[name]}") for name in names if name in os.environ}
     pid = os.getppid()
     try:
-        while marks and marks <= set(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")):
+        while marks and marks <= _environment_of(pid):
             pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[1])
     except PermissionError:  # It is another user's process, such as Slurm's daemon.
         pass
     except OSError:  # It is outside this container, or has ended.
         return None
     return pid if marks else None
+
+
+def _environment_of(process: int | str) -> set[bytes]:
+    """Return the variables that it started with."""
+    return set(Path(f"/proc/{process}/environ").read_bytes().split(b"\0"))

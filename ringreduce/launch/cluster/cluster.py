@@ -16,7 +16,7 @@ from ringreduce.launch.cluster.network import (
 from ringreduce.launch.cluster.probe import Machine, this_machine
 from ringreduce.launch.cluster.remote import Remote, Srun, Ssh, Unreachable, address_of, names_of
 from ringreduce.launch.errors import LaunchError
-from ringreduce.launch.request.hosts import Host, merged, place, some
+from ringreduce.launch.request.hosts import Host, default_hosts, merged, place, some
 from ringreduce.launch.request.options import LaunchOptions
 
 
@@ -47,6 +47,20 @@ class Cluster:
     @property
     def remote_names(self) -> list[str]:
         return [host.name for host in self.hosts if host.name != os.uname().nodename]
+
+    @property
+    def launchers_address(self) -> str:
+        """Return the address of this host at which the job's processes can reach ringrun."""
+        if self.network and self.network.launchers_address:
+            return self.network.launchers_address
+        own = address_of(os.uname().nodename)
+        return own if self.remote and this_machine().interface_with(own) else "127.0.0.1"
+
+    @property
+    def leaves_first_component(self) -> bool:
+        """mpiexec reaches only the first part of a heterogeneous Slurm job."""
+        remote = self.remote
+        return isinstance(remote, Srun) and any(remote.part_of[host.name] for host in self.hosts)
 
     def surveyed(self, options: LaunchOptions, needs: dict[str, Any], seconds: float) -> "Cluster":
         if not self.remote:
@@ -99,11 +113,7 @@ class Cluster:
         """Return the variables that make each host's ranks use the chosen network."""
         chosen = zip(self.machines, self.network.interfaces if self.network else [], strict=True)
         return {
-            str(interfaces[0].address.ip): variables_for(
-                list(dict.fromkeys(each.name for each in interfaces)),
-                list(dict.fromkeys(str(each.address.network) for each in interfaces)),
-                machine.has_rdma,
-            )
+            str(interfaces[0].address.ip): variables_for(interfaces, machine.has_rdma)
             for machine, interfaces in chosen
         }
 
@@ -121,7 +131,9 @@ def choose_cluster(options: LaunchOptions, environ: Mapping[str, str]) -> Cluste
         if not options.hosts:
             raise
         allocated = []
-    offered = options.hosts or slurm.with_room_for(options.ranks, allocated)
+    offered = options.hosts or slurm.with_room_for(
+        options.ranks, allocated or default_hosts(environ)
+    )
     if not offered:
         if options.ranks is None:
             raise ValueError(

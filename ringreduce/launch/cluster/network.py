@@ -39,17 +39,25 @@ def choose_network(here: Machine, machines: Sequence[Machine], wanted: Sequence[
         subnets = {each.address.network for each in [own, *chain(*routes)] if each}
     if not own:
         return Network(chosen, None, [])
-    return Network(chosen, str(own.address.ip), sorted(map(str, subnets)))
+    return Network(chosen, str(own.address.ip), sorted(set(map(_for_open_mpi, subnets))))
 
 
-def variables_for(names: Sequence[str], subnets: Sequence[str], has_rdma: bool) -> dict[str, str]:
+def variables_for(interfaces: Sequence[Interface], has_rdma: bool) -> dict[str, str]:
     """Return variables that make each library use these for TCP. None hinders InfiniBand."""
+    names = list(dict.fromkeys(each.name for each in interfaces))
+    subnets = dict.fromkeys(_for_open_mpi(each.address.network) for each in interfaces)
     variables = {
         "OMPI_MCA_btl_tcp_if_include": ",".join(subnets),
         "FI_TCP_IFACE": names[0],
+        "RINGREDUCE_INTERFACE": str(interfaces[0].address.ip),
         "NCCL_SOCKET_IFNAME": "=" + ",".join(names),
     }
     return variables if has_rdma else variables | {"UCX_NET_DEVICES": ",".join(names)}
+
+
+def _for_open_mpi(subnet: IPv4Network) -> str:
+    """Some clouds give each host a /32, on which Open MPI crashes."""
+    return str(subnet.supernet() if subnet.prefixlen == subnet.max_prefixlen else subnet)
 
 
 def as_subnet(text: str) -> IPv4Network | None:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ringreduce.launch.cluster import probe
+from ringreduce.launch.cluster import probe, slurm
 from ringreduce.launch.cluster.probe import Machine
 from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.own_module import as_main
@@ -58,11 +58,14 @@ class Remote(abc.ABC):
             raise kind("\n".join([*map(str, problems[:_PROBLEMS_SHOWN]), *more]))
         return [result for result in results if isinstance(result, Machine)]
 
+    def python_on(self, name: str, arguments: Sequence[str]) -> list[str]:
+        return self._command_on(name, f"exec {self._python(*arguments)}")
+
     def unreachable(self, names: Sequence[str]) -> list[str]:
         return self._failing(names, "true")
 
     def unable_to_call(self, names: Sequence[str], own_address: str) -> list[str]:
-        """Return the hosts that cannot connect to this one, as MPI's daemons must."""
+        """Return the hosts that cannot connect to this one, as a job's processes must."""
         with socket.create_server((own_address, 0), backlog=len(names)) as server:
             call = f"import socket; socket.create_connection({server.getsockname()}, 10)"
             return self._failing(names, self._python("-c", call))
@@ -154,12 +157,16 @@ class Ssh(Remote):
 
 class Srun(Remote):
     def __init__(self, environ: Mapping[str, str]) -> None:
-        # An inherited SSH_CONNECTION describes the user's login, not the route to a node.
-        super().__init__({**environ, "SLURM_OVERLAP": "1", "SSH_CONNECTION": ""})
+        super().__init__(environ)
+        parts = list(enumerate(slurm.components(environ)))
+        self.part_of = {host.name: part for part, hosts in reversed(parts) for host in hosts}
 
     def _command_on(self, name: str, command: str) -> list[str]:
-        step = ["--nodes=1", "--ntasks=1", f"--nodelist={name}", "--mpi=none", "--quiet"]
-        return ["env", "srun", *step, "/bin/sh", "-c", command]
+        step = ["--nodes=1", "--ntasks=1", f"--nodelist={name}", "--mpi=none", "--cpu-bind=none"]
+        step += [f"--het-group={self.part_of[name]}"] * bool(self.part_of.get(name))
+        # An inherited SSH_CONNECTION describes the user's login, not the route to a node.
+        srun = ["env", "SLURM_OVERLAP=1", "SSH_CONNECTION=", "srun", "--quiet"]
+        return [*srun, *step, "/bin/sh", "-c", command]
 
 
 def address_of(name: str) -> str:

@@ -4,18 +4,31 @@ import re
 import subprocess
 from collections.abc import Mapping
 
+from ringreduce.core.process.slurm import slurm_place
 from ringreduce.launch.errors import LaunchError
-from ringreduce.launch.request.hosts import Host, parse_hosts
+from ringreduce.launch.request.hosts import Host, merged, parse_hosts
 
 
 def allocated_hosts(environ: Mapping[str, str]) -> list[Host]:
     """Return the nodes with a slot for each task, or nothing outside an allocation."""
-    nodes = environ.get("SLURM_JOB_NODELIST", "")
+    return merged(host for component in components(environ) for host in component)
+
+
+def components(environ: Mapping[str, str]) -> list[list[Host]]:
+    """Return the nodes of each part of a heterogeneous job. Any other job has one part."""
+    size = environ.get("SLURM_HET_SIZE", "")
+    suffixes = [f"_HET_GROUP_{part}" for part in range(int(size))] if size.isdecimal() else []
+    parts = [_hosts_of(environ, suffix) for suffix in suffixes]
+    return parts if parts and all(parts) else [_hosts_of(environ, "")]
+
+
+def _hosts_of(environ: Mapping[str, str], suffix: str) -> list[Host]:
+    nodes = environ.get(f"SLURM_JOB_NODELIST{suffix}", "")
     if not nodes or "SLURM_JOB_ID" not in environ:
         return []
     names = _expanded(nodes, environ)
     # The counts look like 2(x3),1. A step sets the same variable, and may cover fewer nodes.
-    spans = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_TASKS_PER_NODE", ""))
+    spans = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get(f"SLURM_TASKS_PER_NODE{suffix}", ""))
     tasks = [int(count) for count, repeats in spans for _ in range(int(repeats or 1))]
     if len(tasks) != len(names):
         tasks = [1] * len(names)
@@ -31,9 +44,9 @@ def with_room_for(ranks: int | None, hosts: list[Host]) -> list[Host]:
 
 
 def refuse_parallel_step(environ: Mapping[str, str]) -> None:
-    if environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+    if (place := slurm_place(environ)) and place[1] > 1:
         raise LaunchError(
-            f"srun has started {environ['SLURM_STEP_NUM_TASKS']} copies of this launcher, and each "
+            f"srun has started {place[1]} copies of this launcher, and each "
             "would start a whole job. Leave out srun."
         )
 

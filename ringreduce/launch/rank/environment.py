@@ -1,6 +1,7 @@
 """The variables that a keeper gives its rank: the briefing's, and what only this host can know."""
 
 import os
+import socket
 
 from ringreduce.launch.rank.cores import usable_cores
 from ringreduce.launch.rank.protocol import Briefing
@@ -16,7 +17,7 @@ _PLACE = {
 }
 
 
-def place_of(given: list[str]) -> dict[str, int]:
+def place_of(given: list[int]) -> dict[str, int]:
     """Return the values for `_PLACE`: those `given`, in its order, or else mpiexec's."""
     found = (next(filter(None, map(os.environ.get, each)), None) for each in _PLACE.values())
     values = zip(_PLACE, given or found, strict=True)
@@ -37,8 +38,6 @@ def rank_environment(briefing: Briefing, place: dict[str, int]) -> dict[bytes, b
 
 
 def _is_own(address: str) -> bool:
-    import socket
-
     # Connecting a datagram socket sends nothing, and picks the address that it would send from.
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
         return sock.connect_ex((address, 1)) == 0 and sock.getsockname()[0] == address

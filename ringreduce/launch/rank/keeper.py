@@ -8,6 +8,7 @@ import contextlib
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -16,9 +17,9 @@ from typing import NoReturn
 from ringreduce.launch.rank import protocol
 from ringreduce.launch.rank.environment import REPORT_VARIABLE, place_of, rank_environment
 from ringreduce.launch.rank.protocol import Briefing, Record
+from ringreduce.launch.rank.signals import CAUGHT, STOPPING, Signals, open_line
 from ringreduce.launch.rank.tie import tie_to_parent
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SECONDS_FOR_RINGRUN = 5
 _SECONDS_FOR_LAST_OUTPUT = 0.5
 _NOT_STARTED = 127  # as in a shell
@@ -29,17 +30,18 @@ class Keeper:
         self._briefing = briefing
         self._place, self._rank = place, place["HOROVOD_RANK"]
         self._launcher = os.getppid()
-        self._leads_group = os.getpgrp() == os.getpid()
-        self._child: subprocess.Popen[bytes] | None = None
+        self._signals, self._line = Signals(), open_line(self._rank)
         self._stopped = self._is_held = False
         self._streams: dict[int, bytes] = {}  # the kind of record for each descriptor
         self._events = select.poll()
         os.set_blocking(2, True)
         self._events.register(2, 0)  # An error on stderr means that the launcher is gone.
-        self._signals, wake_up = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._events.register(self._signals, select.POLLIN)
+        if self._line:
+            self._events.register(self._line, select.POLLIN)
+        self._alarm, wake_up = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._events.register(self._alarm, select.POLLIN)
         signal.set_wakeup_fd(wake_up, warn_on_full_buffer=False)
-        for number in (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD):
+        for number in (*CAUGHT, signal.SIGCHLD):
             signal.signal(number, self._on_signal)
 
     def run(self) -> NoReturn:
@@ -56,28 +58,32 @@ class Keeper:
         self._is_held = self._briefing.holds_job_open and self._rank == 0
         self._send(protocol.STOPPED if self._stopped else protocol.ENDED, b"%d" % status)
         if status == 0:
-            self._end_what_is_left()
+            # Its background processes would outlive the job, or keep MPICH's from ending.
+            self._signals.send_to_group(signal.SIGTERM)
             while self._is_held and not self._stopped:
                 self._relay(1)
             os._exit(0)
-        # Wait for ringrun, since a launcher that sees the failure may drop the records about it.
+        # Wait for ringrun, since a launcher that sees the failure may drop the records about it,
+        # and would end ranks that are still saving their work.
         deadline = time.monotonic() + _SECONDS_FOR_RINGRUN
-        while not self._stopped and time.monotonic() < deadline:
+        while not self._stopped and (self._signals.is_in_grace or time.monotonic() < deadline):
             self._relay(_SECONDS_FOR_LAST_OUTPUT)
 
     def _run_rank(self) -> int:
         try:
-            child = self._child = self._start()
+            child = self._start()
         except OSError as error:
             problem = f"{os.fsdecode(error.filename or b'the rank')}: {error.strerror}\n"
             self._send(protocol.STDERR, os.fsencode(problem))
             return _NOT_STARTED
-        interval, last_sign = self._briefing.seconds_between_signs_of_life, time.monotonic()
+        self._signals.child, last_sign = child.pid, time.monotonic()
         while child.poll() is None:
-            self._relay(1)
-            if interval and time.monotonic() - last_sign >= interval:
-                self._send(protocol.ALIVE, b"")
+            self._signals.follow_up()
+            self._relay(0.05 if self._signals.is_in_grace else 1)
+            if time.monotonic() - last_sign >= protocol.SECONDS_BETWEEN_SIGNS_OF_LIFE:
+                self._send(protocol.ALIVE, protocol.FROZEN * self._signals.is_frozen())
                 last_sign = time.monotonic()
+        self._signals.child = 0
         # What the rank has left running may hold its streams open for ever.
         deadline = time.monotonic() + _SECONDS_FOR_LAST_OUTPUT
         while self._streams and (left := deadline - time.monotonic()) > 0:
@@ -120,16 +126,28 @@ class Keeper:
         ready = dict(self._events.poll(seconds * 1000))
         if 2 in ready or os.getppid() != self._launcher:
             self._outlive_launcher()
-        if self._signals in ready:
-            os.read(self._signals, 4096)
+        if self._alarm in ready:
+            os.read(self._alarm, 4096)
         # Read in the order of opening, so that a report follows the output that came before it.
         for descriptor, kind in list(self._streams.items()):
             data, is_open = _read_waiting(descriptor)
             if data:
                 self._send(kind, data)
+            if kind == protocol.REPORT:
+                self._signals.read_report(data)
             if not is_open:
                 self._events.unregister(descriptor)
                 del self._streams[descriptor]
+        if self._line and self._line.fileno() in ready:
+            self._take_order(self._line)
+
+    def _take_order(self, line: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            if len(order := line.recv(2, socket.MSG_WAITALL)) == 2:
+                self._signals.obey(order[:1], order[1])
+                return
+        self._events.unregister(line)
+        self._line = None
 
     def _send(self, kind: bytes, data: bytes) -> None:
         try:
@@ -139,17 +157,10 @@ class Keeper:
             self._outlive_launcher()
 
     def _on_signal(self, number: int, _: object) -> None:
-        self._stopped |= number in _STOPPING
+        self._stopped |= number in STOPPING
         self._is_held &= number != signal.SIGUSR1
-        if self._child and not self._leads_group and number != signal.SIGCHLD:
-            self._child.send_signal(number)
-
-    def _end_what_is_left(self) -> None:
-        """A rank's background processes would outlive the job, or keep MPICH's from ending."""
-        if self._leads_group:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            os.kill(0, signal.SIGTERM)
-            signal.signal(signal.SIGTERM, self._on_signal)
+        if number != signal.SIGCHLD:
+            self._signals.received(number)
 
     def _outlive_launcher(self) -> NoReturn:
         # The rank may have noticed too, and needs time to remove the launcher's shared memory.
@@ -157,8 +168,8 @@ class Keeper:
         self._kill_all()
 
     def _kill_all(self) -> NoReturn:
-        os.kill(0 if self._leads_group else os.getpid(), signal.SIGKILL)
-        raise AssertionError
+        os.kill(0 if self._signals.leads_group else os.getpid(), signal.SIGKILL)
+        os._exit(1)  # The first process of a container cannot kill itself.
 
 
 def _read_waiting(descriptor: int) -> tuple[bytes, bool]:
@@ -189,5 +200,8 @@ def _open_terminal(columns: int, lines: int) -> tuple[int, int] | None:
     return None
 
 
-def main(place: list[str]) -> NoReturn:
-    Keeper(Briefing.take_from(os.environ), place_of(place)).run()
+def main(_: list[str]) -> NoReturn:
+    """mpiexec starts this. Its ranks meet through MPI, so they are not told where ringrun is."""
+    keeper = Keeper(Briefing.take_from(os.environ), place_of([]))
+    del os.environ[protocol.LAUNCHER_VARIABLE], os.environ[protocol.SECRET_VARIABLE]
+    keeper.run()

@@ -2,7 +2,7 @@
 
 A briefing goes out in environment variables, where mpiexec cannot take any of it for an option.
 Records come back on the keepers' stderr. A rank itself speaks through its report pipe, which the
-keeper relays unread.
+keeper relays. Signals go out as orders, on a TCP line that each keeper opens to ringrun.
 """
 
 import binascii
@@ -14,18 +14,29 @@ from typing import NamedTuple
 
 _BRIEFING = "_RINGREDUCE_BRIEFING"
 _LONGEST_VARIABLE = 100_000  # Linux allows 128 KiB
+SECONDS_BETWEEN_SIGNS_OF_LIFE = 2.0
 
 # The kinds of record, and what each holds.
 STARTED = b"s"  # the host's name
 STDOUT, STDERR = b"o", b"e"
 REPORT = b"r"  # what the rank wrote to its report pipe
-ALIVE = b"a"
+ALIVE = b"a"  # FROZEN if the rank is stopped, and else nothing
 ENDED = b"x"  # the status, or minus the signal
 STOPPED = b"z"  # the same, after the launcher's signal
 
+FROZEN = b"frozen"
+
+# An order is one of these, and then a byte with the signal's number.
+PASS_ON = b"p"  # The program gets the signal, and its keeper stays.
+STOP = b"s"  # The keeper's whole process group gets it.
+LINE = "keeper"  # This is the purpose of a keeper's call.
+# These say where to call, and hold the key. The library reads them too, in a job without MPI.
+LAUNCHER_VARIABLE, SECRET_VARIABLE = "_RINGREDUCE_LAUNCHER", "RINGREDUCE_SECRET"
+
 # The words that begin a line on the report pipe. The library in the rank writes these:
+ARRIVING = b"arriving"  # It waits for the other ranks. Its process id follows.
 JOINED, LEFT = b"joined", b"left"
-FAILED = b"failed"  # The status follows.
+EXITING = b"exiting"  # The status follows.
 # And worker.py writes these, for `ringreduce.run`:
 WANTS_MORE = b"more"  # It asks for the next chunk of the pickled call on stdin.
 RETURNED, RAISED = b"result", b"error"  # A pickle follows, in base 64.
@@ -43,7 +54,6 @@ class Briefing(NamedTuple):
     defaults: dict[bytes, bytes]  # These apply only where a variable is still unset.
     defaults_by_address: dict[str, dict[bytes, bytes]]  # These are for the host with that address.
     terminals: tuple[tuple[int, int] | None, ...]  # columns and lines, for stdout and stderr
-    seconds_between_signs_of_life: float = 0
     # If set, rank 0's keeper stays until ringrun has all the records and sends SIGUSR1. Some
     # launchers would otherwise exit and drop output that is still on its way.
     holds_job_open: bool = False

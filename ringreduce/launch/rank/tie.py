@@ -19,6 +19,6 @@ def main(arguments: list[str]) -> None:
     parent, *command = arguments
     tie_to_parent(int(parent), signal.SIGTERM)
     try:
-        os.execv(command[0], command)
+        os.execvp(command[0], command)
     except OSError as error:
         sys.exit(f"cannot run {command[0]}: {error.strerror}")

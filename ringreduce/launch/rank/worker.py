@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import io
 import os
 import pickle
 import socket
@@ -11,12 +12,14 @@ from typing import BinaryIO
 
 import cloudpickle
 
-from ringreduce.core.bootstrap.mpi import library
+from ringreduce.core.bootstrap.start import meet_everyone
 from ringreduce.core.process.ending import deadline
 from ringreduce.core.process.environment import report_pipe
 from ringreduce.core.settings import read_settings
 from ringreduce.job.lifecycle import shutdown
 from ringreduce.launch.rank import protocol
+
+_PIECE_BYTES = 16 << 20  # MPI cannot send 2 GiB at once.
 
 
 def _report(pipe: BinaryIO, word: bytes, data: bytes = b"") -> None:
@@ -34,14 +37,16 @@ def _read_call(pipe: BinaryIO) -> bytes:
 
 
 def _receive_call(pipe: BinaryIO, rank: int) -> bytes:
-    with deadline("run()", read_settings(os.environ)):
-        world = library.start(before_finalize=shutdown) if library.is_wanted() else None
-        call = _read_call(pipe) if rank == 0 else b""
-        if world is None:
-            return call
-        from mpi4py.util import pkl5
-
-        return bytes(pkl5.Intracomm(world).bcast(call))
+    settings, pieces = read_settings(os.environ), list[bytes]()
+    everyone = meet_everyone("run()", settings, shutdown)
+    with (
+        deadline("run()", settings),
+        contextlib.closing(everyone.subgroup(range(everyone.size))) as ranks,
+    ):
+        call = io.BytesIO(_read_call(pipe) if rank == 0 else b"")
+        while piece := ranks.allgather(call.read(_PIECE_BYTES))[0]:
+            pieces.append(piece)
+    return b"".join(pieces)
 
 
 def main() -> None:

@@ -98,6 +98,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--tcp", action="store_true", help="use TCP between hosts, even if they have InfiniBand")
     add("--start-timeout", type=argument_type(seconds), metavar="SECONDS", help="default: 30")
+    add(
+        "--grace-period",
+        type=argument_type(seconds),
+        default=LaunchOptions.grace_period,
+        metavar="SECONDS",
+        help="for the ranks to save their work after SIGTERM or Ctrl-C (default: 30)",
+    )
+    add("--no-mpi", action="store_true", help="start the ranks without MPI, even if there is one")
     add("--mpi-args", "--binding-args", action="append", default=[], help="added to mpiexec's")
 
     add = parser.add_argument_group("output").add_argument
@@ -151,6 +159,8 @@ def parse_flags(argv: Sequence[str] | None, environ: Mapping[str, str]) -> Comma
         interfaces=split_interfaces(given.network_interface),
         tcp_only=given.tcp,
         start_timeout=given.start_timeout,
+        grace_period=given.grace_period,
+        no_mpi=given.no_mpi,
         mpi_args=mpi_args,
         variables=exported_variables(exported + given.x, environ) | tunables.variables_for(values),
         as_horovod=given.as_horovod,

@@ -4,9 +4,17 @@ import codecs
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+# Each names a file of hosts that some mpiexec would use by itself.
+HOSTFILE_VARIABLES = (
+    "HYDRA_HOST_FILE",
+    "I_MPI_HYDRA_HOST_FILE",
+    "OMPI_MCA_orte_default_hostfile",
+    "PRTE_MCA_prte_default_hostfile",
+    "PBS_NODEFILE",
+)
 _LARGEST_FILE = 1 << 20
 _MOST_SLOTS = 65_535
 # A name holds nothing that ssh or mpiexec could take for an option, a list or a command.
@@ -14,7 +22,7 @@ _NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
 _ENTRY = re.compile(
     r"""(?P<name>[^\s:]+)
     (?: (?: \s*:\s* | \s+slots\s*=\s* | \s+(?=\d) ) (?P<slots>\S*) )?
-    (?: \s+max[-_]slots\s*=\s*\d+ )?""",
+    (?: \s+max[-_]slots\s*=\s*(?P<most>\d+) )?""",
     re.VERBOSE | re.IGNORECASE,
 )
 
@@ -35,6 +43,16 @@ def given_hosts(hosts: str | None, hostfile: str | os.PathLike[str] | None) -> l
     if not isinstance(hosts, str):
         raise TypeError(f'hosts must be a string such as "a:2,b:2", not {hosts!r}')
     return parse_hosts(hosts)
+
+
+def default_hosts(environ: Mapping[str, str]) -> list[Host]:
+    for variable in HOSTFILE_VARIABLES:
+        if (path := environ.get(variable)) and path != "none":
+            try:
+                return read_hostfile(path)
+            except ValueError as error:
+                raise ValueError(f"{error} ({variable} names that file; -H overrides it)") from None
+    return []
 
 
 def parse_hosts(text: str) -> list[Host]:
@@ -73,7 +91,10 @@ def _parse_entry(entry: str, where: str) -> Host:
         raise ValueError(
             f"{where}: cannot read {entry!r}. Write one host as `a`, `a:2` or `a slots=2`."
         )
-    name, slots = match["name"], "1" if match["slots"] is None else match["slots"]
+    name, slots = (
+        match["name"],
+        (match["most"] or "1") if match["slots"] is None else match["slots"],
+    )
     if not _NAME.fullmatch(name):
         hint = " Set the user in ~/.ssh/config." if "@" in name else ""
         raise ValueError(f"{where}: {name!r} is not a host name or an IPv4 address.{hint}")

@@ -34,6 +34,8 @@ class LaunchOptions:
     interfaces: Sequence[str] = ()  # names and subnets
     tcp_only: bool = False
     start_timeout: float | None = None
+    grace_period: float = 30.0
+    no_mpi: bool = False
     mpi_args: Sequence[str] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
     as_horovod: bool = False

@@ -15,6 +15,8 @@ from pathlib import Path
 from ringreduce.launch.cluster.cluster import Cluster
 from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.own_module import bare_command
+from ringreduce.launch.rank.protocol import LAUNCHER_VARIABLE, SECRET_VARIABLE
+from ringreduce.launch.request.hosts import HOSTFILE_VARIABLES
 from ringreduce.launch.spawn.spawner import Spawner
 
 STARTUP = Path(__file__).parents[1] / "rank/startup"
@@ -52,7 +54,7 @@ class Mpiexec:
 class MpiexecSpawner(Spawner):
     """One mpiexec starts all ranks, so it runs once the last has been asked for."""
 
-    NAME = "mpiexec"
+    name = "mpiexec"
 
     def __init__(
         self,
@@ -66,24 +68,25 @@ class MpiexecSpawner(Spawner):
         self._unasked = set(range(cluster.ranks))
         self._is_held_open = mpiexec.drops_last_output(cluster)
         program = bare_command("keeper")
-        # Unless Slurm starts the ranks, hide its variables, or mpiexec would use its allocation.
-        env = {k: v for k, v in environ.items() if cluster.by_slurm or not k.startswith("SLURM")}
+        # These would make mpiexec use hosts of its own choice. The briefing restores them.
+        hidden = (*HOSTFILE_VARIABLES, "PBS_", *["SLURM"] * (not cluster.by_slurm))
+        env = {name: value for name, value in environ.items() if not name.startswith(hidden)}
         env["PATH"] += os.pathsep + str(mpiexec.path.parent)  # Its helper programs are there.
         if cluster.ssh:
             env["_RINGREDUCE_SSH"] = shlex.join(cluster.ssh.command)
         # The keeper's interpreter may need LD_LIBRARY_PATH in order to start.
-        exported = exported + ["LD_LIBRARY_PATH"] * ("LD_LIBRARY_PATH" in env)
+        exported = [*exported, LAUNCHER_VARIABLE, SECRET_VARIABLE]
+        exported += ["LD_LIBRARY_PATH"] * ("LD_LIBRARY_PATH" in env)
         ranks = ["-n", str(cluster.ranks), *program]
         if mpiexec.flavor is Flavor.OPEN_MPI:
             options, defaults = _for_open_mpi(cluster, extra, exported)
         else:
             options, defaults = _for_hydra(cluster, extra, exported, mpiexec.flavor is Flavor.INTEL)
-            env["_RINGREDUCE_LAST"] = ""  # MPICH 5.0's -genvlist cannot find the last variable.
         if mpiexec.flavor is Flavor.INTEL and not cluster.is_local:  # Its -hosts takes no counts.
             each = ([":", "-host", name, "-n", str(n), *program] for name, n in cluster.hosts)
             ranks = [word for words in each for word in words][1:]
         self._command = [str(mpiexec.path), *options, *ranks]
-        super().__init__(defaults | env)
+        super().__init__(cluster, defaults | env)
 
     def command_for(self, rank: int) -> list[str]:
         return self._command
@@ -91,7 +94,10 @@ class MpiexecSpawner(Spawner):
     def start(self, rank: int) -> None:
         self._unasked.remove(rank)
         if not self._unasked:
-            self._run(self._command)
+            self._run(self._command, has_rank_0=True)
+
+    def stop(self) -> None:
+        self.send_signal(signal.SIGTERM)
 
     def all_ranks_ended(self) -> None:
         if self._is_held_open:

@@ -4,13 +4,15 @@ import abc
 import contextlib
 import os
 import select
-import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
+from ringreduce.launch.cluster.cluster import Cluster
 from ringreduce.launch.own_module import bare_command
+from ringreduce.launch.rank import protocol
 from ringreduce.launch.rank.protocol import Record, split_record
-from ringreduce.launch.spawn.witness import Witness
+from ringreduce.launch.spawn.feeder import Feeder
+from ringreduce.launch.spawn.lines import Lines
 
 
 class Spawner(contextlib.ExitStack, abc.ABC):
@@ -19,12 +21,13 @@ class Spawner(contextlib.ExitStack, abc.ABC):
     A subclass says which processes to run, such as one mpiexec. Their output carries the records.
     """
 
-    NAME: str  # Messages use this name for those processes.
+    name: str  # Messages use this name for those processes.
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
+    def __init__(self, cluster: Cluster, environ: Mapping[str, str]) -> None:
         super().__init__()
         self.feeds_input = False  # If this is set, rank 0 reads from `feed`, and not our stdin.
-        self._environ = environ
+        self._cluster, self._environ = cluster, environ
+        self._inlet = -1
         self._processes: list[subprocess.Popen[bytes]] = []
         self._unread: dict[int, bytes] = {}  # This is each descriptor's unfinished line.
 
@@ -36,6 +39,10 @@ class Spawner(contextlib.ExitStack, abc.ABC):
     def start(self, rank: int) -> None:
         """Start one rank. That may be put off until all have been asked for."""
 
+    @abc.abstractmethod
+    def stop(self) -> None:
+        """Have all keepers and their ranks end, by SIGTERM."""
+
     def all_ranks_ended(self) -> None:
         """The supervisor calls this once it has the last record of every rank."""
 
@@ -44,18 +51,29 @@ class Spawner(contextlib.ExitStack, abc.ABC):
         return False
 
     def __enter__(self) -> "Spawner":
-        self._witness = self.enter_context(contextlib.closing(Witness()))
+        lines = Lines(self._cluster.launchers_address, self._cluster.ranks)
+        self._lines = self.enter_context(contextlib.closing(lines))
         return self
 
-    def _run(self, command: Sequence[str], stdin: int | None = None) -> None:
-        process = subprocess.Popen(
-            [*bare_command("tie"), str(os.getpid()), *command],
-            env=self._environ,
-            stdin=subprocess.PIPE if self.feeds_input and stdin is None else stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            bufsize=0,
-        )
+    def _run(self, command: Sequence[str], has_rank_0: bool, first_input: bytes = b"") -> None:
+        is_fed, stdin = has_rank_0 and self.feeds_input, None
+        with contextlib.ExitStack() as ends:
+            if is_fed or first_input or os.isatty(0):
+                feeder = Feeder(first_input, relays_stdin=has_rank_0 and not is_fed)
+                self.callback(feeder.close)
+                ends.callback(os.close, stdin := feeder.outlet)
+                (self if is_fed else ends).callback(os.close, feeder.inlet)
+                self._inlet = feeder.inlet if is_fed else self._inlet
+            process = subprocess.Popen(
+                [*bare_command("tie"), str(os.getpid()), *command],
+                # MPICH 5.0's -genvlist cannot find the last variable.
+                env={**self._environ, **self._lines.variables, "_RINGREDUCE_LAST": ""},
+                stdin=stdin,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                bufsize=0,
+                start_new_session=True,  # Ctrl-C would make mpiexec or ssh end the ranks at once.
+            )
         self._processes.append(self.enter_context(process))
         self._unread |= {pipe.fileno(): b"" for pipe in (process.stdout, process.stderr) if pipe}
 
@@ -83,21 +101,26 @@ class Spawner(contextlib.ExitStack, abc.ABC):
             with contextlib.suppress(subprocess.TimeoutExpired, ValueError):
                 process.communicate(timeout=seconds) if self._unread else process.wait(seconds)
 
-    def status(self) -> int | None:
-        """Return None while a process runs, and then the first status that is not 0, or 0."""
-        statuses = [process.poll() for process in self._processes]
-        return None if None in statuses else next(filter(None, statuses), 0)
+    def has_ended(self) -> bool:
+        return all(process.poll() is not None for process in self._processes)
+
+    def failure(self) -> int:
+        """Return the status of a process that has failed, even while others run, or else 0."""
+        return next(filter(None, (process.poll() for process in self._processes)), 0)
 
     def feed(self, data: bytes) -> None:
-        if stdin := self._processes[0].stdin:
-            with contextlib.suppress(BrokenPipeError):
-                stdin.write(data)
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._inlet, data)
+
+    def pass_on(self, number: int) -> bool:
+        """Send a signal to each rank's program, or return False if not all can be reached."""
+        if can_reach := self._lines.reach_all():
+            self._lines.order(protocol.PASS_ON, number)
+        return can_reach
 
     def send_signal(self, number: int) -> None:
-        # Ctrl-C has reached our whole group, and mpiexec would not clear up after a second one.
-        if number != signal.SIGINT or not self._witness.was_interrupted():
-            for process in self._processes:
-                process.send_signal(number)
+        for process in self._processes:
+            process.send_signal(number)
 
     def kill(self) -> None:
         """Kill our processes. That ends their helpers on other hosts, and so the keepers there."""

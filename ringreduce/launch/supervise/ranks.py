@@ -1,5 +1,6 @@
 """What ringrun knows of each rank, and how it describes a rank's failure."""
 
+import enum
 import re
 import signal
 from dataclasses import dataclass, field
@@ -20,16 +21,35 @@ _CAUSED_ELSEWHERE = tuple(
 )
 
 
+class Stage(enum.Enum):
+    """How far a rank's program has come, by its reports."""
+
+    UNKNOWN = enum.auto()
+    ARRIVING = enum.auto()
+    JOINED = enum.auto()
+    LEFT = enum.auto()  # It has finalized MPI, and runs on.
+    EXITING = enum.auto()
+
+
 @dataclass
 class Rank:
     number: int
     host: str | None = None  # It is known once the rank has started.
-    in_job: bool | None = None  # It is None before the rank joins, and False once it has left.
+    stage: Stage = Stage.UNKNOWN
     has_ended: bool = False
     failure: int = 0  # the status, or minus the signal
     silent_seconds: float = 0
+    frozen_seconds: float = 0
     stderr_tail: bytes = b""
     unread_report: bytearray = field(default_factory=bytearray)
+
+    def __str__(self) -> str:
+        return f"rank {self.number} on {self.host}"
+
+    @property
+    def is_done(self) -> bool:
+        """Its program has come to its end, though the process may wait in MPI_Finalize."""
+        return self.has_ended or self.stage is Stage.EXITING
 
     def add_stderr(self, data: bytes) -> None:
         self.stderr_tail = (self.stderr_tail + data)[-_TAIL_BYTES:]
@@ -54,7 +74,7 @@ class Rank:
             how += ", as happens when memory runs out"
         ending = f". Its last message:\n  {words}" if words else "."
         failed = "failed" if self.follows_another() else "failed first"
-        return f"rank {self.number} on {self.host} {failed}: it {how}{ending}"
+        return f"{self} {failed}: it {how}{ending}"
 
     def _last_words(self) -> str:
         """Return the exception of a traceback that ends the output, or else the last line."""

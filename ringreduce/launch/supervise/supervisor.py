@@ -7,18 +7,24 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ringreduce.launch.plan import SECONDS_BETWEEN_SIGNS_OF_LIFE, LaunchPlan
+from ringreduce.launch.plan import LaunchPlan
 from ringreduce.launch.rank import protocol
 from ringreduce.launch.request.hosts import some
 from ringreduce.launch.request.options import LaunchOptions
+from ringreduce.launch.supervise.lookout import Lookout
 from ringreduce.launch.supervise.output import Output
-from ringreduce.launch.supervise.ranks import VANISHED, Rank, as_exit_status, how_it_ended
+from ringreduce.launch.supervise.ranks import VANISHED, Rank, Stage, as_exit_status, how_it_ended
 
 _TICK_SECONDS = 0.1
 _SECONDS_FOR_THE_CAUSE = 3  # A failed rank and its keeper wait longer than this for us.
 _SECONDS_TO_STOP = 2.5
-_SECONDS_TO_SAVE = 30  # After SIGTERM, a program may need time to write a checkpoint.
 _SECONDS_TO_CLEAR_UP = 20
+_STAGES = {
+    protocol.ARRIVING: Stage.ARRIVING,
+    protocol.JOINED: Stage.JOINED,
+    protocol.LEFT: Stage.LEFT,
+    protocol.EXITING: Stage.EXITING,
+}
 
 
 class Outcome(NamedTuple):
@@ -38,7 +44,7 @@ class Supervisor:
         """`on_report` gets the lines from the ranks' report pipes, and returns input for rank 0."""
         self._plan, self._spawner = plan, plan.spawner
         self._spawner.feeds_input = on_report is not None
-        self._verbose = options.verbose
+        self._verbose, self._grace_period = options.verbose, options.grace_period
         self._on_report = on_report
         self._output = Output(options, plan.cluster.ranks)
         self._ranks = [Rank(number) for number in range(plan.cluster.ranks)]
@@ -46,10 +52,10 @@ class Supervisor:
         self._first_stopped = ""
         self._signals: list[int] = []
         self._outcome: Outcome | None = None
-        self._warned_of: set[str | None] = set()
+        self._lookout = Lookout(plan, self._ranks, self._output.say)
         # This counts only time spent listening, so being suspended or blocked uses up no deadline.
         self._clock = 0.0
-        self._stop_at = self._kill_at = math.inf
+        self._stop_at = self._kill_at = self._grace_ends_at = math.inf
 
     def pass_on(self, number: int, _: object = None) -> None:
         """Queue a signal for the ranks. This is safe to use as a signal handler."""
@@ -63,7 +69,7 @@ class Supervisor:
                 self._follow()
             except BaseException:
                 # This process cannot go on, as after Ctrl-C in a notebook or with a closed pipe.
-                spawner.send_signal(signal.SIGTERM)
+                spawner.stop()
                 spawner.wait(_SECONDS_TO_STOP)
                 spawner.kill()
                 raise
@@ -71,7 +77,7 @@ class Supervisor:
         return self._conclude()
 
     def _follow(self) -> None:
-        while self._spawner.status() is None:
+        while not self._spawner.has_ended():
             before = time.monotonic()
             self._listen(_TICK_SECONDS)
             self._keep_deadlines(min(time.monotonic() - before, 2 * _TICK_SECONDS))
@@ -92,6 +98,8 @@ class Supervisor:
 
     def _take_record(self, rank: Rank, kind: bytes, data: bytes) -> None:
         rank.silent_seconds = 0
+        if (kind, data) != (protocol.ALIVE, protocol.FROZEN):
+            rank.frozen_seconds = 0
         if kind == protocol.STARTED:
             rank.host = os.fsdecode(data)
         elif kind in (protocol.STDOUT, protocol.STDERR):
@@ -104,101 +112,113 @@ class Supervisor:
                 *lines, rank.unread_report = rank.unread_report.split(b"\n")
                 for line in lines:
                     self._take_report(rank, bytes(line))
-        elif kind in (protocol.ENDED, protocol.STOPPED):
+        elif kind in (protocol.ENDED, protocol.STOPPED) and not rank.has_ended:
             rank.has_ended = True
             if kind == protocol.ENDED:
-                self._note_status(rank, int(data) or VANISHED * bool(rank.in_job))
+                self._note_status(rank, int(data) or VANISHED * (rank.stage is Stage.JOINED))
             elif int(data):
                 self._first_stopped = self._first_stopped or (
                     f" The first rank to be stopped was {rank.number} on {rank.host}, which "
                     f"{how_it_ended(int(data))}."
                 )
+                self._stop_soon()
 
     def _take_report(self, rank: Rank, line: bytes) -> None:
         word, _, status = line.partition(b" ")
-        if word == protocol.FAILED:
-            self._note_status(rank, int(status))
-        elif word in (protocol.JOINED, protocol.LEFT):
-            rank.in_job = word == protocol.JOINED
+        if word in _STAGES:
+            rank.stage = _STAGES[word]
+            self._note_status(rank, int(status) if word == protocol.EXITING else 0)
         elif self._on_report:
             self._spawner.feed(self._on_report(rank.number, line))
 
     def _note_status(self, rank: Rank, status: int) -> None:
-        if status and not rank.failure and not self._outcome:
-            rank.failure = status
+        if not status or rank.failure:
+            return
+        rank.failure = status
+        if not self._outcome:
             self._failures.append(rank)
             # The rank that this one has lost may be about to report the real cause.
-            wait = _SECONDS_FOR_THE_CAUSE if rank.has_lost_a_rank() else 0
-            self._stop_at = min(self._stop_at, self._clock + wait)
+            self._stop_soon(_SECONDS_FOR_THE_CAUSE if rank.has_lost_a_rank() else 0)
+
+    def _stop_soon(self, seconds: float = _SECONDS_FOR_THE_CAUSE) -> None:
+        self._stop_at = min(self._stop_at, self._clock + seconds)
 
     def _keep_deadlines(self, elapsed: float) -> None:
         self._clock += elapsed
-        while self._signals:
-            self._on_signal(self._signals.pop(0))
+        signals, self._signals = self._signals, []
+        for number in dict.fromkeys(signals):  # `timeout` sends its signal to us and to our group.
+            self._on_signal(number)
         if self._clock >= self._kill_at:
             self._spawner.kill()
         if self._outcome:
+            if self._kill_at == math.inf:
+                self._keep_grace_period(self._outcome)
             return
-        is_settled = all(each.failure or each.in_job is False for each in self._ranks)
+        if self._spawner.failure():
+            self._stop_soon()
+        is_settled = all(r.failure or r.stage in (Stage.LEFT, Stage.EXITING) for r in self._ranks)
         if self._clock >= self._stop_at or (self._failures and is_settled):
             self._stop(self._blame())
         elif all(rank.has_ended for rank in self._ranks):
             if self._stop_at == math.inf:
-                self._stop_at = self._clock + _SECONDS_TO_CLEAR_UP
+                self._stop_soon(_SECONDS_TO_CLEAR_UP)
                 self._spawner.all_ranks_ended()
-        elif 0 < self._plan.start_timeout <= self._clock and (late := self._unstarted()):
-            advice = "Check the firewall and the links' MTU, or raise --start-timeout."
-            limit = self._plan.start_timeout
-            self._stop(Outcome(1, f"no rank started on {late} within {limit:g} s. {advice}"))
-        elif not self._plan.cluster.is_local:
-            self._watch_hosts(elapsed)
-
-    def _watch_hosts(self, elapsed: float) -> None:
-        """A host that loses power or its link says nothing, and mpiexec waits for it for ever."""
-        silence: dict[str | None, float] = {}
-        for rank in self._ranks:
-            if rank.host and not rank.has_ended:
-                rank.silent_seconds += elapsed
-                silence[rank.host] = min(silence.get(rank.host, math.inf), rank.silent_seconds)
-        settings = self._plan.settings
-        for host, seconds in silence.items():
-            # With this margin, ranks that wait for the host can first say what for.
-            overdue = seconds - 2 * SECONDS_BETWEEN_SIGNS_OF_LIFE
-            text = f"nothing has come from host {host} for {seconds:.0f} s. Check that it is up."
-            if 0 < settings.timeout <= overdue:
-                self._stop(Outcome(1, f"{text} RINGREDUCE_TIMEOUT sets this deadline."))
-                return
-            if 0 < settings.stall_warning <= overdue and host not in self._warned_of:
-                self._warned_of.add(host)
-                self._output.say(text)
-
-    def _unstarted(self) -> str:
-        names = (host.name for host in self._plan.cluster.hosts for _ in range(host.slots))
-        late = (name for name, rank in zip(names, self._ranks, strict=True) if not rank.host)
-        return some(list(dict.fromkeys(late)))
+        elif problem := self._lookout.problem(elapsed):
+            self._stop(Outcome(1, problem))
 
     def _on_signal(self, number: int) -> None:
-        if number in (signal.SIGUSR1, signal.SIGUSR2):
-            self._spawner.send_signal(number)
+        if number == signal.SIGTSTP:  # The ranks are not in the terminal's process group.
+            self._spawner.pass_on(number)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            self._spawner.pass_on(signal.SIGCONT)
+        elif number in (signal.SIGUSR1, signal.SIGUSR2):
+            if not self._spawner.pass_on(number):
+                self._spawner.send_signal(number)
         elif self._outcome:
-            self._kill_at = min(self._kill_at, self._clock + _SECONDS_TO_STOP)
+            if number == signal.SIGINT and self._grace_ends_at < math.inf:
+                self._kill_ranks(self._outcome, "the ranks were ended by another SIGINT")
+        elif self._failures:
+            self._stop(self._blame())
         else:
             text = f"stopped by {signal.Signals(number).name}"
-            stopped = Outcome(128 + number, text, was_asked_for=True)
-            self._outcome = self._blame() if self._failures else stopped
-            patience = _SECONDS_TO_SAVE if number == signal.SIGTERM else _SECONDS_TO_STOP
-            self._kill_at = self._clock + patience
-            self._spawner.send_signal(number)
+            self._outcome = Outcome(128 + number, text, was_asked_for=True)
+            if self._spawner.pass_on(number):
+                self._grace_ends_at, self._stop_at = self._clock + self._grace_period, math.inf
+            else:
+                self._stop(self._outcome)
+
+    def _keep_grace_period(self, outcome: Outcome) -> None:
+        # A rank that waits in init() has nothing to save, and may be unable to handle a signal.
+        busy = [r for r in self._ranks if not r.is_done and r.stage is not Stage.ARRIVING]
+        # If all have ended well, they may still be finalizing MPI, or have wrappers at work.
+        has_failed = any(rank.failure or rank.stage is Stage.ARRIVING for rank in self._ranks)
+        is_over = all(rank.has_ended for rank in self._ranks) or (has_failed and not busy)
+        if is_over or self._clock >= self._stop_at:
+            self._stop(outcome)
+        elif self._clock >= self._grace_ends_at:
+            late = some([rank.number for rank in busy or self._ranks if not rank.has_ended])
+            limit = f"the --grace-period of {self._grace_period:g} s"
+            self._kill_ranks(outcome, f"rank {late} did not end within {limit}")
+
+    def _kill_ranks(self, outcome: Outcome, reason: str) -> None:
+        """Do this well before the spawner's SIGTERM, which would run their handlers again."""
+        self._outcome = outcome._replace(explanation=f"{outcome.explanation}; {reason}")
+        self._grace_ends_at = math.inf
+        self._spawner.pass_on(signal.SIGKILL)
+        self._stop_soon()
 
     def _stop(self, outcome: Outcome) -> None:
         self._outcome, self._kill_at = outcome, self._clock + _SECONDS_TO_STOP
-        self._spawner.send_signal(signal.SIGTERM)
+        self._grace_ends_at = math.inf
+        self._spawner.stop()
 
     def _blame(self) -> Outcome:
-        if not self._failures:  # All ranks have ended, but the spawner has not.
-            return Outcome(int(bool(self._first_stopped)), self._first_stopped.strip())
-        first = next((r for r in self._failures if not r.follows_another()), self._failures[0])
-        return Outcome(first.exit_status, first.describe_failure(), first.number)
+        if self._failures:
+            first = next((r for r in self._failures if not r.follows_another()), self._failures[0])
+            return Outcome(first.exit_status, first.describe_failure(), first.number)
+        if self._spawner.failure():
+            return self._as_spawner_has_it()
+        return Outcome(int(bool(self._first_stopped)), self._first_stopped.strip())
 
     def _conclude(self) -> Outcome:
         outcome = self._outcome or (self._blame() if self._failures else self._as_spawner_has_it())
@@ -209,12 +229,12 @@ class Supervisor:
         return outcome
 
     def _as_spawner_has_it(self) -> Outcome:
-        status = self._spawner.status() or 0
+        status = self._spawner.failure()
         unfinished = [rank.number for rank in self._ranks if not rank.has_ended]
         if not status and not unfinished and not self._first_stopped:
             return Outcome(0)
-        text = f"{self._spawner.NAME} {how_it_ended(status)}"
-        if late := self._unstarted():
+        text = f"{self._spawner.name} {how_it_ended(status)}"
+        if late := self._lookout.unstarted_hosts():
             text += f" before any rank had started on {late}"
         elif not status and unfinished:
             text += f" before the end of rank {some(unfinished)}"

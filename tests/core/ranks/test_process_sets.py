@@ -3,11 +3,19 @@ import threading
 
 import numpy as np
 import pytest
-from mpi4py import MPI
 
 import ringreduce as rr
 
-from support import COMM, RANK, SIZE, assert_job_still_works, one_weight, only_on, several_ranks
+from support import (
+    COMM,
+    RANK,
+    SIZE,
+    assert_job_still_works,
+    needs_mpi,
+    one_weight,
+    only_on,
+    several_ranks,
+)
 
 
 @contextlib.contextmanager
@@ -81,7 +89,10 @@ def test_errors_name_the_jobs_ranks():
 
 
 @several_ranks
+@needs_mpi
 def test_sets_from_communicators():
+    from mpi4py import MPI
+
     halves = COMM.Split(RANK % 2)
     with added(halves) as (half,):
         assert half.ranks == list(range(RANK % 2, SIZE, 2))

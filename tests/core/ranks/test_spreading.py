@@ -4,11 +4,10 @@ import time
 
 import numpy as np
 import pytest
-from mpi4py import MPI
 
 import ringreduce as rr
 
-from support import COMM, DTYPES, RANK, SIZE, inputs
+from support import COMM, DTYPES, RANK, SIZE, inputs, needs_mpi
 
 
 @pytest.mark.parametrize("length", [0, 1, 500, 700_001])
@@ -68,7 +67,10 @@ def test_only_the_roots_object_is_looked_at():
     assert array.tolist() == [1, 2, 3]
 
 
+@needs_mpi
 def test_rank_queries():
+    from mpi4py import MPI
+
     assert (rr.rank(), rr.size()) == (COMM.rank, COMM.size)
     host = COMM.Split_type(MPI.COMM_TYPE_SHARED)
     across = COMM.Split(host.rank)

@@ -17,6 +17,7 @@ from support import (
     assert_same_bits_everywhere,
     bfloat16,
     in_turn,
+    needs_mpi,
     notices,
     one_weight,
     only_on,
@@ -126,6 +127,7 @@ def test_ranks_that_have_joined_leave_the_quorum_and_keep_up(bare):
     assert (w == -8).all()
 
 
+@needs_mpi
 def test_the_others_wait_once_a_backlog_is_full():
     with settings(backlog_mb=1, stall_warning=0.3):
         w = np.zeros(40_000)

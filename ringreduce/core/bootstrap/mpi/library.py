@@ -14,9 +14,9 @@ from ringreduce.core.process.environment import (
     HOW_TO_GET_MPI,
     LaunchedSize,
     launched_size,
-    report_pipe,
-    was_launched,
+    was_launched_by_mpi,
 )
+from ringreduce.core.process.launched import report, report_arrival
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -26,8 +26,26 @@ _policy = MpiPolicy()
 
 
 def is_wanted() -> bool:
-    """Return False under plain `python`, where a single rank needs no MPI."""
-    return _MODULE in sys.modules or was_launched()
+    """Return False under plain `python` and `srun -n1`, where a single rank needs no MPI."""
+    if _MODULE in sys.modules:
+        return True
+    launched = launched_size()
+    if launched and launched.variable == "SLURM_STEP_NUM_TASKS":
+        return launched.size > 1
+    return was_launched_by_mpi()
+
+
+def has_started_the_job() -> bool:
+    """Did an MPI that this process can load start it? Programs often set torch's variables too."""
+    if not was_launched_by_mpi() and _MODULE not in sys.modules:
+        return False
+    try:
+        _load()
+    except (ImportError, RuntimeError):
+        return False
+    mpi = sys.modules[_MODULE]
+    is_running = mpi.Is_initialized() and not mpi.Is_finalized()
+    return was_launched_by_mpi() or (is_running and mpi.COMM_WORLD.size > 1)
 
 
 def is_communicator(value: object) -> bool:
@@ -44,13 +62,14 @@ def start(before_finalize: Callable[[], None]) -> "Intracomm | None":
             return None
         raise RingReduceError(
             f"This process was started as one of several ranks, but no MPI library could be "
-            f"loaded. {HOW_TO_GET_MPI}"
+            f"loaded. {HOW_TO_GET_MPI} Or start the job with ringrun, which needs none."
         ) from error
     from mpi4py import MPI
 
     ending.set_policy(_policy)
     if MPI.Is_finalized():
         raise RingReduceError("MPI has been finalized, and cannot start again in this process.")
+    report_arrival()
     if not MPI.Is_initialized():
         if launched and _would_abort_in_init(launched):
             raise _foreign_launcher(launched)
@@ -99,15 +118,11 @@ def _arrange_ending(before_finalize: Callable[[], None]) -> None:
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
-    _policy.mpi_started(native_communicator(world), world.rank, world.size)
-    if (pipe := report_pipe()) is not None:
-        _native.report_failure_to(pipe)
-        os.write(pipe, b"joined\n")
+    _policy.ranks_met(world.rank, world.size, native_communicator(world))
 
     def on_finalize(*_: object) -> None:
         before_finalize()
-        if pipe is not None:
-            os.write(pipe, b"left\n")
+        report("left")
 
     # MPI_Finalize first deletes the attributes of COMM_SELF, which lets us stop using MPI in time
     # if the program finalizes it.

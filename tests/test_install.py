@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from jobs import ROOT, environment, ringrun, run, thorough
+from jobs import ROOT, environment, ringrun, run, thorough, torchrun
 
 
 def copy_the_source(folder):
@@ -37,11 +37,23 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     venv = tmp_path / "a venv"
     run([sys.executable, "-m", "venv", "--without-pip", venv]).succeeded()
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
-    run([*pip, "install", "--no-compile", f"{wheel}[mpich]"], timeout=900).succeeded()
+    run([*pip, "install", "--no-compile", wheel], timeout=900).succeeded()
     (ssh,) = venv.glob("lib/*/site-packages/ringreduce/launch/rank/startup/ringrun-ssh")
     assert os.access(ssh, os.X_OK)
-    source = "import ringreduce as rr; rr.init(); assert rr.allreduce(1, op=rr.Sum) == 2"
-    run([venv / "bin/ringrun", "-np", 2, "python", "-c", source], cwd=tmp_path).succeeded()
+
+    def exact_weights(*launcher):
+        source = (ROOT / "examples/fit.py").read_text()
+        source += "rr.rank() or print(rr.size(), w.tobytes().hex(), 'mpi4py.MPI' in sys.modules)"
+        env = environment(PATH=f"{venv}/bin:/usr/bin:/bin:/usr/sbin")
+        result = run([*launcher, "python", "-c", f"import sys\n{source}"], env, tmp_path)
+        return re.findall(r"3 (\w{48}) (True|False)", result.succeeded().stdout)[0]
+
+    weights, has_mpi = exact_weights(venv / "bin/ringrun", "-np", 3)
+    assert has_mpi == str(bool(shutil.which("mpiexec", path="/usr/bin")))
+    run([*pip, "install", "--no-compile", "torch==2.13.0"], timeout=900).succeeded()
+    assert exact_weights(*torchrun(3)) == (weights, "False")
+    run([*pip, "install", "--no-compile", f"{wheel}[mpich]"], timeout=900).succeeded()
+    assert exact_weights(venv / "bin/ringrun", "-np", 3) == (weights, "True")
 
     # In a clone, the processes that it starts must not take the source for what is installed.
     script = tmp_path / "script.py"

@@ -69,7 +69,8 @@ TEST(tcp_parses_any_stream_however_it_is_cut_up) {
     Parsed parsed;
     std::set<uint32_t> buffers;
     try {
-      for (size_t sent = 0; mesh[0]->lost_peers().empty(); CHECK(Clock::now() < deadline)) {
+      for (size_t sent = 0; mesh[0]->lost_peers().empty();) {
+        CHECK(Clock::now() < deadline);
         const size_t piece =
             std::min<size_t>(1 + random() % (1 << random() % 16), stream.size() - sent);
         const auto* next = reinterpret_cast<const std::byte*>(stream.data()) + sent;
@@ -120,7 +121,8 @@ TEST(tcp_never_stops_in_a_ring_that_is_full) {
       ++left;
     }
   }
-  for (const auto deadline = Clock::now() + 60s; left > 0; CHECK(Clock::now() < deadline)) {
+  for (const auto deadline = Clock::now() + 60s; left > 0;) {
+    CHECK(Clock::now() < deadline);
     for (const auto& link : links) {
       const auto packet = link->try_receive(link->neighbour(1));
       if (packet && packet->tag == 0) {

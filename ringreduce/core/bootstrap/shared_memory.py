@@ -25,6 +25,7 @@ def memory_for_links(rendezvous: Rendezvous, roster: Roster) -> _native.SharedMe
         os.posix_fallocate(fd, 0, size)
         return _native.SharedMemory(fd, roster.size)
 
+    rendezvous.share(None)  # No file is made if a rank has been lost already.
     fallback = f"data goes through {rendezvous.NETWORK}, which is slower"
     return map_together(rendezvous.share, roster, attach, size, fallback)
 
@@ -102,8 +103,8 @@ def _by_rank(problems: list[str | None]) -> dict[int, str]:
 
 def _create(cleanup: ExitStack) -> str:
     fd, path = tempfile.mkstemp(prefix="ringreduce-", dir=_DIRECTORY)  # Only this user may open it.
+    cleanup.callback(os.close, fd)  # While it is open, ringrun's keeper can find it.
     cleanup.callback(_remove, path)
-    os.close(fd)
     return path
 
 

@@ -26,11 +26,13 @@ _NOT_STARTED = 127  # as in a shell
 
 
 class Keeper:
-    def __init__(self, briefing: Briefing, place: dict[str, int]) -> None:
+    def __init__(
+        self, briefing: Briefing, place: dict[str, int], line: socket.socket | None
+    ) -> None:
         self._briefing = briefing
         self._place, self._rank = place, place["HOROVOD_RANK"]
         self._launcher = os.getppid()
-        self._signals, self._line = Signals(), open_line(self._rank)
+        self._signals, self._line = Signals(), line
         self._stopped = self._is_held = False
         self._streams: dict[int, bytes] = {}  # the kind of record for each descriptor
         self._events = select.poll()
@@ -145,6 +147,8 @@ class Keeper:
         with contextlib.suppress(OSError):
             if len(order := line.recv(2, socket.MSG_WAITALL)) == 2:
                 self._signals.obey(order[:1], order[1])
+                if order[:1] == protocol.CLEAR_UP:
+                    line.send(protocol.CLEAR_UP)
                 return
         self._events.unregister(line)
         self._line = None
@@ -202,6 +206,7 @@ def _open_terminal(columns: int, lines: int) -> tuple[int, int] | None:
 
 def main(_: list[str]) -> NoReturn:
     """mpiexec starts this. Its ranks meet through MPI, so they are not told where ringrun is."""
-    keeper = Keeper(Briefing.take_from(os.environ), place_of([]))
+    place = place_of([])
+    keeper = Keeper(Briefing.take_from(os.environ), place, open_line(place["HOROVOD_RANK"]))
     del os.environ[protocol.LAUNCHER_VARIABLE], os.environ[protocol.SECRET_VARIABLE]
     keeper.run()

@@ -13,7 +13,7 @@ from ringreduce.launch.rank import protocol
 from ringreduce.launch.rank.environment import place_of
 from ringreduce.launch.rank.keeper import Keeper
 from ringreduce.launch.rank.protocol import Briefing, Record
-from ringreduce.launch.rank.signals import CAUGHT
+from ringreduce.launch.rank.signals import CAUGHT, open_line
 
 _LENGTH_BYTES = 4
 
@@ -30,11 +30,15 @@ def main(arguments: list[str]) -> None:
     for number in CAUGHT:  # The keepers see to these, and this process ends when they have.
         signal.signal(number, signal.SIG_IGN)
     for rank in range(first, first + count):
+        if (line := open_line(rank)) is None:  # The ranks would wait in vain to meet there.
+            where = os.environ[protocol.LAUNCHER_VARIABLE].replace(" ", " port ")
+            raise SystemExit(f"{os.uname().nodename} cannot connect to ringrun at {where}")
         if (pid := os.fork()) == 0:
             os.setpgid(0, 0)
             if rank:
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            Keeper(briefing, place_of([rank, size, rank - first, count])).run()
+            Keeper(briefing, place_of([rank, size, rank - first, count]), line).run()
+        line.close()
         ranks[pid] = rank
     while ranks:
         pid, status = os.wait()

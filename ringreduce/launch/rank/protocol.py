@@ -29,6 +29,7 @@ FROZEN = b"frozen"
 # An order is one of these, and then a byte with the signal's number.
 PASS_ON = b"p"  # The program gets the signal, and its keeper stays.
 STOP = b"s"  # The keeper's whole process group gets it.
+CLEAR_UP = b"c"  # The job is about to be stopped. The keeper answers with one byte.
 LINE = "keeper"  # This is the purpose of a keeper's call.
 # These say where to call, and hold the key. The library reads them too, in a job without MPI.
 LAUNCHER_VARIABLE, SECRET_VARIABLE = "_RINGREDUCE_LAUNCHER", "RINGREDUCE_SECRET"

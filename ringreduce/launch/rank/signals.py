@@ -10,17 +10,18 @@ import time
 
 from ringreduce.core.bootstrap.tcp.handshake import Address, dial
 from ringreduce.launch.rank import protocol
+from ringreduce.launch.rank.leftovers import Leftovers
 
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 CAUGHT = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2)
 _SECONDS_TO_CONNECT = 5
 # A service manager signals all of a job's processes, and then ringrun's copy is one too many.
 _SECONDS_FOR_A_COPY = 2
-_ARRIVAL = re.compile(rb"(?m)^%b (\d+)$" % protocol.ARRIVING)
+_ARRIVAL = re.compile(rb"(?m)^(?:%b (\d+)|%b)$" % (protocol.ARRIVING, protocol.JOINED))
 
 
 def open_line(rank: int) -> socket.socket | None:
-    """Return None if ringrun cannot be reached. It then has the spawner deliver signals."""
+    """Return None if ringrun cannot be reached. It then has mpiexec deliver signals."""
     with contextlib.suppress(OSError, ValueError):
         host, port = os.environ[protocol.LAUNCHER_VARIABLE].split()
         key = os.fsencode(os.environ[protocol.SECRET_VARIABLE])
@@ -37,21 +38,31 @@ class Signals:
         self.leads_group = os.getpgrp() == os.getpid()
         self.is_in_grace = False
         self._program = 0
+        self._is_arriving = self._is_paused = False
+        self._leftovers = Leftovers()
         self._owed_to_group = 0
         self._received: dict[int, float] = {}
 
     def read_report(self, data: bytes) -> None:
-        if found := _ARRIVAL.findall(data):
-            self._program = int(found[-1])
+        for pid in _ARRIVAL.findall(data):
+            self._program, self._is_arriving = int(pid or self._program), bool(pid)
 
     def received(self, number: int) -> None:
         """The keeper itself has got this signal, and so has the rest of its group."""
         self._received[number] = time.monotonic()
+        if self._is_paused:
+            _send(self._living_program(), signal.SIGKILL)
         if not self.leads_group:
             _send(self.child, number)
 
     def obey(self, word: bytes, number: int) -> None:
-        if word == protocol.STOP:
+        if word == protocol.CLEAR_UP and self._is_arriving:  # It must make no more files.
+            self._is_paused = True
+            _send(self._living_program(), signal.SIGSTOP)
+        self._leftovers.note_those_of(self._living_program())
+        if word == protocol.CLEAR_UP:
+            self._leftovers.remove()
+        elif word == protocol.STOP:
             os.kill(0 if self.leads_group else os.getpid(), number)
         elif number == signal.SIGKILL:
             _send(self._living_program(), number)

@@ -37,7 +37,7 @@ class DirectSpawner(Spawner):
                     command, 0 in ranks, keepers.as_input(self._briefing | self._lines.variables)
                 )
 
-    def stop(self) -> None:
+    def _terminate(self) -> None:
         self._lines.order(protocol.STOP, signal.SIGTERM)
         if not self._lines.reach_all():
             self.kill()

@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import threading
+import time
 
 from ringreduce.core.bootstrap.tcp.meeting import host_meeting
 from ringreduce.core.bootstrap.tcp.switchboard import (
@@ -14,6 +15,8 @@ from ringreduce.core.bootstrap.tcp.switchboard import (
     listen_at,
 )
 from ringreduce.launch.rank import protocol
+
+_SECONDS_TO_ANSWER = 0.5
 
 
 class Lines:
@@ -43,6 +46,15 @@ class Lines:
         for line in self._lines.values():
             with contextlib.suppress(OSError):  # Its keeper has ended.
                 line.send(word + bytes([number]), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+    def clear_up(self) -> None:
+        """Wait for the keepers, since mpiexec kills all of them as soon as one has ended."""
+        self.order(protocol.CLEAR_UP, 0)
+        deadline = time.monotonic() + _SECONDS_TO_ANSWER
+        for line in self._lines.values():
+            line.settimeout(max(deadline - time.monotonic(), 0))
+            with contextlib.suppress(OSError):
+                line.recv(1)
 
     def close(self) -> None:
         self._board.close()

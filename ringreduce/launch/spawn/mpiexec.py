@@ -96,7 +96,7 @@ class MpiexecSpawner(Spawner):
         if not self._unasked:
             self._run(self._command, has_rank_0=True)
 
-    def stop(self) -> None:
+    def _terminate(self) -> None:
         self.send_signal(signal.SIGTERM)
 
     def all_ranks_ended(self) -> None:

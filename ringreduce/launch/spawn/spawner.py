@@ -40,7 +40,7 @@ class Spawner(contextlib.ExitStack, abc.ABC):
         """Start one rank. That may be put off until all have been asked for."""
 
     @abc.abstractmethod
-    def stop(self) -> None:
+    def _terminate(self) -> None:
         """Have all keepers and their ranks end, by SIGTERM."""
 
     def all_ranks_ended(self) -> None:
@@ -121,6 +121,10 @@ class Spawner(contextlib.ExitStack, abc.ABC):
     def send_signal(self, number: int) -> None:
         for process in self._processes:
             process.send_signal(number)
+
+    def stop(self) -> None:
+        self._lines.clear_up()
+        self._terminate()
 
     def kill(self) -> None:
         """Kill our processes. That ends their helpers on other hosts, and so the keepers there."""

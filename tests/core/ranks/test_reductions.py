@@ -74,7 +74,7 @@ def test_half_averages_neither_overflow_nor_underflow(dtype, repeats):
 
 
 @BOTH_PATHS
-@pytest.mark.skipif(not SHARED_MEMORY, reason="over MPI, 16 bits travel")
+@pytest.mark.skipif(not SHARED_MEMORY, reason="over a network, 16 bits travel")
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_half_sums_are_rounded_once(dtype, length):
     # Each 1 would be lost on its own next to this.

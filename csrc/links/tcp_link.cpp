@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <deque>
 #include <stdexcept>
 #include <string>
@@ -15,7 +16,6 @@
 #include <utility>
 
 #include "links/packet_pool.h"
-#include "process/clock.h"
 
 namespace ringreduce {
 
@@ -74,6 +74,7 @@ void Sockets::close() {
 namespace {
 
 using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
 
 constexpr size_t kControlBytes = 32 << 10, kDataBytes = 256 << 10;
 // A header is read along with this much, so that a small packet takes one system call. The rest of

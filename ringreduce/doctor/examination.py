@@ -20,9 +20,9 @@ from ringreduce.doctor.findings import Fault, Finding, examine
 from ringreduce.doctor.links import check_links, hosts_out_of_reach
 from ringreduce.doctor.messages import (
     CHECK_THE_NETWORK,
-    Alone,
     Messenger,
     MpiMessenger,
+    NoMessenger,
     TcpMessenger,
 )
 from ringreduce.job.lifecycle import shutdown
@@ -72,7 +72,7 @@ class Examination:
                 if isinstance(everyone, TcpRendezvous):
                     return TcpMessenger(everyone)
                 world = library.start(shutdown) if isinstance(everyone, MpiRendezvous) else None
-                return MpiMessenger(world) if world else Alone()
+                return MpiMessenger(world) if world else NoMessenger()
             except RingReduceError as error:
                 raise Fault(f"the job does not start on {facts.host}", str(error)) from None
 

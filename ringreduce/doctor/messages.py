@@ -58,7 +58,7 @@ class Messenger(abc.ABC):
         """Send or receive the array, and return whether that has ended in time."""
 
 
-class Alone(Messenger):
+class NoMessenger(Messenger):
     rank, size = 0, 1
 
     def consult(self, value: Any, decide: Callable[[list[Any]], _T], seconds: float) -> _T:

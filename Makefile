@@ -17,7 +17,7 @@ demo: .venv/.installed
 
 test: SELECTION := not thorough
 test test-all: .venv/.installed .venv/.tools build/mpi/mpich/.installed $(CUPYS)
-	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "$(SELECTION)" $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadgroup -m "$(SELECTION)" $(ARGS)
 
 # The exception: it installs nothing, and runs in the environment of $(PYTHON). See docs/gpu.md.
 test-gpu:

@@ -1,6 +1,6 @@
-"""Shares the tests among two workers, and reports what the suites inside jobs have skipped.
+"""Shares the tests among three workers, and reports what the suites inside jobs have skipped.
 
-One worker first runs all tests that mostly wait. Both share those that compute.
+Two workers first run the tests that mostly wait. All share those that compute.
 """
 
 import os
@@ -31,11 +31,12 @@ def computes(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     if "PYTEST_XDIST_WORKER" in os.environ:
-        # The longest first, so that both workers end together.
+        # The longest first, so that the workers end together.
         items.sort(key=lambda item: item.path.stem not in ("test_native", "test_front_ends"))
         for item in items:
             if not computes(item):
-                item.add_marker(pytest.mark.xdist_group("waiting"))
+                group = "launching" if item.path.parent.name == "launch" else "waiting"
+                item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup(item):

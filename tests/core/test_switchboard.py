@@ -54,6 +54,17 @@ def test_a_wrong_key_is_refused(port):
     assert_a_rank_gets_in(port)
 
 
+def test_a_call_that_connects_to_itself_frees_the_port(monkeypatch):
+    own = socket.socket()
+    own.settimeout(60)
+    own.bind(("127.0.0.1", 0))
+    own.connect(address := own.getsockname())
+    monkeypatch.setattr(socket, "create_connection", lambda *_: own)
+    with pytest.raises(ConnectionRefusedError):
+        dial(address, KEY, 7, "work", 60)
+    switchboard.listen_at(*address).close()
+
+
 def test_a_recorded_response_does_not_work_again(port):
     with socket.create_connection(port.address, 60) as first:
         first.sendall(response := response_to(first.recv(32)))

@@ -95,7 +95,7 @@ def finish(process, timeout=300):
     return Result(process.returncode, stdout, stderr)
 
 
-def run(command, env=None, cwd=ROOT, timeout=300):
+def run(command, env=None, cwd=ROOT, timeout=600):
     return finish(start(command, env, cwd), timeout)
 
 

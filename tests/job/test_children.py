@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobs import LINKS, environment, ringrun, run, run_program, thorough
+from jobs import LINKS, environment, python, ringrun, run, run_program, thorough
 
 SCRIPT = """
 import multiprocessing, os, subprocess, sys
@@ -53,12 +53,22 @@ def test_children_know_their_rank_and_disturb_nothing(mpi, link, tmp_path):
 
 @pytest.mark.parametrize("mpi", ["openmpi", "no mpi"])
 def test_a_child_started_before_init_does_not_become_the_rank(mpi):
-    source = """
+    source = f"""
         import multiprocessing
-        child = multiprocessing.get_context("spawn").Process(target=rr.init)
+        os.environ["RANK"] = "7"
+        child = multiprocessing.get_context("fork" if {mpi == "no mpi"} else "spawn").Process(target=rr.init)
         child.start()
         child.join()
         rr.init()
         assert child.exitcode == 1 and rr.allreduce(1, op=rr.Sum) == 2
     """
     assert "Call init() in the rank first" in run_program(source, 2, mpi).succeeded().stderr
+
+
+def test_a_child_of_a_process_that_is_alone_may_call_init():
+    source = """
+        import multiprocessing
+        child = multiprocessing.Process(target=rr.init)
+        child.start(), child.join(), sys.exit(child.exitcode)
+    """
+    run(python(source), environment(RANK="0", WORLD_SIZE="1")).succeeded()

@@ -171,7 +171,8 @@ def test_a_job_that_ends_while_a_rank_waits_in_empty_leaves_no_file(folder):
 def test_no_rank_outlives_its_launcher(mpi, blow, folder):
     source = f"rr.init()\n{RECORD_PID}\ntime.sleep(600 * rr.rank())\nrr.barrier()"
     in_background = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
-    command = list(map(str, [*in_background, *ringrun(2, mpi), *python(source)]))
+    in_own_group = ["timeout", 600] * (blow == signal.SIGKILL and mpi == "no mpi")
+    command = list(map(str, [*in_background, *ringrun(2, mpi), *in_own_group, *python(source)]))
     quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
     with subprocess.Popen(command, env=environment(mpi, FOLDER=str(folder)), **quiet) as launcher:
         started = eventually(lambda: len(pids_in(folder)) == 2)

@@ -18,6 +18,7 @@ from jobs import (
     mpiexec,
     python,
     run,
+    run_program,
     start,
     thorough,
     torchrun,
@@ -215,3 +216,8 @@ def test_a_rank_that_dies_inside_init_is_named_by_all():
     """
     for result in results_of(by_hand(source, 3))[:2]:
         assert re.search("RankLostError: .*cannot reach rank 2 on", result.failed().stderr)
+
+
+def test_a_program_that_uses_mpi4py_is_told_that_the_job_has_no_mpi():
+    stderr = run_program("from mpi4py import MPI\nrr.init()", 2, "no mpi").succeeded().stderr
+    assert stderr.count("COMM_WORLD does not hold its ranks") == 1

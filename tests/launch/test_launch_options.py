@@ -257,6 +257,12 @@ def test_a_variable_may_name_the_hostfile(variable, tmp_path):
     assert cluster.hosts == [Host("198.51.100.1", 2), Host("198.51.100.2", 1)]
 
 
+@pytest.mark.parametrize("name", ["absent", "stock"])
+def test_a_default_hostfile_without_hosts_means_this_host(name, tmp_path):
+    (tmp_path / "stock").write_text("# List your hosts here.\n")
+    assert choose_cluster(flags("").options, {"PBS_NODEFILE": str(tmp_path / name)}).is_local
+
+
 def test_max_slots_alone_gives_the_slots():
     assert parse_hosts("a max_slots=4,b slots=2 max-slots=4") == [Host("a", 4), Host("b", 2)]
 

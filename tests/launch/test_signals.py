@@ -77,6 +77,28 @@ def test_a_wrapper_script_neither_takes_the_signal_nor_goes_on(tmp_path):
     assert_saved(finish(job, 120).stdout.splitlines(), signal.SIGTERM, tmp_path)
 
 
+def test_a_program_with_a_session_of_its_own(tmp_path):
+    job = ready("os.setsid()\n" + SAVING.replace("sys.exit()", "sys.exit(loader.kill())"), "no mpi")
+    job.terminate()
+    assert_saved(finish(job, 120).stdout.splitlines(), signal.SIGTERM, tmp_path)
+
+
+def test_a_reader_that_ends_with_the_signal_costs_no_checkpoint(tmp_path):
+    job = ready(SAVING.replace("time.sleep(2)", "print('saving'); time.sleep(4)"), "no mpi")
+    job.stdout.close()
+    job.terminate()
+    assert job.wait(120) == 143
+    job.stderr.close()
+    assert sorted(os.listdir(tmp_path)) == ["0.npy", "1.npy"]
+
+
+def test_ctrl_c_reaches_the_command_of_os_system():
+    job = ready("rr.init()\nos.system('echo ready; sleep 600')", "no mpi")
+    assert job.stdout.readline() == "ready\n"
+    job.send_signal(signal.SIGINT)
+    assert finish(job, 120).status == 130
+
+
 def test_a_signal_to_all_of_the_jobs_processes_counts_once(tmp_path):
     job = ready(SAVING, "no mpi")
     for process in psutil.Process(job.pid).children(recursive=True):
@@ -85,12 +107,13 @@ def test_a_signal_to_all_of_the_jobs_processes_counts_once(tmp_path):
     assert_saved(finish(job, 120).stdout.splitlines(), signal.SIGTERM, tmp_path)
 
 
-@pytest.mark.parametrize("mpi", ["openmpi", thorough("mpich"), thorough("no mpi")])
-def test_one_rank_may_save_after_the_others_have_failed(mpi):
+@pytest.mark.thorough
+@pytest.mark.parametrize(("mpi", "to_all"), [*((mpi, False) for mpi in KINDS), ("no mpi", True)])
+def test_one_rank_may_save_after_the_others_have_failed(mpi, to_all):
     source = f"""
 import signal
 def save(*_):
-    time.sleep(6 * (rr.rank() == 0))
+    time.sleep(7 * (rr.rank() == 0))
     print("saved") if rr.rank() == 0 else sys.exit(1)
     sys.exit()
 rr.init()
@@ -98,9 +121,12 @@ rr.rank() == 2 or signal.signal(signal.SIGTERM, save){READY}time.sleep(600)
 """
     job = start([*ringrun(3, mpi), *FOR_EVER, *python(source)], environment(mpi))
     assert job.stdout.readline() == "ready\n"
+    for process in psutil.Process(job.pid).children(recursive=True) * to_all:
+        process.terminate()
     job.terminate()
     result = finish(job, 120)
     assert (result.status, result.stdout) == (143, "saved\n")
+    assert "waiting for rank 0, for the --grace-period of 600 s" in result.stderr
 
 
 @each_kind
@@ -145,8 +171,9 @@ def test_the_grace_period_ends(mpi):
     assert result.stderr.endswith("rank 0, 1 did not end within the --grace-period of 1 s\n")
 
 
-def test_ctrl_z_suspends_the_ranks_too():
-    job = ready(f"rr.init(){READY}time.sleep(600)", "no mpi")
+@each_kind
+def test_ctrl_z_suspends_the_ranks_too(mpi):
+    job = ready(f"rr.init(){READY}time.sleep(600)", mpi)
     family = [top := psutil.Process(job.pid), *top.children(recursive=True)]
     for number, stopped in ((signal.SIGTSTP, 3), (signal.SIGCONT, 0)):
         job.send_signal(number)

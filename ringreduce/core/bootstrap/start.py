@@ -7,6 +7,7 @@ from ringreduce.core.bootstrap.mpi import library
 from ringreduce.core.bootstrap.mpi.library import is_communicator as is_communicator
 from ringreduce.core.bootstrap.mpi.rendezvous import MpiRendezvous
 from ringreduce.core.bootstrap.rendezvous import OneRank, Rendezvous
+from ringreduce.core.notices import logger
 from ringreduce.core.process import ending, invitation
 from ringreduce.core.process.launched import LaunchedPolicy, report_arrival
 from ringreduce.core.settings import Settings
@@ -45,7 +46,7 @@ def rendezvous_of(chosen: Any, everyone: Rendezvous) -> Rendezvous:
     if chosen and (max(chosen) >= everyone.size or everyone.rank not in chosen):
         raise ValueError(
             f"comm is {chosen}, but must have this rank, {everyone.rank}, and only ranks below "
-            f"{everyone.size}. Ranks that are left out do not call init()."
+            f"{everyone.size}. A rank that is left out passes a list of its own."
         )
     return everyone.subgroup(chosen or range(everyone.size))
 
@@ -59,6 +60,11 @@ def _meet_over_tcp(settings: Settings) -> Rendezvous:
 
     report_arrival()
     _met_over_tcp = Arrival(invited, settings).meet_everyone()
+    if invited.rank == 0 and library.is_loaded():
+        logger.warning(
+            "this job does not run on MPI, so mpi4py's COMM_WORLD does not hold its ranks. If the "
+            "program relies on that, start it with mpirun, or with ringrun and an MPI."
+        )
     ending.set_policy(policy := LaunchedPolicy())
     policy.ranks_met(invited.rank, invited.size)
     return _met_over_tcp

@@ -55,9 +55,9 @@ def was_launched() -> bool:
 
 def has_inherited_its_rank() -> bool:
     """A worker of torch.multiprocessing.spawn sets its own RANK, and so has not."""
-    if "RANK" in os.environ and not was_launched_by_mpi():
-        return os.fsencode(f"RANK={os.environ['RANK']}") in _environment_of("self")
-    return was_launched()
+    if was_launched_by_mpi() or invitation.is_from_a_known_launcher() or "RANK" not in os.environ:
+        return was_launched()
+    return was_launched() and os.fsencode(f"RANK={os.environ['RANK']}") in _environment_of("self")
 
 
 def report_pipe() -> int | None:
@@ -72,7 +72,7 @@ def report_pipe() -> int | None:
 
 def launcher_pid() -> int | None:
     """Find the nearest ancestor without this rank's variables, which skips wrapper scripts."""
-    names = (*_MPI_VARIABLES, "SLURM_STEP_NUM_TASKS", invitation.TORCHRUN_VARIABLE)
+    names = (*_MPI_VARIABLES, "SLURM_STEP_NUM_TASKS", *invitation.LAUNCHERS_VARIABLES)
     marks = {os.fsencode(f"{name}={os.environ[name]}") for name in names if name in os.environ}
     pid = os.getppid()
     try:

@@ -9,6 +9,7 @@ from ringreduce.core.process.slurm import slurm_place
 # ringrun sets this to its own address and port, with a space between them.
 LAUNCHER_VARIABLE = "_RINGREDUCE_LAUNCHER"
 TORCHRUN_VARIABLE = "TORCHELASTIC_RUN_ID"
+LAUNCHERS_VARIABLES = (LAUNCHER_VARIABLE, TORCHRUN_VARIABLE)
 _NEEDED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -23,7 +24,7 @@ class Invitation(NamedTuple):
 
 def is_from_a_known_launcher() -> bool:
     """These count before MPI's variables, since mpirun or srun may have started the launcher."""
-    return TORCHRUN_VARIABLE in os.environ or LAUNCHER_VARIABLE in os.environ
+    return any(name in os.environ for name in LAUNCHERS_VARIABLES)
 
 
 def announces_several_ranks() -> bool:

@@ -69,11 +69,20 @@ class Signals:
             _send(self.child, number)
         elif time.monotonic() - self._received.get(number, -math.inf) > _SECONDS_FOR_A_COPY:
             self.is_in_grace |= number in STOPPING
-            if number in CAUGHT and (program := self._living_program()):
-                _send(program, number)
-                self._owed_to_group = number if number in STOPPING else self._owed_to_group
-            else:
-                self.send_to_group(number)
+            self._pass_on(number)
+
+    def _pass_on(self, number: int) -> None:
+        program = self._living_program()
+        # A program ignores SIGINT inside os.system(), whose command is meant to get it.
+        ignored = int(_status_of(program).get(b"SigIgn", b"0"), 16) >> (number - 1) & 1
+        if number in CAUGHT and program and not (ignored and number == signal.SIGINT):
+            _send(program, number)
+            self._owed_to_group = number if number in STOPPING else self._owed_to_group
+            return
+        self.send_to_group(number)
+        # Linux drops SIGTSTP for a group that has a session to itself, as under MPICH.
+        if number in (signal.SIGTSTP, signal.SIGCONT):
+            _send(program or self.child, signal.SIGSTOP if number == signal.SIGTSTP else number)
 
     def follow_up(self) -> None:
         """A wrapper script must not go on to its next command."""
@@ -91,17 +100,24 @@ class Signals:
         signal.signal(number, handler)
 
     def is_frozen(self) -> bool:
-        status = f"/proc/{self._living_program() or self.child}/stat"
-        with contextlib.suppress(OSError), open(status, "rb") as file:
-            return file.read().rpartition(b") ")[2].startswith(b"T")
-        return False
+        status = _status_of(self._living_program() or self.child)
+        return status.get(b"State", b"").startswith(b"T")
 
     def _living_program(self) -> int:
-        # The id of a program in a container of its own means nothing here.
+        """The id of a program in a container of its own means nothing here."""
         with contextlib.suppress(OSError):
             if self._program and os.getsid(self._program) == os.getsid(0):
                 return self._program
-        return 0
+        ancestor = self._program
+        while ancestor and ancestor != os.getpid():  # It may have started a session of its own.
+            ancestor = int(_status_of(ancestor).get(b"PPid", b"0"))
+        return self._program if ancestor else 0
+
+
+def _status_of(pid: int) -> dict[bytes, bytes]:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:
+        return dict(re.findall(rb"(\w+):\t(.*)", file.read()))
+    return {}
 
 
 def _send(pid: int, number: int) -> None:

@@ -46,12 +46,13 @@ def given_hosts(hosts: str | None, hostfile: str | os.PathLike[str] | None) -> l
 
 
 def default_hosts(environ: Mapping[str, str]) -> list[Host]:
+    """A container may inherit the variable without the file, and a stock file lists no host."""
     for variable in HOSTFILE_VARIABLES:
-        if (path := environ.get(variable)) and path != "none":
-            try:
-                return read_hostfile(path)
-            except ValueError as error:
-                raise ValueError(f"{error} ({variable} names that file; -H overrides it)") from None
+        try:
+            if os.path.isfile(path := environ.get(variable, "")) and (hosts := _hosts_in(path)):
+                return hosts
+        except ValueError as error:
+            raise ValueError(f"{error} ({variable} names that file; -H overrides it)") from None
     return []
 
 
@@ -64,10 +65,14 @@ def parse_hosts(text: str) -> list[Host]:
     return hosts
 
 
-def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
+def _hosts_in(path: str | os.PathLike[str]) -> list[Host]:
     lines = re.split("\r\n|\r|\n", read_small_file(path, "hostfile"))
     entries = enumerate((line.partition("#")[0].strip() for line in lines), 1)
-    hosts = merged(_parse_entry(entry, f"{path}, line {n}") for n, entry in entries if entry)
+    return merged(_parse_entry(entry, f"{path}, line {n}") for n, entry in entries if entry)
+
+
+def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
+    hosts = _hosts_in(path)
     if not hosts:
         raise ValueError(f"{path} names no host. Give each a line such as `a slots=2`.")
     return hosts

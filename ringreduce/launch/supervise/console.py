@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TextIO
 
 _ERASE_LINE = b"\r\x1b[K"
@@ -17,6 +17,7 @@ class Log:
     """A file, pipe or notebook. It gets whole lines, and now and then a progress bar's state."""
 
     def __init__(self, stream: TextIO) -> None:
+        self.may_break = False  # If this is set, output is dropped once the stream has broken.
         self._stream = stream
         self._unfinished: dict[Hashable, tuple[bytes, bytearray]] = {}  # a tag and a line
         self._shown_at: dict[Hashable, float] = {}
@@ -52,12 +53,20 @@ class Log:
 
     def _put(self, data: bytes) -> None:
         if hasattr(self._stream, "buffer"):
-            self._stream.buffer.write(data)
+            self._attempt(self._stream.buffer.write, data)
         else:
             self._stream.write(data.decode(errors="replace"))
 
     def flush(self) -> None:
-        self._stream.flush()
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, step: Callable[..., object], *data: bytes) -> None:
+        try:
+            step(*data)
+        except OSError:
+            if not self.may_break:
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
 
 class Terminal(Log):

@@ -46,16 +46,21 @@ class Lookout:
         advice = "Check the firewall and the links' MTU, or raise --start-timeout."
         return f"no rank started on {late} within {limit:g} s. {advice}"
 
-    def _left_before_init(self, elapsed: float) -> str | None:
-        waiting = [r for r in self._ranks if r.stage is Stage.ARRIVING and not r.has_ended]
-        gone = [r for r in self._ranks if r.stage is not Stage.ARRIVING and r.has_ended]
-        self._waited_in_vain = self._waited_in_vain + elapsed if waiting and gone else 0
-        if self._waited_in_vain < _SECONDS_TO_FINISH_ARRIVING:
+    def desertion(self) -> str | None:
+        """Say if a rank has ended of its own accord while another waits for it in init()."""
+        waiting = [rank for rank in self._ranks if rank.stage is Stage.ARRIVING]
+        gone = [rank for rank in self._ranks if rank.has_ended_well and rank not in waiting]
+        if not (gone and any(not rank.has_ended_well for rank in waiting)):
             return None
         return (
             f"{gone[0]} has exited without calling init(), in which {waiting[0]} waits for it. "
             "Every rank must call init()."
         )
+
+    def _left_before_init(self, elapsed: float) -> str | None:
+        text = self.desertion()
+        self._waited_in_vain = self._waited_in_vain + elapsed if text else 0
+        return text if self._waited_in_vain >= _SECONDS_TO_FINISH_ARRIVING else None
 
     def _silent_host(self, running: list[Rank]) -> str | None:
         """A host that loses power or its link says nothing, and a spawner waits for it for ever."""

@@ -40,6 +40,11 @@ class Output:
     def say(self, text: str) -> None:
         self._streams[True].write("ringrun", b"", os.fsencode(f"ringrun: {text}\n"))
 
+    def outlast_the_console(self) -> None:
+        """Ctrl-C also ends a `tee` that reads our output, and that must not cost a checkpoint."""
+        for stream in self._streams:
+            stream.may_break = True
+
     def flush(self) -> None:
         unsaved, self._unsaved = self._unsaved, {}
         try:

@@ -37,6 +37,7 @@ class Rank:
     host: str | None = None  # It is known once the rank has started.
     stage: Stage = Stage.UNKNOWN
     has_ended: bool = False
+    has_ended_well: bool = False  # It has exited with 0, and not on the launcher's signal.
     failure: int = 0  # the status, or minus the signal
     silent_seconds: float = 0
     frozen_seconds: float = 0

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ringreduce.launch.plan import LaunchPlan
 from ringreduce.launch.rank import protocol
+from ringreduce.launch.rank.signals import STOPPING
 from ringreduce.launch.request.hosts import some
 from ringreduce.launch.request.options import LaunchOptions
 from ringreduce.launch.supervise.lookout import Lookout
@@ -19,6 +20,7 @@ _TICK_SECONDS = 0.1
 _SECONDS_FOR_THE_CAUSE = 3  # A failed rank and its keeper wait longer than this for us.
 _SECONDS_TO_STOP = 2.5
 _SECONDS_TO_CLEAR_UP = 20
+_SECONDS_OF_SILENT_GRACE = 5
 _STAGES = {
     protocol.ARRIVING: Stage.ARRIVING,
     protocol.JOINED: Stage.JOINED,
@@ -55,11 +57,13 @@ class Supervisor:
         self._lookout = Lookout(plan, self._ranks, self._output.say)
         # This counts only time spent listening, so being suspended or blocked uses up no deadline.
         self._clock = 0.0
-        self._stop_at = self._kill_at = self._grace_ends_at = math.inf
+        self._stop_at = self._kill_at = self._grace_ends_at = self._explain_at = math.inf
 
     def pass_on(self, number: int, _: object = None) -> None:
         """Queue a signal for the ranks. This is safe to use as a signal handler."""
         self._signals.append(number)
+        if number in STOPPING:
+            self._output.outlast_the_console()
 
     def run(self) -> Outcome:
         with self._spawner as spawner:
@@ -113,9 +117,11 @@ class Supervisor:
                 for line in lines:
                     self._take_report(rank, bytes(line))
         elif kind in (protocol.ENDED, protocol.STOPPED) and not rank.has_ended:
-            rank.has_ended = True
+            rank.has_ended, rank.has_ended_well = True, (kind, data) == (protocol.ENDED, b"0")
             if kind == protocol.ENDED:
                 self._note_status(rank, int(data) or VANISHED * (rank.stage is Stage.JOINED))
+            elif self._grace_ends_at < math.inf:  # It got the signal directly, as from systemd.
+                self._note_status(rank, int(data))
             elif int(data):
                 self._first_stopped = self._first_stopped or (
                     f" The first rank to be stopped was {rank.number} on {rank.host}, which "
@@ -184,6 +190,7 @@ class Supervisor:
             self._outcome = Outcome(128 + number, text, was_asked_for=True)
             if self._spawner.pass_on(number):
                 self._grace_ends_at, self._stop_at = self._clock + self._grace_period, math.inf
+                self._explain_at = self._clock + _SECONDS_OF_SILENT_GRACE
             else:
                 self._stop(self._outcome)
 
@@ -193,17 +200,20 @@ class Supervisor:
         # If all have ended well, they may still be finalizing MPI, or have wrappers at work.
         has_failed = any(rank.failure or rank.stage is Stage.ARRIVING for rank in self._ranks)
         is_over = all(rank.has_ended for rank in self._ranks) or (has_failed and not busy)
+        late = some([rank.number for rank in busy or self._ranks if not rank.has_ended])
+        limit = f"the --grace-period of {self._grace_period:g} s"
         if is_over or self._clock >= self._stop_at:
             self._stop(outcome)
         elif self._clock >= self._grace_ends_at:
-            late = some([rank.number for rank in busy or self._ranks if not rank.has_ended])
-            limit = f"the --grace-period of {self._grace_period:g} s"
             self._kill_ranks(outcome, f"rank {late} did not end within {limit}")
+        elif self._clock >= self._explain_at:
+            self._explain_at = math.inf
+            self._output.say(f"waiting for rank {late}, for {limit}. Ctrl-C ends the wait.")
 
     def _kill_ranks(self, outcome: Outcome, reason: str) -> None:
         """Do this well before the spawner's SIGTERM, which would run their handlers again."""
         self._outcome = outcome._replace(explanation=f"{outcome.explanation}; {reason}")
-        self._grace_ends_at = math.inf
+        self._grace_ends_at = self._explain_at = math.inf
         self._spawner.pass_on(signal.SIGKILL)
         self._stop_soon()
 
@@ -233,6 +243,8 @@ class Supervisor:
         unfinished = [rank.number for rank in self._ranks if not rank.has_ended]
         if not status and not unfinished and not self._first_stopped:
             return Outcome(0)
+        if desertion := self._lookout.desertion():  # Open MPI may notice that before we do.
+            return Outcome(1, desertion)
         text = f"{self._spawner.name} {how_it_ended(status)}"
         if late := self._lookout.unstarted_hosts():
             text += f" before any rank had started on {late}"

@@ -25,9 +25,13 @@ _MODULE = "mpi4py.MPI"
 _policy = MpiPolicy()
 
 
+def is_loaded() -> bool:
+    return _MODULE in sys.modules
+
+
 def is_wanted() -> bool:
     """Return False under plain `python` and `srun -n1`, where a single rank needs no MPI."""
-    if _MODULE in sys.modules:
+    if is_loaded():
         return True
     launched = launched_size()
     if launched and launched.variable == "SLURM_STEP_NUM_TASKS":
@@ -37,7 +41,7 @@ def is_wanted() -> bool:
 
 def has_started_the_job() -> bool:
     """Did an MPI that this process can load start it? Programs often set torch's variables too."""
-    if not was_launched_by_mpi() and _MODULE not in sys.modules:
+    if not was_launched_by_mpi() and not is_loaded():
         return False
     try:
         _load()

@@ -55,6 +55,10 @@ def dial(address: Address, key: bytes, rank: int, purpose: str, seconds: float) 
     """Return a proven, blocking connection, or raise OSError. Each step may take `seconds`."""
     connection = socket.create_connection(address, seconds)
     try:
+        if connection.getsockname() == connection.getpeername():
+            # Calls to a closed local port end up taking it. A reset frees it at once.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            raise ConnectionRefusedError("nothing listens there")
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         challenge = _receive(connection, len(_GREETING) + _RANDOM_BYTES)
         if not challenge.startswith(_GREETING):

@@ -56,7 +56,8 @@ def test_a_child_started_before_init_does_not_become_the_rank(mpi):
     source = f"""
         import multiprocessing
         os.environ["RANK"] = "7"
-        child = multiprocessing.get_context("fork" if {mpi == "no mpi"} else "spawn").Process(target=rr.init)
+        context = multiprocessing.get_context("fork" if {mpi == "no mpi"} else "spawn")
+        child = context.Process(target=rr.init)
         child.start()
         child.join()
         rr.init()

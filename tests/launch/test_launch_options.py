@@ -260,7 +260,7 @@ def test_a_variable_may_name_the_hostfile(variable, tmp_path):
 @pytest.mark.parametrize("name", ["absent", "stock"])
 def test_a_default_hostfile_without_hosts_means_this_host(name, tmp_path):
     (tmp_path / "stock").write_text("# List your hosts here.\n")
-    assert choose_cluster(flags("").options, {"PBS_NODEFILE": str(tmp_path / name)}).is_local
+    assert choose_cluster(flags("-np 2").options, {"PBS_NODEFILE": str(tmp_path / name)}).is_local
 
 
 def test_max_slots_alone_gives_the_slots():

@@ -16,6 +16,7 @@ demo: .venv/.installed
 	$(BIN)/ringrun -np 2 python examples/digits.py
 
 test: SELECTION := not thorough
+test-all: .venv/.trainers
 test test-all: .venv/.installed .venv/.tools build/mpi/mpich/.installed $(CUPYS)
 	$(BIN)/python -m pytest -n 3 --dist loadgroup -m "$(SELECTION)" $(ARGS)
 
@@ -93,6 +94,10 @@ clean:
 .venv/.tools: .venv/.created pyproject.toml
 	$(PIP) --group dev
 	$(PIP) --no-deps tf-keras==2.22.0
+	@touch $@
+
+.venv/.trainers: .venv/.created pyproject.toml
+	$(PIP) --group trainers
 	@touch $@
 
 .venv/.plots: .venv/.created

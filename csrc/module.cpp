@@ -86,6 +86,8 @@ void bind_tickets(nb::module_& module) {
                      }
                      return calls;
                    })
+      .def_prop_ro("bad_split", [](Ticket& self) { return self.operation->bad_split; })
+      .def_prop_ro("peer", [](Ticket& self) { return self.operation->peer; })
       .def_prop_ro("name", [](Ticket& self) { return self.operation->name(); })
       .def_prop_ro("gpu_token", [](Ticket& self) { return self.operation->gpu_token; })
       .def_prop_ro("gpu_number", [](Ticket& self) { return self.operation->gpu_number; })
@@ -105,6 +107,7 @@ void bind_tickets(nb::module_& module) {
 
   nb::class_<Holdup>(module, "Holdup")
       .def_ro("missing_ranks", &Holdup::missing_ranks)
+      .def_ro("ranks_that_left", &Holdup::ranks_that_left)
       .def_ro("lagging_ranks", &Holdup::lagging_ranks)
       .def_ro("silent_rank", &Holdup::silent_rank)
       .def_ro("silent_rank_relays", &Holdup::silent_rank_relays)
@@ -119,7 +122,8 @@ void bind_tickets(nb::module_& module) {
       });
 }
 
-// `argument` is a reduction's op, a broadcast's root, or an alltoall's checked splits.
+// `argument` is a reduction's op, a broadcast's root, a send's or receive's peer, or an alltoall's
+// checked splits.
 std::optional<Request> request_of(BoundEngine& self, nb::handle kind, int mode, nb::handle argument,
                                   std::string_view terms) {
   Request request{static_cast<Kind>(small_int(kind, kKindCount).value())};
@@ -130,8 +134,9 @@ std::optional<Request> request_of(BoundEngine& self, nb::handle kind, int mode, 
     const std::optional<Op> op = op_of(argument);
     if (!op) return std::nullopt;
     request.op = *op;
-  } else if (request.kind == Kind::kBroadcast) {
-    const std::optional<int> root = small_int(argument, self.engine().size());
+  } else if (request.kind == Kind::kBroadcast || is_for_two(request.kind)) {
+    const int choices = self.engine().size() + (request.kind == Kind::kReceive);
+    const std::optional<int> root = small_int(argument, choices);
     if (!root) return std::nullopt;
     request.root = *root;
   }
@@ -184,10 +189,11 @@ Transport over_mpi(std::shared_ptr<MpiCommunicator> comm, int rank, const std::v
 }
 
 Transport over_tcp(std::shared_ptr<Sockets> control, std::shared_ptr<Sockets> data,
-                   std::shared_ptr<Sockets> within_host, int rank, const std::vector<int>& leaders,
-                   std::optional<SharedMemory> memory) {
+                   std::shared_ptr<Sockets> pairs, std::shared_ptr<Sockets> within_host, int rank,
+                   const std::vector<int>& leaders, std::optional<SharedMemory> memory) {
   const Hosts hosts(leaders);
-  return tcp_transport(std::move(control), std::move(data), std::move(within_host), rank, hosts,
+  return tcp_transport(std::move(control), std::move(data), std::move(pairs),
+                       std::move(within_host), rank, hosts,
                        on_own_host(memory, hosts.local_rank(rank)));
 }
 
@@ -199,7 +205,7 @@ void bind_engine(nb::module_& module) {
       .def_static("over_mpi", &over_mpi, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
                   nb::arg().none())
       .def_static("over_tcp", &over_tcp, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-                  nb::arg().none());
+                  nb::arg(), nb::arg().none());
 
   nb::class_<Sockets>(module, "Sockets", nb::is_weak_referenceable())
       .def(nb::init<std::vector<int>>())

@@ -1,4 +1,4 @@
-"""Fast, checked allreduce and data-parallel training, started by MPI.
+"""Fast, checked allreduce and data-parallel training, with or without MPI.
 
 Public are the names in `__all__` here, in `ringreduce.optim` and in each framework's front end.
 """
@@ -16,6 +16,7 @@ from ringreduce._version import __version__
 from ringreduce.core.collectives.empty import empty
 from ringreduce.core.collectives.handles import poll, synchronize
 from ringreduce.core.collectives.objects import allgather_object, broadcast_object
+from ringreduce.core.collectives.pairs import recv, send
 from ringreduce.core.collectives.reductions import (
     allreduce,
     allreduce_,
@@ -129,10 +130,12 @@ __all__ = [
     "optim",
     "poll",
     "rank",
+    "recv",
     "reducescatter",
     "reducescatter_async",
     "remove_process_set",
     "run",
+    "send",
     "shard",
     "shutdown",
     "size",

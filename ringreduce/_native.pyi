@@ -29,6 +29,8 @@ class Ticket:
     call: _Call
     name: str | None
     calls_by_rank: list[_Call]
+    bad_split: list[int]  # a sender, a receiver, and the rows that each has for the other
+    peer: int  # A send or a receive has been paired with this rank.
     lost_ranks: list[int]
     failure: str
     gpu_token: int  # It is 0 if this rank has joined.
@@ -47,6 +49,7 @@ class Holdup:
     missing_ranks: list[int]
     open_calls: list[tuple[int, str | None, _Call]]
     lagging_ranks: list[int]
+    ranks_that_left: list[int]
     silent_rank: int
     silent_rank_relays: bool
     silent_seconds: float
@@ -90,6 +93,7 @@ class Transport:
     def over_tcp(
         control: Sockets,
         data: Sockets,
+        pairs: Sockets,
         within_host: Sockets,
         rank: int,
         leaders: list[int],

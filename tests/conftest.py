@@ -19,6 +19,8 @@ COMPUTING = (
     "gpu_double",
     "gpu_faults",
     "torch",
+    "backend",
+    "trainers",
     "front_ends",
     "torch_on_gpu",
 )

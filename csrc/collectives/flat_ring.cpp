@@ -43,7 +43,7 @@ class FlatRing final : public Collective {
     for (int owner = 0; owner < size_; ++owner) {
       const Range share = segment_of(rows.in_input, owner, size_);
       ring_.add_scatter(how, hosts_.place_of(owner), tensor.input + share.first * rows.bytes_each,
-                        rows.result.get(), share.count * rows.bytes_each / how.element_bytes());
+                        rows.start_of(0), share.count * rows.bytes_each / how.element_bytes());
     }
   }
 

@@ -40,6 +40,11 @@ Engine::Engine(Transport transport, EngineOptions options)
       matcher_(transport_.control->rank(), size(), *this),
       executor_(transport_, options_.crowded,
                 [this](Operation& operation) { finish(operation, Status::kDone); }),
+      courier_(*transport_.pairs,
+               [this](Operation& operation, Status status) {
+                 options_.timeline->on_match(operation);
+                 finish(operation, status);
+               }),
       gpu_queue_(options_.sequencer, options_.set_id, size()),
       messages_(size()),
       background_(start_helper_thread([this] { run_in_background(); })) {}
@@ -49,6 +54,7 @@ Engine::~Engine() {
   kick();
   background_.join();
   transport_.data->forbid_reads();
+  transport_.pairs->forbid_reads();
   trim_buffers(true);
 }
 
@@ -155,10 +161,11 @@ bool Engine::try_advance(bool take_inbox) {
 bool Engine::advance(bool take_inbox) {
   if (!failure_.empty() || !lost_ranks_.empty()) {
     settle_after_end();
-    return executor_.advance();
+    const bool delivered = failure_.empty() && !has_left_ && advance_courier();
+    return executor_.advance() || delivered;
   }
   if (take_inbox) empty_inbox();
-  bool moved = false;
+  bool moved = advance_courier();
   if (exchange_.done() && (has_news() || exchange_.requested())) {
     start_round();
     moved = true;
@@ -170,13 +177,22 @@ bool Engine::advance(bool take_inbox) {
   return executor_.advance() || moved;
 }
 
+// An idle courier still takes offers now and then, since each holds one of its sender's packets.
+bool Engine::advance_courier() {
+  return (!courier_.idle() || ++looks_ % kLooksWhenIdle == 0) && courier_.advance();
+}
+
 void Engine::empty_inbox() {
   if (!inbox_filled_.load(std::memory_order_relaxed)) return;
   const std::lock_guard lock(inbox_mutex_);
   inbox_filled_.store(false, std::memory_order_relaxed);
   inbox_due_.store(kNever, std::memory_order_relaxed);
   for (OperationPtr& operation : inbox_) {
-    (operation->kind == Kind::kLeave ? leaving_ : unannounced_).push_back(std::move(operation));
+    if (is_for_two(operation->kind)) {
+      courier_.add(std::move(operation));
+    } else {
+      (operation->kind == Kind::kLeave ? leaving_ : unannounced_).push_back(std::move(operation));
+    }
   }
   inbox_.clear();
 }
@@ -248,6 +264,8 @@ void Engine::on_match(const OperationPtr& own, const std::vector<Announcement>& 
     return execute(stand_in, calls);
   }
   if (own->refused) return finish(*own, Status::kDone);
+  if (own->splits.size() > calls.size()) own->bad_split = find_bad_split(calls);
+  if (!own->bad_split.empty()) return finish(*own, Status::kMismatch);
   options_.timeline->on_match(*own);
   execute(own, calls);
 }
@@ -286,6 +304,12 @@ void Engine::settle_after_end() {
       finish(*operation, failed ? Status::kFailed : Status::kRankLost);
     }
   }
+  has_left_ |= !leaving_.empty();
+  if (failed || has_left_) {
+    for (const OperationPtr& operation : courier_.take_unfinished()) {
+      finish(*operation, failed ? Status::kFailed : Status::kRankLost);
+    }
+  }
   if (!executor_.idle()) return;
   for (const OperationPtr& leave : leaving_) {
     finish(*leave, failed ? Status::kFailed : Status::kDone);
@@ -306,6 +330,7 @@ void Engine::fail_all(const std::string& reason) {
 bool Engine::detach(Operation& operation) {
   const std::lock_guard lock(driver_mutex_);
   if (executor_.holds(operation)) return false;
+  if (operation.pending() && courier_.is_moving(operation)) return false;
   if (operation.pending()) operation.detach();
   return true;
 }
@@ -339,6 +364,7 @@ uint64_t Engine::progress(const Operation& operation) {
   round_is_new_ = false;
   // A join lasts for as long as the others work, and a leave until the transfers are over.
   if (operation.kind == Kind::kJoin) return matches_ + executor_.steps();
+  if (courier_.is_moving(operation)) return 1 + courier_.steps();
   const bool transferring = operation.kind == Kind::kLeave || executor_.holds(operation);
   return transferring ? 1 + executor_.steps() : 0;
 }
@@ -348,6 +374,11 @@ Holdup Engine::holdup(const Operation& operation) {
   Holdup holdup;
   if (operation.gpu_number > 0) {
     holdup.lagging_ranks = gpu_queue_.lagging_ranks(operation);
+  } else if (is_for_two(operation.kind)) {
+    for (int rank = 0; rank < size() && !courier_.is_moving(operation); ++rank) {
+      const bool is_own = rank == transport_.control->rank();
+      if (!is_own && operation.accepts(rank, size())) holdup.missing_ranks.push_back(rank);
+    }
   } else if (!executor_.holds(operation)) {
     holdup.missing_ranks = matcher_.missing_ranks(operation);
   }
@@ -360,6 +391,7 @@ Holdup Engine::holdup(const Operation& operation) {
     holdup.silent_seconds = std::chrono::duration<double>(Clock::now() - round_noticed_).count();
   }
   holdup.stall_reports = stall_reports_;
+  holdup.ranks_that_left = lost_ranks_;
   return holdup;
 }
 

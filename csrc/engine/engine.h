@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "engine/backoff.h"
+#include "engine/courier.h"
 #include "engine/exchange.h"
 #include "engine/executor.h"
 #include "engine/matcher.h"
@@ -29,6 +30,7 @@ struct Holdup {
   double silent_seconds = 0;         // The round has been open for this long.
   uint64_t stall_reports = 0;        // This counts the stall warnings of all ranks.
   std::vector<int> lagging_ranks;    // It has matched, but their GPUs have not reached it.
+  std::vector<int> ranks_that_left;  // These ended the rounds. Others may have left since.
 };
 
 struct EngineOptions {
@@ -50,6 +52,7 @@ class Engine final : private Matcher::Listener {
 
   // Queues an operation. Unless it is `left_running`, the caller must wait() for it next.
   // A Kind::kLeave ends the engine on all ranks: what has not matched by then fails as kRankLost.
+  // Only sends and receives go on, between the ranks that are still there.
   void submit(OperationPtr operation, bool left_running);
 
   // Returns false if the operation is still pending after `limit`.
@@ -92,6 +95,7 @@ class Engine final : private Matcher::Listener {
   void run_in_background();
   bool try_advance(bool take_inbox);
   bool advance(bool take_inbox);
+  bool advance_courier();
   void empty_inbox();
   bool has_news() const;
   void start_round();
@@ -112,6 +116,7 @@ class Engine final : private Matcher::Listener {
   Exchange exchange_;
   Matcher matcher_;
   Executor executor_;
+  Courier courier_;
   GpuQueue gpu_queue_;
   Posts posts_;
   std::vector<OperationPtr> unannounced_;
@@ -120,10 +125,11 @@ class Engine final : private Matcher::Listener {
   std::vector<std::string_view> messages_;  // These are the last round's, by rank.
   std::vector<int> lost_ranks_;
   std::string failure_;
+  bool has_left_ = false;
   bool probe_wanted_ = false;
   bool reporting_stall_ = false;
   uint64_t stall_reports_ = 0;
-  uint64_t matches_ = 0;
+  uint64_t matches_ = 0, looks_ = 0;
   Clock::time_point round_noticed_;  // progress() first saw the open round at this time.
   bool round_is_new_ = false;
 

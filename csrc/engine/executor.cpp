@@ -34,6 +34,8 @@ size_t next_rows_from(Reader& announced, Kind kind, int rank) {
 void allocate_results(Operation& operation) {
   for (size_t index = 0; index < operation.rows.size(); ++index) {
     ResultRows& rows = operation.rows[index];
+    if (rows.fits_places()) continue;
+    rows.places.clear();
     rows.result =
         allocate_buffer(rows.offsets.back() * rows.bytes_each, operation.tensors[index].input);
   }
@@ -64,6 +66,20 @@ void count_result_rows(Operation& operation, const std::vector<Announcement>& ca
       }
     }
   }
+}
+
+std::vector<size_t> find_bad_split(const std::vector<Announcement>& calls) {
+  std::vector<Reader> senders;
+  for (const Announcement& call : calls) senders.emplace_back(call.rows);
+  for (size_t receiver = 0; receiver < calls.size(); ++receiver) {
+    Reader expected(calls[receiver].rows);
+    for (size_t skipped = 0; skipped < calls.size(); ++skipped) expected.number();
+    for (size_t sender = 0; sender < calls.size(); ++sender) {
+      const size_t sent = senders[sender].number(), wanted = expected.number();
+      if (sent != wanted) return {sender, receiver, sent, wanted};
+    }
+  }
+  return {};
 }
 
 Executor::Executor(const Transport& transport, bool crowded, Listener on_done)

@@ -14,6 +14,9 @@ namespace ringreduce {
 // Sets the offsets of a matched operation's ResultRows.
 void count_result_rows(Operation& operation, const std::vector<Announcement>& calls, int rank);
 
+// Returns the `bad_split` of a matched alltoall, which is empty if all ranks get what they expect.
+std::vector<size_t> find_bad_split(const std::vector<Announcement>& calls);
+
 class Executor {
  public:
   using Listener = std::function<void(Operation&)>;

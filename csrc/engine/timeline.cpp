@@ -10,9 +10,9 @@ namespace ringreduce {
 namespace {
 
 constexpr std::string_view kClosing = "\n]\n";
-constexpr const char* kKindNames[kKindCount] = {"allreduce",     "broadcast", "allgather",
-                                                "reducescatter", "alltoall",  "barrier",
-                                                "join",          "shutdown"};
+constexpr const char* kKindNames[kKindCount] = {
+    "allreduce", "broadcast", "allgather", "reducescatter", "alltoall",
+    "barrier",   "join",      "shutdown",  "send",          "recv"};
 
 std::string json_string(std::string_view utf8) {
   std::string quoted = "\"";

@@ -63,10 +63,11 @@ class Link {
   size_t packet_bytes_;
 };
 
-// Two links, so that matching an operation never queues behind another's data.
+// Separate links, so that matching an operation never queues behind another's data.
 struct Transport {
   std::unique_ptr<Link> control;
   std::shared_ptr<Link> data;
+  std::unique_ptr<Link> pairs;  // This carries sends and receives, in packets of 16 KiB or more.
   std::shared_ptr<Doorbell> doorbell;
   bool shared_memory;  // If so, peers ring the doorbell, and sending a byte costs little.
   Hosts hosts;

@@ -127,6 +127,7 @@ Transport mpi_transport(std::shared_ptr<MpiCommunicator> comm, int rank, Hosts h
   const std::vector<int>& neighbours = hosts.ranks_on(hosts.host_of(rank));
   return {link(0, kControl),
           link(1, data_limits(packet_bytes, 2 << 20)),
+          link(4, data_limits(std::max<size_t>(packet_bytes, 16 << 10), 2 << 20)),
           own_host ? own_host->doorbell : std::make_shared<Doorbell>(),
           false,
           hosts,

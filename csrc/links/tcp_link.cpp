@@ -214,13 +214,14 @@ std::unique_ptr<Link> make_tcp_link(std::shared_ptr<Sockets> sockets, int rank, 
 }
 
 Transport tcp_transport(std::shared_ptr<Sockets> control, std::shared_ptr<Sockets> data,
-                        std::shared_ptr<Sockets> within_host, int rank, Hosts hosts,
-                        std::optional<Transport> own_host) {
+                        std::shared_ptr<Sockets> pairs, std::shared_ptr<Sockets> within_host,
+                        int rank, Hosts hosts, std::optional<Transport> own_host) {
   // One collective runs at a time, so the ring across hosts can use the link for all other data.
   const std::shared_ptr<Link> for_data = make_tcp_link(std::move(data), rank, kDataBytes, true);
   // A control packet is copied out and released at once, so it need never be held back.
   return {make_tcp_link(std::move(control), rank, kControlBytes, false),
           for_data,
+          make_tcp_link(std::move(pairs), rank, kDataBytes, false),
           own_host ? own_host->doorbell : std::make_shared<Doorbell>(),
           false,
           hosts,

@@ -46,10 +46,10 @@ class Sockets {
 std::unique_ptr<Link> make_tcp_link(std::shared_ptr<Sockets> sockets, int rank, size_t packet_bytes,
                                     bool holds_back);
 
-// `control` and `data` reach all ranks. This host's ranks have either shared memory in `own_host`,
-// or sockets of their own in `within_host`.
+// `control`, `data` and `pairs` reach all ranks. This host's ranks have either shared memory in
+// `own_host`, or sockets of their own in `within_host`.
 Transport tcp_transport(std::shared_ptr<Sockets> control, std::shared_ptr<Sockets> data,
-                        std::shared_ptr<Sockets> within_host, int rank, Hosts hosts,
-                        std::optional<Transport> own_host);
+                        std::shared_ptr<Sockets> pairs, std::shared_ptr<Sockets> within_host,
+                        int rank, Hosts hosts, std::optional<Transport> own_host);
 
 }  // namespace ringreduce

@@ -79,11 +79,20 @@ OperationPtr Operation::stand_in(const Signature& signature) {
   return operation;
 }
 
+bool ResultRows::fits_places() const {
+  if (places.size() == 1) return places[0].bytes == offsets.back() * bytes_each;
+  if (places.size() + 1 != offsets.size()) return false;
+  for (size_t source = 0; source < places.size(); ++source) {
+    if (places[source].bytes != (offsets[source + 1] - offsets[source]) * bytes_each) return false;
+  }
+  return true;
+}
+
 Contribution Operation::contribution_of(int rank, size_t tensor) const {
   if (changes_rows(kind)) {
     const ResultRows& each = rows[tensor];
     const size_t first = each.offsets[rank], end = each.offsets[rank + 1];
-    return {each.result.get() + first * each.bytes_each, (end - first) * each.bytes_each};
+    return {each.start_of(rank), (end - first) * each.bytes_each};
   }
   const bool gives_nothing = kind == Kind::kBroadcast && rank != root;
   return {tensors[tensor].output, gives_nothing ? 0 : tensors[tensor].bytes()};
@@ -99,6 +108,7 @@ size_t Operation::bytes_from(int rank) const {
 void Operation::detach() {
   if (on_gpu) return;
   location.clear();
+  for (ResultRows& each : rows) each.places.clear();
   for (Tensor& tensor : tensors) {
     std::byte* copy = own_memory_.emplace_back(allocate_buffer(tensor.bytes_in_memory())).get();
     std::copy_n(tensor.input, tensor.bytes_in_memory(), copy);

@@ -23,12 +23,15 @@ enum class Kind : uint8_t {
   kBarrier,
   kJoin,
   kLeave,
+  kSend,
+  kReceive,
 };
-constexpr int kKindCount = static_cast<int>(Kind::kLeave) + 1;
+constexpr int kKindCount = static_cast<int>(Kind::kReceive) + 1;
 
 constexpr bool reduces(Kind kind) {
   return kind == Kind::kAllreduce || kind == Kind::kReducescatter;
 }
+constexpr bool is_for_two(Kind kind) { return kind == Kind::kSend || kind == Kind::kReceive; }
 // May ranks pass different numbers of rows?
 constexpr bool is_uneven(Kind kind) { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
 // Has the result a different number of rows from the input?
@@ -90,12 +93,25 @@ struct Tensor {
   size_t bytes_in_memory() const { return narrowed ? count * sizeof(float) : bytes(); }
 };
 
-// The result for one tensor if changes_rows(). It is allocated once the operation has matched.
+// The result for one tensor if changes_rows(). It is allocated once the operation has matched,
+// unless the caller has given places of just the right size.
 struct ResultRows {
+  struct Place {
+    std::byte* data;
+    size_t bytes;
+  };
+
   size_t in_input;
   size_t bytes_each;
   std::vector<size_t> offsets = {};  // These are each source's first row, and then the total.
   Buffer result = nullptr;
+  std::vector<Place> places = {};  // There is one for all sources, or one for each.
+
+  bool fits_places() const;
+  std::byte* start_of(int source) const {
+    if (places.size() > 1) return places[source].data;
+    return (places.empty() ? result.get() : places[0].data) + offsets[source] * bytes_each;
+  }
 };
 
 // The size of what one rank gives to one tensor, and where that goes if it is only copied.
@@ -124,6 +140,7 @@ class Operation {
   // Switches to copies, so that the caller has its memory back. No data may be moving yet.
   void detach();
 
+  bool accepts(int sender, int ranks) const { return root == sender || root == ranks; }
   std::optional<std::string_view> name() const { return named ? name_in(key) : std::nullopt; }
   Status status() const { return status_.load(std::memory_order_acquire); }
   bool pending() const { return status() == Status::kPending; }
@@ -139,18 +156,21 @@ class Operation {
   std::string signature;
   std::vector<Tensor> tensors;
   std::vector<ResultRows> rows;  // Each tensor has one if changes_rows().
-  std::vector<size_t> splits;    // An alltoall sends each rank this many rows.
-  std::string location;          // This is set if all its tensors lie in shared arrays.
-  size_t bytes = 0;              // This is the size of all inputs together.
-  int last_to_join = -1;         // This is a join's result. It stays -1 if the rank was recalled.
+  // An alltoall sends each rank this many rows. The number that it expects from each may follow.
+  std::vector<size_t> splits;
+  std::string location;   // This is set if all its tensors lie in shared arrays.
+  size_t bytes = 0;       // This is the size of all inputs together.
+  int last_to_join = -1;  // This is a join's result. It stays -1 if the rank was recalled.
+  int peer = -1;          // A send or a receive has been paired with this rank.
   int timeline_lane = -1;
   uint64_t gpu_token = 0;   // Python knows it by this number, which is 0 for a stand-in.
   uint64_t gpu_number = 0;  // This numbers the set's matched GPU operations, from 1.
 
   // Each of these explains one status of failure.
-  std::vector<std::string> signatures_by_rank;  // kMismatch
-  std::vector<int> lost_ranks;                  // kRankLost
-  std::string failure;                          // kFailed
+  std::vector<std::string> signatures_by_rank;  // kMismatch; for two, the sender's is first
+  std::vector<size_t> bad_split;  // kMismatch; a sender, a receiver, and the rows that each has
+  std::vector<int> lost_ranks;    // kRankLost
+  std::string failure;            // kFailed
 
  private:
   std::atomic<Status> status_{Status::kPending};

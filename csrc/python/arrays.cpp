@@ -150,8 +150,9 @@ nb::object Arrays::attach_one(Operation& operation, nb::handle array, bool in_pl
   if (in_place && !PyArray_ISWRITEABLE(input)) return {};
   if (reduces(operation.kind) && !can_reduce(*dtype, operation.op)) return {};
   if (operation.kind == Kind::kReducescatter && PyArray_NDIM(input) == 0) return {};
-  nb::object output =
-      in_place || changes_rows(operation.kind) ? nb::borrow(array) : new_result(array);
+  nb::object output = in_place || changes_rows(operation.kind) || operation.kind == Kind::kSend
+                          ? nb::borrow(array)
+                          : new_result(array);
   const bool narrowed = dtype == DType::kFloat32 && float32_as_ != DType::kFloat32;
   operation.add_tensor(PyArray_DATA(input), PyArray_DATA(as_array(output)),
                        narrowed ? float32_as_ : *dtype, PyArray_DIMS(input), PyArray_NDIM(input));
@@ -170,7 +171,8 @@ bool Arrays::attach(Operation& operation, nb::handle arrays, bool grouped, bool 
   }
   if (!PyList_CheckExact(arrays.ptr()) && !PyTuple_CheckExact(arrays.ptr())) return false;
   const nb::tuple inputs(arrays);  // It is copied, since another thread could empty a list.
-  if (!in_place && !changes_rows(operation.kind)) reserve_block(inputs);
+  if (!in_place && !changes_rows(operation.kind) && operation.kind != Kind::kSend)
+    reserve_block(inputs);
   nb::list outputs;
   operation.tensors.reserve(inputs.size());
   for (nb::handle array : inputs) {
@@ -181,6 +183,25 @@ bool Arrays::attach(Operation& operation, nb::handle arrays, bool grouped, bool 
   inputs_ = inputs;
   outputs_ = outputs;
   return !(in_place && any_overlap(operation.tensors));
+}
+
+bool Arrays::attach_places(Operation& operation, nb::handle places) {
+  nb::list held;
+  for (size_t index = 0; index < operation.rows.size(); ++index) {
+    for (nb::handle place : places[index]) {
+      PyArrayObject* array = as_array(place);
+      if (!PyArray_CheckExact(place.ptr()) || !PyArray_IS_C_CONTIGUOUS(array) ||
+          !PyArray_ISWRITEABLE(array)) {
+        return false;
+      }
+      operation.rows[index].places.push_back({static_cast<std::byte*>(PyArray_DATA(array)),
+                                              static_cast<size_t>(PyArray_NBYTES(array))});
+      held.append(place);
+    }
+    outputs_[index] = nb::none();
+  }
+  places_ = held;
+  return true;
 }
 
 nb::object Arrays::result(Operation& operation) {

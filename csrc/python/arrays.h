@@ -34,6 +34,10 @@ class Arrays {
   bool attach(Operation& operation, nanobind::handle arrays, bool grouped, bool in_place,
               DType float32_as);
 
+  // Has the rows of each of a grouped call's tensors written to a list of plain arrays: one for
+  // all, or one for each source. If they fit, that tensor's result is None.
+  bool attach_places(Operation& operation, nanobind::handle places);
+
   // The result of the finished operation: an array, or a list if it was grouped. An alltoall
   // gives a pair, with the row at which each source starts.
   nanobind::object result(Operation& operation);
@@ -48,6 +52,7 @@ class Arrays {
   std::byte* unused_ = nullptr;  // The unused part of the block starts here.
   nanobind::object inputs_;      // This is a tuple if the call is grouped.
   nanobind::object outputs_;     // This is a list if the call is grouped.
+  nanobind::object places_;
   bool grouped_ = false;
   DType float32_as_ = DType::kFloat32;  // Arrays of float32 travel in this type.
 };

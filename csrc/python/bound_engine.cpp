@@ -42,6 +42,7 @@ nb::object Ticket::collect() {
   free_name();
   if (status != Status::kDone) return nb::none();
   if (operation->kind == Kind::kJoin) return nb::int_(operation->last_to_join);
+  if (is_for_two(operation->kind)) return nb::int_(operation->peer);
   if (operation->on_gpu) return nb::cast(Ticket(operation, outstanding));
   return arrays.result(*operation);
 }
@@ -74,9 +75,11 @@ nb::object BoundEngine::submit(const Request& request, std::vector<size_t> split
                                                 : DType::kFloat32;
   Arrays attached;
   try {
-    if (!attached.attach(*operation, arrays, mode & kGrouped, mode & kInPlace, float32_as)) {
+    const nb::object inputs = mode & kInto ? arrays[0] : nb::borrow(arrays);
+    if (!attached.attach(*operation, inputs, mode & kGrouped, mode & kInPlace, float32_as)) {
       return nb::none();
     }
+    if (mode & kInto && !attached.attach_places(*operation, arrays[1])) return nb::none();
   } catch (const std::exception&) {
     refuse(request.kind, name_text, Refusal::kArguments, "MemoryError: no room for the result");
     throw;
@@ -127,7 +130,7 @@ void BoundEngine::admit(const OperationPtr& operation) {
            "ValueError: " + reason);
     throw nb::value_error(reason.c_str());
   };
-  const bool carries_data = operation->kind < Kind::kBarrier;
+  const bool carries_data = operation->kind < Kind::kBarrier || is_for_two(operation->kind);
   if (carries_data &&
       std::max(engine_->pending_count(), outstanding_->names.size()) >= kMostInFlight) {
     reject(std::to_string(kMostInFlight) +

@@ -21,6 +21,8 @@ enum Mode : int {
   kJoinable = 8,
   kAsFloat16 = 16,
   kAsBFloat16 = 32,
+  kInto =
+      64,  // The arrays are a pair: a list of inputs, and for each a list of places for its rows.
 };
 
 // What the engine keeps after a call has returned. Touch it only while holding the GIL.

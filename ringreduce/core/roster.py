@@ -27,6 +27,10 @@ class Roster:
         return len(self.leaders)
 
     @cached_property
+    def has_the_jobs_numbers(self) -> bool:
+        return list(self.job_ranks) == list(range(self.size))
+
+    @cached_property
     def local_rank(self) -> int:
         return self.leaders[: self.rank].count(self.leaders[self.rank])
 

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
 
 SWITCH = dict.fromkeys(["1", "on", "true", "yes"], True) | dict.fromkeys(
     ["0", "off", "false", "no"], False
@@ -55,6 +55,8 @@ def _setting(default: object, parse: Callable[[str], object], horovod: str = "")
 class Settings:
     """A field `x` is set by RINGREDUCE_X or, failing that, by its Horovod variable."""
 
+    DEADLINE: ClassVar[str] = "RINGREDUCE_TIMEOUT"  # Messages say that this sets `timeout`.
+
     stall_warning: float = _setting(60.0, seconds, "HOROVOD_STALL_CHECK_TIME_SECONDS")
     timeout: float = _setting(1800.0, seconds, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS")
     log_level: int | None = _setting(None, one_of(LOG_LEVELS), "HOROVOD_LOG_LEVEL")
@@ -63,6 +65,7 @@ class Settings:
     shared_memory: bool = _setting(True, one_of(SWITCH))
     choose_gpu: bool = _setting(True, one_of(SWITCH))
     replica_check: str = _setting("warn", one_of({m: m for m in ("warn", "raise", "off")}))
+    data_check: bool = _setting(True, one_of(SWITCH))
     backlog_mb: int = _setting(1024, _mebibytes)
     interface: str = _setting("", str, "HOROVOD_GLOO_IFACE")
     secret: str = field(default="", repr=False, metadata={"parse": str, "horovod": ""})

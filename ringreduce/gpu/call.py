@@ -58,7 +58,7 @@ class GpuCall:
             if kind is _REDUCESCATTER:
                 check_has_rows(kind, [item.shape for item in work.form.items])
             if kind is _ALLTOALL:
-                work.splits = argument
+                work.splits = argument[: group.roster.size]
             elif not mode & IN_PLACE and kind not in UNEVEN:
                 self._allocate(work)
             self._work, work.ready = work, cuda.record(stream)

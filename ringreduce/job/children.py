@@ -9,6 +9,7 @@ import os
 import sys
 from typing import Any, NoReturn, cast
 
+from ringreduce.core.bootstrap.start import has_met_over_tcp
 from ringreduce.core.errors import RingReduceError
 from ringreduce.core.groups.group import Failure, Group
 from ringreduce.core.process.environment import PARENT_VARIABLE, has_inherited_its_rank
@@ -47,6 +48,7 @@ def inherited_group(settings: Settings) -> Group | None:
             multiprocessing
             and multiprocessing.current_process().name != "MainProcess"
             and has_inherited_its_rank()
+            and not has_met_over_tcp()
         ):
             raise RingReduceError(
                 f"process {os.getpid()} is a child that a rank started before it called init(), "

@@ -13,6 +13,7 @@ from ringreduce.core.settings import Settings
 from ringreduce.gpu.gateway import GpuGateway
 
 _NO_SET = -1
+_FIRST_PRIVATE_ID = 1 << 30  # No process set gets so far.
 
 
 class Connector:
@@ -22,12 +23,15 @@ class Connector:
         self.failure = Failure()
         self.timeline = Timeline()
         self.gpu = GpuGateway(self.timeline, lambda group: self.twin_of(group, warns=False))
-        self._rendezvous = rendezvous
+        self._rendezvous, self._next_private_id = rendezvous, _FIRST_PRIVATE_ID
         self._survey = take_survey(rendezvous, settings)
 
-    def group_of(self, members: Sequence[int], set_id: int) -> Group:
-        """Only the members call this."""
+    def group_of(self, members: Sequence[int], set_id: int | None) -> Group:
+        """Only the members call this. With no id, they agree on one that none of them has used."""
         rendezvous, roster = self._rendezvous.subgroup(members), self._survey.roster.subset(members)
+        if set_id is None:
+            set_id = max(rendezvous.share(self._next_private_id))
+            self._next_private_id = set_id + 1
         self.gpu.groups[set_id] = self._connect(rendezvous, roster, self.timeline, set_id)
         return self.gpu.groups[set_id]
 

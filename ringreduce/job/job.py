@@ -1,5 +1,7 @@
 """One job: its ranks' links and engines, its process sets, and whether it has failed."""
 
+from collections.abc import Sequence
+
 from ringreduce.core.bootstrap.rendezvous import Rendezvous
 from ringreduce.core.collectives.objects import gather_objects
 from ringreduce.core.collectives.submit import signal
@@ -37,6 +39,7 @@ class Job:
         self._next_id = 1
         self._sets = [global_process_set]
         self._boards: list[Board] = []
+        self._private: list[Group] = []
         _attach(global_process_set, 0, everyone, self.world)
         ending.policy.job_opened(rendezvous.size)
 
@@ -46,7 +49,7 @@ class Job:
         return self._connector.failure.reason
 
     def groups(self) -> list[Group]:
-        return [*self._groups_of_sets(), *(board.group for board in self._boards)]
+        return [*self._programs_groups(), *(board.group for board in self._boards)]
 
     def open_board(self, group: Group, terms: Terms, call: str) -> Board:
         """Every rank of the group must call this, with the same `terms`."""
@@ -56,6 +59,17 @@ class Job:
             board = Board(self._connector.twin_of(group, warns=True))
         self._boards = [*(each for each in self._boards if each.is_read()), board]
         return board
+
+    def open_private(self, members: Sequence[int], call: str) -> Group:
+        """Make a group that is no process set. Only its members call this."""
+        with deadline(call, self.world.settings):
+            self._private.append(self._connector.group_of(members, None))
+        return self._private[-1]
+
+    def close_private(self, group: Group) -> None:
+        if group in self._private:
+            self._private.remove(group)
+            leave([group])
 
     def add(self, process_set: ProcessSet) -> None:
         """Every rank must call this. They may pass different communicators, as from a Split."""
@@ -116,7 +130,7 @@ class Job:
                 ending.policy.job_failed()
 
     def _leave(self) -> None:
-        groups = self._groups_of_sets()
+        groups, self._private = self._programs_groups(), []
         for process_set in self._sets:
             _detach(process_set)
         try:
@@ -130,8 +144,8 @@ class Job:
             self.recording.close()
             self._rendezvous.close()
 
-    def _groups_of_sets(self) -> list[Group]:
-        return [process_set._group for process_set in self._sets if process_set._group]
+    def _programs_groups(self) -> list[Group]:
+        return [*(each._group for each in self._sets if each._group), *self._private]
 
     def _ranks_of(self, process_set: ProcessSet) -> tuple[int, ...]:
         if process_set in self._sets:

@@ -1,8 +1,11 @@
 """Turns options and a command into all that is needed to start a job."""
 
+import contextlib
 import os
+import random
 import re
 import shutil
+import socket
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -114,6 +117,8 @@ def _briefing(
     variables = {name: value for name, value in env.items() if travels(name)}
     defaults = {name: variables.pop(name) for name in [*variables] if name.startswith(_MPIS_OWN)}
     by_address = cluster.variables_by_address()
+    first = "127.0.0.1" if cluster.is_local else next(iter(by_address), cluster.hosts[0].name)
+    defaults |= {"MASTER_ADDR": first, "MASTER_PORT": str(_unused_port())}
     named = zip(cluster.machines, by_address, strict=True)
     variables[ADDRESSES_VARIABLE] = " ".join(f"{each.name}={address}" for each, address in named)
     # Open MPI refuses to be given interfaces both to include and to exclude.
@@ -129,6 +134,15 @@ def _briefing(
         _terminal_sizes(options, cluster.ranks),
         is_held,
     )
+
+
+def _unused_port() -> int:
+    """Pick one below those that Linux hands out, so that it is likely to be free on any host."""
+    for port in random.SystemRandom().sample(range(10_000, 30_000), 20):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            break
+    return port
 
 
 def _terminal_sizes(options: LaunchOptions, ranks: int) -> tuple[tuple[int, int] | None, ...]:

@@ -15,6 +15,8 @@ import sys as _sys
 
 from ringreduce import horovod_api as _horovod_api
 from ringreduce.horovod_api import *  # noqa: F403
+from ringreduce.torch.backend.start import init_process_group
+from ringreduce.torch.backend.start import register as _register
 from ringreduce.torch.broadcasts import broadcast_optimizer_state, broadcast_parameters
 from ringreduce.torch.collectives.reductions import (
     allreduce,
@@ -53,6 +55,8 @@ from ringreduce.torch.compression import Compression
 from ringreduce.torch.optimizer import DistributedOptimizer
 from ringreduce.torch.sync_batch_norm import SyncBatchNorm
 
+_register()
+
 # Released versions have written these module names into pickles.
 _sys.modules |= {
     f"{__name__}.{name}": _sys.modules[f"{__name__}.collectives.{name}"]
@@ -88,6 +92,7 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
+    "init_process_group",
     "join",
     "poll",
     "reducescatter",

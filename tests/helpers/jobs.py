@@ -59,6 +59,7 @@ def environment(mpi="openmpi", **variables):
         "RINGREDUCE_",
         "SLURM",
         "WORLD_SIZE",
+        "RANK",
         "PYTEST_",
         "HOROVOD_",
         "OMP_NUM_THREADS",
@@ -69,7 +70,7 @@ def environment(mpi="openmpi", **variables):
     if mpi == "mpich":
         assert PREFIXES[mpi].exists(), "run the tests with `make test`, which installs MPICH"
         env["MPI4PY_LIBMPI"] = str(PREFIXES[mpi] / "lib")
-    return env | variables
+    return env | {"RINGREDUCE_DATA_CHECK": "off"} | variables  # Many tests give all the same data.
 
 
 def start(command, env=None, cwd=ROOT, stdin=subprocess.DEVNULL):

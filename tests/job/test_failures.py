@@ -367,3 +367,28 @@ def test_idle_and_waiting_ranks_leave_the_cpu_alone(link, mpi):
         assert share < [0.10, 0.02][rr.rank()], share
     """
     run_program(source, 2, mpi, **LINKS[link]).succeeded()
+
+
+@pytest.mark.parametrize(("mpi", "link"), [("openmpi", "shared memory"), ("no mpi", "network")])
+def test_a_send_needs_only_its_own_two_ranks_and_names_one_that_is_gone(mpi, link):
+    source = """
+        rr.init()
+        if rr.rank() == 1:
+            rr.shutdown()
+        elif rr.rank() == 2:
+            time.sleep(1)
+            rr.send(np.ones(1 << 20), 0)
+        else:
+            rr.recv(array := np.zeros(1 << 20), 2)
+            print(array.min())
+            rr.recv(array, 1)
+    """
+    result = run_program(source, 3, mpi, **LINKS[link]).failed()
+    assert result.stdout == "1.0\n"
+    assert f"rank 1 on {HOST} has exited" in result.stderr.splitlines()[-1]
+
+
+def test_ranks_that_both_send_first_are_told():
+    source = "rr.init()\nrr.send(1.0, 1 - rr.rank())"
+    ending = run_program(source, 2, "no mpi", RINGREDUCE_TIMEOUT="1").failed().stderr
+    assert "did not make the matching call. Check the ranks and tags" in ending

@@ -78,7 +78,8 @@ void on_hosts(const std::vector<int>& labels, LinkUnderTest link,
   const std::vector<pid_t> pids(link == kSharedAndReadable ? size : 0, getpid());
   FakeNetwork network(size);
   const int tcp_ranks = link >= kTcp ? size : 0;
-  const Mesh control = connect_all(tcp_ranks), data = connect_all(tcp_ranks);
+  const Mesh control = connect_all(tcp_ranks), data = connect_all(tcp_ranks),
+             pairs = connect_all(tcp_ranks);
   std::vector<Mesh> within_hosts;
   std::vector<std::shared_ptr<std::byte>> memories;
   for (int host = 0; host < hosts.count(); ++host) {
@@ -94,8 +95,9 @@ void on_hosts(const std::vector<int>& labels, LinkUnderTest link,
     }
     if (link < kMpi) return std::move(*own_host);
     if (link >= kTcp) {
-      return tcp_transport(control[rank], data[rank], within_hosts[host][hosts.local_rank(rank)],
-                           rank, hosts, std::move(own_host));
+      return tcp_transport(control[rank], data[rank], pairs[rank],
+                           within_hosts[host][hosts.local_rank(rank)], rank, hosts,
+                           std::move(own_host));
     }
     return mpi_transport(network.communicator(rank), rank, hosts,
                          link == kMpi ? 256 << 10 : 60 << 10, std::move(own_host));
@@ -132,6 +134,38 @@ TEST(engine_reduces) {
     for (const size_t count : kCounts) {
       auto data = self.input(count);
       CHECK(self.wait(self.sum(data)) == Status::kDone && self.is_sum(data));
+    }
+  });
+}
+
+// All pairs at once, with the receives in the opposite order, and after the last rank has left.
+TEST(engine_sends_and_receives_by_tag) {
+  on_ranks({3, 5}, [](Rank self) {
+    const int ranks = self.size - 1;
+    if (self.rank == ranks) return;
+    while (!self.engine.has_ended()) std::this_thread::sleep_for(1ms);
+    std::deque<std::vector<int64_t>> buffers;
+    std::vector<OperationPtr> operations;
+    const auto start = [&](Kind kind, int peer, size_t count, std::vector<int64_t> data) {
+      std::string tag;
+      put_text(tag, std::to_string(count));
+      Request request{kind, Op::kSum, peer};
+      request.terms = tag;
+      operations.push_back(
+          self.submit(request, {}, buffers.emplace_back(std::move(data)), DType::kInt64));
+    };
+    const std::vector<size_t> counts{0, 3, 257, 2049, 40'000};
+    for (int peer = 0; peer < ranks; ++peer) {
+      for (size_t i = 0; i < counts.size() && peer != self.rank; ++i) {
+        const size_t expected = counts[counts.size() - 1 - i];
+        start(Kind::kSend, peer, counts[i], self.input(counts[i]));
+        start(Kind::kReceive, i % 2 ? peer : self.size, expected, std::vector<int64_t>(expected));
+      }
+    }
+    for (size_t i = 0; i < operations.size(); ++i) {
+      CHECK(self.wait(operations[i]) == Status::kDone);
+      const int sender = i % 2 ? operations[i]->peer : self.rank;
+      CHECK(buffers[i] == Rank::input_of(sender, buffers[i].size()));
     }
   });
 }

@@ -1,5 +1,6 @@
 """Chooses the rendezvous, and the way in which the process ends, by how it was started."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from ringreduce.core.bootstrap.rendezvous import OneRank, Rendezvous
 from ringreduce.core.notices import logger
 from ringreduce.core.process import ending, invitation
 from ringreduce.core.process.launched import LaunchedPolicy, report_arrival
-from ringreduce.core.settings import Settings
+from ringreduce.core.settings import Settings, read_settings
 
 _met_over_tcp: Rendezvous | None = None
 
@@ -28,10 +29,23 @@ def meet_everyone(call: str, settings: Settings, close_job: Callable[[], None]) 
     `close_job` is called if the program is about to end what the rendezvous runs on.
     """
     if runs_without_mpi():
-        return _met_over_tcp or _meet_over_tcp(settings)
+        return _met_over_tcp or _meet_over_tcp(invitation.read_invitation(), settings)
     with ending.deadline(call, settings):
         world = library.start(close_job) if library.is_wanted() else None
     return OneRank() if world is None else MpiRendezvous(world)
+
+
+def meet_through_store(store: Any, rank: int, size: int) -> None:
+    """Meet the ranks that share this store of torch's, unless a launcher has its own way."""
+    if _met_over_tcp or invitation.is_from_a_known_launcher() or library.has_started_the_job():
+        return
+    from ringreduce.core.bootstrap.tcp.torch_store import invitation_from
+
+    _meet_over_tcp(invitation_from(store, rank, size), read_settings(os.environ))
+
+
+def has_met_over_tcp() -> bool:
+    return _met_over_tcp is not None
 
 
 def rendezvous_of(chosen: Any, everyone: Rendezvous) -> Rendezvous:
@@ -51,9 +65,8 @@ def rendezvous_of(chosen: Any, everyone: Rendezvous) -> Rendezvous:
     return everyone.subgroup(chosen or range(everyone.size))
 
 
-def _meet_over_tcp(settings: Settings) -> Rendezvous:
+def _meet_over_tcp(invited: invitation.Invitation, settings: Settings) -> Rendezvous:
     global _met_over_tcp
-    invited = invitation.read_invitation()
     if invited.size == 1:
         return OneRank()
     from ringreduce.core.bootstrap.tcp.arrival import Arrival

@@ -21,6 +21,7 @@ GROUPED = 1
 IN_PLACE = 2
 ASYNC = 4
 JOINABLE = 8  # The call goes ahead without ranks that have joined, as an allreduce always does.
+INTO = 64  # The arrays are a list of inputs and, for each, a list of places for its result.
 _FLOAT32_AS = {None: 0, "float16": 16, "bfloat16": 32}
 _PLAIN = {op: Arithmetic(op) for op in ReduceOp}
 
@@ -38,7 +39,7 @@ def submit(
 
     `argument` is a reduction's op or Arithmetic, or a broadcast's root among the job's ranks.
     """
-    if kind is not Kind.BROADCAST or group.roster.job_ranks[-1] == group.roster.size - 1:
+    if kind is not Kind.BROADCAST or group.roster.has_the_jobs_numbers:
         outcome = group.engine.submit(kind, tensors, mode, name, argument, terms, group)
         if outcome is not None:
             return outcome if mode & ASYNC else group.finish(outcome)
@@ -128,6 +129,6 @@ def signal(group: Group, kind: Kind, mode: int = 0, terms: Terms = NO_TERMS) -> 
 def place_of_root(group: Group, root_rank: object) -> int:
     root, ranks = whole_number(root_rank, "root_rank"), group.roster.job_ranks
     if root not in ranks:
-        valid = f"0 to {ranks[-1]}" if ranks[-1] == len(ranks) - 1 else list(ranks)
+        valid = f"0 to {ranks[-1]}" if group.roster.has_the_jobs_numbers else list(ranks)
         raise ValueError(f"invalid root rank {root}: the ranks are {valid}")
     return ranks.index(root)

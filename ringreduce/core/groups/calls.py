@@ -24,10 +24,13 @@ class Kind(enum.IntEnum):
     BARRIER = 5
     JOIN = 6
     SHUTDOWN = 7
+    SEND = 8
+    RECV = 9
 
 
 REDUCTIONS = (Kind.ALLREDUCE, Kind.REDUCESCATTER)
 UNEVEN = (Kind.ALLGATHER, Kind.ALLTOALL)
+FOR_TWO = (Kind.SEND, Kind.RECV)  # The root of such a call is the other rank.
 
 
 def rows_of(rank: int, size: int, rows: int) -> int:
@@ -66,6 +69,10 @@ class Call(NamedTuple):
             text += f" ({ReduceOp(self.op).name})"
         elif self.kind == Kind.BROADCAST:
             text += f" (root_rank={roster.job_ranks[self.root]})"
+        elif self.kind in FOR_TWO:
+            other = f"rank {roster.job_ranks[self.root]}" if self.root < roster.size else "any rank"
+            text += f" {'to' if self.kind == Kind.SEND else 'from'} {other}"
+            text += "" if self.tensors else ", which raised an error there"
         if len(self.tensors) == 1:
             text += f" of {self._tensor(0)}"
         elif self.tensors:
@@ -100,6 +107,25 @@ def explain_mismatch(calls: Sequence[Call], name: str | None, roster: Roster) ->
     if len(variants) > _VARIANTS_SHOWN:
         lines.append(f"  and {len(variants) - _VARIANTS_SHOWN} more variants")
     return "\n".join([*lines, f"Nothing was written. {fix}"])
+
+
+def explain_mismatch_of_two(calls: Sequence[Call], ranks: Sequence[int], roster: Roster) -> str:
+    """The sender comes first."""
+    cause = "A rank refused its arguments"
+    if all(call.tensors for call in calls):
+        is_same_type = len({(call.tensors[0][0], call.terms) for call in calls}) == 1
+        cause = "Mismatched tensor shapes" if is_same_type else "Mismatched data types"
+    pairs = zip(ranks, calls, strict=True)
+    lines = [f"  {roster.name([rank])}: {call.describe(roster)}" for rank, call in pairs]
+    fix = "Nothing was written. Pass the same shape and dtype on both ranks."
+    return "\n".join([f"{cause} in a send and its recv:", *lines, fix])
+
+
+def explain_bad_split(sender: int, receiver: int, sent: int, expected: int, roster: Roster) -> str:
+    return (
+        f"Mismatched splits in all_to_all: {roster.name([sender])} sends {sent} elements to "
+        f"{roster.name([receiver])}, which expects {expected}. Nothing was written."
+    )
 
 
 def _diagnose(variants: list[Call], tensor_index: int | None) -> tuple[str, str]:
@@ -137,6 +163,6 @@ def _diagnose(variants: list[Call], tensor_index: int | None) -> tuple[str, str]
         return "Mismatched numbers of tensors", "Pass the same tensors on every rank."
     if len({call.tensors[tensor_index][0] for call in variants}) > 1:
         return "Mismatched data types", "Pass the same dtype on every rank."
-    if variants[0].kind in UNEVEN:
+    if variants[0].kind in UNEVEN and not variants[0].terms.purpose:
         return "Mismatched tensor shapes", "Only the first dimension may differ between ranks."
     return "Mismatched tensor shapes", "Pass the same shape on every rank."

@@ -7,7 +7,14 @@ from typing import Any, Protocol
 from ringreduce._native import LONGEST_NAME, Engine, Refusal, Status, Ticket
 from ringreduce.core.bootstrap.rendezvous import Rendezvous
 from ringreduce.core.errors import MismatchError, RankLostError, RingReduceError, StallError
-from ringreduce.core.groups.calls import Call, Kind, explain_mismatch
+from ringreduce.core.groups.calls import (
+    FOR_TWO,
+    Call,
+    Kind,
+    explain_bad_split,
+    explain_mismatch,
+    explain_mismatch_of_two,
+)
 from ringreduce.core.groups.stalls import StallWatch
 from ringreduce.core.roster import Roster
 from ringreduce.core.settings import Settings
@@ -112,13 +119,7 @@ class Group:
         if (result := ticket.collect()) is not None:
             return result
         if ticket.status is Status.MISMATCH:
-            calls = [Call.of(call) for call in ticket.calls_by_rank]
-            message = explain_mismatch(calls, ticket.name, self.roster)
-            if any(call.refusal is Refusal.NAME for call in calls):
-                # Carrying on could pair each later call with the wrong one, unnoticed.
-                message += " The job cannot go on, since that may not have been meant as this call."
-                self.abandon(message)
-            raise MismatchError(message)
+            raise MismatchError(self._mismatch(ticket))
         what = Call.of(ticket.call).describe(self.roster, ticket.name)
         stopped = f"{self.roster.name_self()} cannot complete {what}"
         if ticket.status is Status.RANK_LOST:
@@ -129,6 +130,21 @@ class Group:
                 "optimizer.join() after its last."
             )
         raise RingReduceError(f"{stopped}, because communication has failed: {ticket.failure}")
+
+    def _mismatch(self, ticket: Ticket) -> str:
+        calls, kind = [Call.of(call) for call in ticket.calls_by_rank], ticket.call[0]
+        if ticket.bad_split:
+            sender, receiver, sent, expected = ticket.bad_split
+            return explain_bad_split(sender, receiver, sent, expected, self.roster)
+        if kind in FOR_TWO:
+            ranks = [self.roster.rank, ticket.peer][:: 1 if kind == Kind.SEND else -1]
+            return explain_mismatch_of_two(calls, ranks, self.roster)
+        message = explain_mismatch(calls, ticket.name, self.roster)
+        if any(call.refusal is Refusal.NAME for call in calls):
+            # Carrying on could pair each later call with the wrong one, unnoticed.
+            message += " The job cannot go on, since that may not have been meant as this call."
+            self.abandon(message)
+        return message
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ import time
 from ringreduce._native import Engine, Holdup, Ticket
 from ringreduce.core.bootstrap.rendezvous import Rendezvous
 from ringreduce.core.errors import RankLostError, StallError
-from ringreduce.core.groups.calls import Call, Kind
+from ringreduce.core.groups.calls import FOR_TWO, Call, Kind
 from ringreduce.core.notices import logger
 from ringreduce.core.roster import Roster
 from ringreduce.core.settings import Settings
@@ -17,6 +17,8 @@ _SILENCE_SECONDS = 0.4
 # Waiting ranks take turns to warn, so that the first can tell the others not to.
 _TURN_SECONDS = 0.5
 _TURNS = 4
+# A rank's last message can arrive after the news that it has left, which takes another link.
+_LAST_MESSAGE_SECONDS = 2
 
 
 class StallWatch:
@@ -47,13 +49,16 @@ class StallWatch:
         if 0 < self._settings.timeout <= waited:
             raise StallError(
                 f"{self._roster.name_self()} gave up after {self._settings.timeout:g} s in "
-                f"{self._explain(ticket, engine.holdup(ticket))} RINGREDUCE_TIMEOUT sets this "
-                "deadline."
+                f"{self._explain(ticket, engine.holdup(ticket))} {self._settings.DEADLINE} sets "
+                "this deadline."
             )
         if not self._warned and 0 < self._settings.stall_warning <= waited:
             self._warn_in_turn(engine, ticket, waited)
         if now - max(self._probed_at, self._progressed_at) >= _PROBE_SECONDS:
-            self._check_for_losses(ticket)
+            if ticket.call[0] not in FOR_TWO:
+                self._check_for_losses(ticket)
+            elif waited >= _LAST_MESSAGE_SECONDS:
+                self._check_for_lost_partner(ticket, engine.holdup(ticket))
             engine.probe(False)
             self._probed_at = now
 
@@ -72,6 +77,16 @@ class StallWatch:
             f"{self._roster.name(lost)} {why}"
         )
 
+    def _check_for_lost_partner(self, ticket: Ticket, holdup: Holdup) -> None:
+        """Ranks that have no part in a send may be gone."""
+        partners, rendezvous = holdup.missing_ranks or [ticket.peer], self._rendezvous
+        gone = {*holdup.ranks_that_left, *self._roster.dead_ranks()}
+        if gone.union(rendezvous.hung_up(), rendezvous.disconnected()).issuperset(partners):
+            raise RankLostError(
+                f"{self._roster.name_self()} cannot complete {self._what(ticket)}: "
+                f"{self._roster.name(partners)} has exited, has been shut down or has died."
+            )
+
     def _warn_in_turn(self, engine: Engine, ticket: Ticket, waited: float) -> None:
         holdup, rank = engine.holdup(ticket), self._roster.rank
         turn = min(_TURNS, rank - sum(missing < rank for missing in holdup.missing_ranks))
@@ -85,6 +100,8 @@ class StallWatch:
 
     def _explain(self, ticket: Ticket, holdup: Holdup) -> str:
         is_silent = holdup.silent_rank >= 0 and holdup.silent_seconds >= _SILENCE_SECONDS
+        if ticket.call[0] in FOR_TWO:
+            is_silent &= holdup.silent_rank in (*holdup.missing_ranks, ticket.peer)
         why = _silence(holdup, self._roster) if is_silent else self._why(ticket, holdup)
         return f"{self._what(ticket)}: {why}"
 
@@ -95,6 +112,12 @@ class StallWatch:
         """Explain a stall in which every rank still answers."""
         if ticket.gpu_number:
             return _cause_on_gpu(holdup, self._roster)
+        if ticket.call[0] in FOR_TWO and holdup.missing_ranks:
+            return (
+                f"{self._roster.name(holdup.missing_ranks)} did not make the matching call"
+                f"{_doing_instead(holdup, self._roster)}. Check the ranks and tags, and that the "
+                "two do not both send first."
+            )
         return _cause(holdup, self._roster, ticket.call[0] == Kind.JOIN)
 
 
@@ -125,14 +148,18 @@ def _cause(holdup: Holdup, roster: Roster, joining: bool) -> str:
                 f"{missing}. Look for slow work there, or for a collective that only some ranks "
                 "reach. If ranks have different numbers of batches, call join()."
             )
-        instead = "".join(
-            f"; {roster.name([rank])} is in {Call.of(call).describe(roster, name)}"
-            for rank, name, call in holdup.open_calls
-        )
+        instead = _doing_instead(holdup, roster)
         return f"{missing}{instead}. Every rank must make the same calls, with the same names."
     if holdup.silent_rank >= 0:
         return _silence(holdup, roster)
     return "all ranks made the call, but no data moves. Check the network between the hosts."
+
+
+def _doing_instead(holdup: Holdup, roster: Roster) -> str:
+    return "".join(
+        f"; {roster.name([rank])} is in {Call.of(call).describe(roster, name)}"
+        for rank, name, call in holdup.open_calls
+    )
 
 
 def _silence(holdup: Holdup, roster: Roster) -> str:

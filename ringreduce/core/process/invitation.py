@@ -1,7 +1,7 @@
 """What a launcher that needs no MPI has told this process: its rank, and where to meet."""
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ringreduce.core.errors import RingReduceError
 from ringreduce.core.process.slurm import slurm_place
@@ -20,6 +20,7 @@ class Invitation(NamedTuple):
     port: int
     is_on_one_host: bool
     by_ringrun: bool
+    store: Any = None  # If this is a store of torch's, rank 0 says there where the meeting is.
 
 
 def is_from_a_known_launcher() -> bool:
@@ -28,6 +29,8 @@ def is_from_a_known_launcher() -> bool:
 
 
 def announces_several_ranks() -> bool:
+    if "_RINGREDUCE_REPORT" in os.environ:  # ringrun sets torch's variables for other libraries.
+        return False
     return _variables().get("WORLD_SIZE", "1") not in ("0", "1")
 
 

@@ -34,7 +34,20 @@ def rank_environment(briefing: Briefing, place: dict[str, int]) -> dict[bytes, b
     environment = defaults | briefing.defaults | dict(os.environb) | briefing.variables
     if not environment.get(b"OMP_NUM_THREADS"):  # OpenBLAS, MKL and PyTorch follow it too.
         environment[b"OMP_NUM_THREADS"] = b"%d" % max(1, cores // neighbours)
+    # Without WORLD_SIZE beside it, RANK is the program's own variable, as for a LoRA's rank.
+    if b"RANK" not in environment or b"WORLD_SIZE" in environment:
+        place = place | _as_torch_has_it(*place.values())
     return environment | {name.encode(): b"%d" % value for name, value in place.items()}
+
+
+def _as_torch_has_it(rank: int, size: int, local_rank: int, local_size: int) -> dict[str, int]:
+    return {
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": local_size,
+        "NODE_RANK": rank // local_size,  # Lightning reads this, and needs hosts that are alike.
+    }
 
 
 def _is_own(address: str) -> bool:

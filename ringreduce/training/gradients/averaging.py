@@ -20,6 +20,7 @@ from ringreduce.core.ops import Average, Sum
 from ringreduce.core.tensors.arrays import Array, working_dtype
 from ringreduce.core.tensors.staging import Arithmetic
 from ringreduce.core.terms import Terms
+from ringreduce.training.checks.same_data import same_data
 from ringreduce.training.gradients.rows import Gradient, Rows, dense
 from ringreduce.training.gradients.window import scaled
 
@@ -53,11 +54,13 @@ class Averaging:
 
         with self._group.refusing(Kind.ALLREDUCE, name), np.errstate(all="ignore"):
             sent = list(map(whole, grads, like))
+        same_data.see(self._group, sent)
         how = self._how.simplest
         return submit_by_device(self._group, Kind.ALLREDUCE, sent, 0, how, Terms("gradients"), name)
 
     def start_in_place(self, grads: list[Array], name: str, wait: bool) -> Callable[[], None]:
         """Start reducing arrays on one device. Call the returned function to complete that."""
+        same_data.see(self._group, grads)
         sent = grads if self._share is None else list(map(self._weighted, grads))
         mode = GROUPED | IN_PLACE | ASYNC * (not wait)
         outcome = submit(self._group, Kind.ALLREDUCE, sent, mode, name, self._how.simplest)

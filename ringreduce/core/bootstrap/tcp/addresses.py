@@ -29,8 +29,18 @@ def meeting_host(invited: Invitation) -> str:
 def own_address(invited: Invitation, interface: str, towards_meeting: str) -> str:
     if invited.is_on_one_host:
         return _LOOPBACK
-    if not interface:
-        return towards_meeting
+    return _address_on(interface) if interface else towards_meeting
+
+
+def address_for_others(is_on_one_host: bool, interface: str) -> str:
+    """Return the address at which the other ranks can reach a server on rank 0."""
+    host = os.environ.get("MASTER_ADDR") or socket.gethostname()
+    if interface and not is_on_one_host:
+        return _address_on(interface)
+    return source_for(meeting_host(Invitation(0, 0, host, 0, is_on_one_host, False)))
+
+
+def _address_on(interface: str) -> str:
     import psutil
 
     own = [

@@ -130,10 +130,10 @@ class TcpRendezvous(Rendezvous):
 
     def connect(self, roster: Roster, own_host: SharedMemory | None) -> Transport:
         everyone, needs_third = range(self.size), roster.spans_hosts and not own_host
-        control, data = self._mesh("control", everyone), self._mesh("data", everyone)
+        control, data, pairs = (self._mesh(name, everyone) for name in ("control", "data", "pairs"))
         within_host = self._mesh("host", roster.on_own_host() if needs_third else [self.rank])
         leaders = list(roster.leaders)
-        return Transport.over_tcp(control, data, within_host, self.rank, leaders, own_host)
+        return Transport.over_tcp(control, data, pairs, within_host, self.rank, leaders, own_host)
 
     def _mesh(self, channel: str, ranks: Sequence[int]) -> Sockets:
         """Connect every pair of these ranks. The later of the two calls."""

@@ -1,9 +1,11 @@
 """Rank 0 says where the meeting is through torch's store, if that has taken MASTER_PORT."""
 
 import os
+import socket
 import sys
 from typing import Any
 
+from ringreduce.core.bootstrap.tcp.addresses import machine
 from ringreduce.core.errors import RingReduceError
 from ringreduce.core.process.invitation import Invitation
 
@@ -24,7 +26,20 @@ class Noticeboard:
         return self._store.get(_KEY).decode() if self._store.check([_KEY]) else None
 
 
+def invitation_from(store: Any, rank: int, size: int) -> Invitation:
+    """Use this for ranks that know each other only through the store, as from mp.spawn."""
+    store.set(f"{_KEY}/{rank}", machine())
+    machines = {store.get(f"{_KEY}/{other}") for other in range(size)}
+    inner = store
+    while hasattr(inner, "underlying_store"):
+        inner = inner.underlying_store
+    host = getattr(inner, "host", None) or socket.gethostname()
+    return Invitation(rank, size, host, 0, len(machines) == 1, False, store)
+
+
 def noticeboard_of(invited: Invitation) -> Noticeboard | None:
+    if invited.store:
+        return Noticeboard(invited.store)
     if invited.by_ringrun:
         return None
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":

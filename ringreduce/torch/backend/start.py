@@ -1,0 +1,94 @@
+"""Registers the backend, and makes its process groups out of the job's ranks."""
+
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+from torch.distributed.constants import default_pg_timeout
+
+import ringreduce as rr
+from ringreduce.core.bootstrap.start import meet_through_store
+from ringreduce.core.bootstrap.tcp.addresses import address_for_others
+from ringreduce.core.bootstrap.tcp.switchboard import address_of, listen_at
+from ringreduce.core.groups.world import world
+from ringreduce.job.lifecycle import current_job
+from ringreduce.torch.backend.process_group import NAME, ProcessGroup
+from ringreduce.torch.backend.work import with_timeout
+
+
+def init_process_group(*, timeout: timedelta | None = None) -> None:
+    """Join the job, however it was started, and make it torch.distributed's default group.
+
+    Args:
+        timeout: the deadline of the group's calls, in place of RINGREDUCE_TIMEOUT.
+    """
+    rr.init()
+    store = _open_store()
+    place = {
+        "RANK": rr.rank(),
+        "WORLD_SIZE": rr.size(),
+        "LOCAL_RANK": rr.local_rank(),
+        "LOCAL_WORLD_SIZE": rr.local_size(),
+        "NODE_RANK": rr.cross_rank(),
+        "MASTER_ADDR": store.host,
+        "MASTER_PORT": store.port,
+    }
+    for name, value in place.items():  # Accelerate and Lightning train alone without these.
+        os.environ.setdefault(name, str(value))
+    torch.distributed.init_process_group(
+        NAME, timeout=timeout, world_size=rr.size(), rank=rr.rank(), store=store
+    )
+
+
+def register() -> None:
+    torch.distributed.Backend.register_backend(
+        NAME, _new_group, extended_api=True, devices=["cpu", "cuda"]
+    )
+
+
+def _open_store() -> TCPStore:
+    """Only other backends use it, as for a Gloo group. It listens on one interface, not on all."""
+    store = address = None
+    if rr.rank() == 0:
+        is_local = not world().roster.spans_hosts
+        listener: socket.socket = listen_at(
+            address_for_others(is_local, world().settings.interface)
+        )
+        address = address_of(listener)
+        store = TCPStore(*address, is_master=True, master_listen_fd=listener.detach())
+    address = rr.broadcast_object(address)
+    store = store or TCPStore(*address)
+    rr.barrier()  # Rank 0 must not end before the others have connected.
+    return store
+
+
+def _new_group(options: Any, _: object) -> ProcessGroup:
+    """Only the group's members call this."""
+    members = list(options.global_ranks_in_group)
+    if not members:
+        _join(options.store, options.group_rank, options.group_size)
+    elif not rr.is_initialized():
+        raise rr.RingReduceError(
+            f'a "{NAME}" group beside another default group needs a job. Call ringreduce.init() on '
+            "every rank first."
+        )
+    job = current_job()
+    group = job.open_private(members or range(rr.size()), "new_group()")
+    if options.timeout != default_pg_timeout:
+        group.settings = with_timeout(group.settings, options.timeout)
+    return ProcessGroup(options.store, job, group)
+
+
+def _join(store: torch.distributed.Store, rank: int, size: int) -> None:
+    if not rr.is_initialized():
+        meet_through_store(store, rank, size)
+        rr.init()
+    if (rank, size) != (rr.rank(), rr.size()):
+        raise rr.RingReduceError(
+            f"torch.distributed takes this process for rank {rank} of {size}, but it was started as "
+            f"rank {rr.rank()} of {rr.size()}. Leave out rank and world_size, or call "
+            "ringreduce.torch.init_process_group()."
+        )

@@ -1,0 +1,93 @@
+"""What a call on the process group returns."""
+
+import sys
+import threading
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed
+from torch import Tensor
+
+from ringreduce._native import Ticket
+from ringreduce.core.collectives.handles import poll, synchronize
+from ringreduce.core.errors import RingReduceError
+from ringreduce.core.groups.calls import FOR_TWO
+from ringreduce.core.groups.stalls import StallWatch
+from ringreduce.core.settings import Settings
+from ringreduce.torch import bridge
+from ringreduce.torch.backend import futures
+
+
+@dataclass(frozen=True)
+class _TorchsTimeout(Settings):
+    DEADLINE = "A timeout that was given to torch.distributed"
+
+
+def with_timeout(settings: Settings, timeout: timedelta) -> Settings:
+    values = {field.name: getattr(settings, field.name) for field in fields(settings)}
+    return _TorchsTimeout(**values | {"timeout": timeout.total_seconds()})
+
+
+class Work(torch.distributed.Work):
+    _error: RingReduceError | None = None
+    _future: torch.futures.Future[Any] | None = None
+
+    def __init__(self, outputs: list[Tensor], ticket: Ticket | None) -> None:
+        """With no ticket, the call has been completed already."""
+        super().__init__()
+        self._outputs, self._ticket, self._waiting = outputs, ticket, threading.Lock()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if ticket := self._ticket:
+            if timeout:
+                self.limit(timeout)
+            with self._waiting, bridge.stream_of(self._outputs):
+                try:
+                    synchronize(ticket)
+                except RingReduceError as error:
+                    self._error = error
+                    raise
+        return True
+
+    def limit(self, timeout: timedelta) -> None:
+        assert self._ticket
+        group = self._ticket.group
+        settings = with_timeout(group.settings, timeout)
+        self._ticket.watch = StallWatch(group.roster, settings, group.rendezvous)
+
+    def is_completed(self) -> bool:
+        try:
+            return not self._ticket or (poll(self._ticket) and self.wait())
+        except RingReduceError as error:
+            self._error = error
+            return True
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self._error is None
+
+    def exception(self) -> RingReduceError | None:
+        return self._error
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        if self._future is None:
+            # When C++ calls this, the nearest Python code is far off, and does not name it.
+            caller = sys._getframe().f_back
+            is_for_python = caller and "get_future" in caller.f_code.co_names
+            make = futures.for_python if is_for_python else futures.for_ddp
+            is_for_two = self._ticket and self._ticket.call[0] in FOR_TWO
+            self._future = (futures.aside if is_for_two else make)(self.result)
+        return self._future
+
+    def _source_rank(self) -> int:
+        return self._ticket.peer if self._ticket else -1
+
+    source_rank = _source_rank

@@ -56,6 +56,10 @@ bench: .venv/.installed .venv/.tools .venv/.plots build/mpi/mpich/.installed bui
 	$(BENCH) empty --jobs 5 --min-bytes 16K --json > $(REPORTS)/empty.json
 	for name in async grouped memory; do \
 		$(BENCH) $$name --jobs 5 --json > $(REPORTS)/$$name.json || exit; done
+	for call in all_reduce all_gather reduce_scatter broadcast; do OMP_NUM_THREADS=1 \
+		$(BENCH) backend --call $$call --jobs 3 --json > $(REPORTS)/backend-$$call.json || exit; done
+	for name in ddp fsdp2; do $(TRAIN) --framework $$name --jobs 3 --model wide deep transformer \
+		> $(REPORTS)/backend-$$name.json || exit; done
 	$(TRAIN) --jobs 3 --model wide transformer resnet50 > $(REPORTS)/train-torch.json
 	$(TRAIN) --jobs 9 --model deep > $(REPORTS)/train-torch-deep.json
 	$(TRAIN) --jobs 3 --framework keras > $(REPORTS)/train-keras.json

@@ -30,8 +30,12 @@ from ringreduce.launch.spawn.mpiexec import find_mpiexec
 
 _DTYPES = ["float32", "float64", "float16", "bfloat16", "int8", "int32", "int64"]
 _TRANSFERS = ["broadcast", "allgather", "reducescatter", "alltoall"]
-_MODELS = {"torch": [*PERCEPTRONS, "transformer", "resnet50"], "keras": [*PERCEPTRONS]}
-_NEEDS = {"torch": ["torch"], "keras": ["keras", "tensorflow"]}  # Modules and pip extras alike.
+_ON_OUR_BACKEND = ("ddp", "fsdp2")
+_MODELS: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ["torch", *_ON_OUR_BACKEND], (*PERCEPTRONS, "transformer", "resnet50")
+)
+_MODELS["keras"] = (*PERCEPTRONS,)
+_BACKEND_CALLS = ["all_reduce", "all_gather", "reduce_scatter", "broadcast"]
 _OPS = {"sum": rr.Sum, "average": rr.Average}
 
 
@@ -77,6 +81,10 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
     sweep.add_argument("--gloo", action="store_true", help="beside Gloo's, in place of MPI's")
     for collective in _TRANSFERS:
         add_sweep(collective, "of float32, beside MPI's")
+    calls = add_sweep("backend", "a call of torch.distributed on our backend, beside Gloo")
+    calls.add_argument(
+        "--call", choices=_BACKEND_CALLS, default="all_reduce", help="default: all_reduce"
+    )
     add_sweep("empty", "a pass and an allreduce on an array from empty(), beside an ordinary one")
     many = add("async", "many asynchronous allreduces, beside as many of MPI's", bytes="4K")
     many.add_argument(
@@ -94,7 +102,8 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
         "--framework",
         choices=_MODELS,
         default="torch",
-        help="torch, beside DDP (the default), or keras, beside MultiWorkerMirroredStrategy",
+        help="torch, beside DDP (the default); keras, beside MultiWorkerMirroredStrategy; or ddp or "
+        "fsdp2 on our backend, beside the same on Gloo",
     )
     train.add_argument("--model", choices=_MODELS["torch"], nargs="+", help="default: all")
     train.add_argument(
@@ -177,6 +186,12 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
         sizes.append(sizes[-1] * arguments.factor)
     if arguments.benchmark == "empty":
         return {}, measurements.shared_arrays(sizes)
+    if arguments.benchmark == "backend":
+        if not importlib.util.find_spec("torch"):
+            raise ValueError('this benchmark needs `pip install ".[torch]"`.')
+        from ringreduce.bench import backend
+
+        return {"call": arguments.call}, backend.collective(arguments.call, sizes)
     if arguments.benchmark in _TRANSFERS:
         return {}, measurements.transfer(arguments.benchmark, sizes)
     try:
@@ -194,7 +209,8 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
 def _training(
     framework: str, models: list[str] | None, batch_size: int | None, on_gpu: bool
 ) -> tuple[dict[str, str], Iterator[measurements.Row]]:
-    known, needs = _MODELS[framework], _NEEDS[framework]
+    known = list(_MODELS[framework])
+    needs = ["keras", "tensorflow"] if framework == "keras" else ["torch"]  # also pip extras
     if not set(models or known) <= set(known):
         raise ValueError(f"the models for {framework} are {' and '.join(known)}.")
     if not all(map(importlib.util.find_spec, needs)):
@@ -205,6 +221,11 @@ def _training(
         _gpu_measurements()
     if not was_launched():  # Only the ranks need the framework, which takes seconds to import.
         return {}, iter(())
+    if framework in _ON_OUR_BACKEND:
+        from ringreduce.bench import backend
+
+        rows = backend.train(models or known, batch_size, framework)
+        return {"framework": framework, "peer": backend.PEER}, rows
     module = importlib.import_module(f"ringreduce.bench.{framework}_training")
     train = partial(module.train, on_gpu=True) if on_gpu else module.train
     return {"framework": framework, "peer": module.PEER}, train(models or known, batch_size)

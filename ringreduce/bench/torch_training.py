@@ -26,11 +26,11 @@ def train(names: list[str], batch_size: int | None, on_gpu: bool = False) -> Ite
             yield _row(name, batch_size or MODELS[name].batch_size, "cuda" if on_gpu else "cpu")
 
 
-def _sgd(model: nn.Module) -> torch.optim.Optimizer:
+def sgd_of(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM)
 
 
-def _stepper(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Tensor) -> Step:
+def stepper_of(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Tensor) -> Step:
     def step() -> None:
         optimizer.zero_grad()
         (model(batch) - 1).square().mean().backward()
@@ -49,16 +49,16 @@ def _row(name: str, batch_size: int, device: str) -> Row:
     torch.manual_seed(hvd.rank())
     batch = torch.randn(batch_size, *MODELS[name].sample_shape, device=device)
 
-    sgd = _sgd(ours)
-    peak_alone = peak(_stepper(ours, sgd, batch))
+    sgd = sgd_of(ours)
+    peak_alone = peak(stepper_of(ours, sgd, batch))
     hvd.broadcast_parameters(ours.state_dict())
     hvd.broadcast_optimizer_state(sgd)
-    step = _stepper(ours, hvd.DistributedOptimizer(sgd, ours.named_parameters()), batch)
+    step = stepper_of(ours, hvd.DistributedOptimizer(sgd, ours.named_parameters()), batch)
     added_memory = hvd.allgather_object(peak(step) - peak_alone)
 
     ddp = nn.parallel.DistributedDataParallel(theirs, gradient_as_bucket_view=True)
-    peer = _stepper(ddp, _sgd(theirs), batch)
-    row = compare(name, batch_size, _stepper(alone, _sgd(alone), batch), step, peer, finish)
+    peer = stepper_of(ddp, sgd_of(theirs), batch)
+    row = compare(name, batch_size, stepper_of(alone, sgd_of(alone), batch), step, peer, finish)
 
     sizes = [param.numel() * param.element_size() for param in ours.parameters()]
     wrong = sum(int((hvd.broadcast(p.detach(), 0) != p).sum()) for p in ours.parameters())

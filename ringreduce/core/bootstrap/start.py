@@ -44,6 +44,12 @@ def meet_through_store(store: Any, rank: int, size: int) -> None:
     _meet_over_tcp(invitation_from(store, rank, size), read_settings(os.environ))
 
 
+def hide_mpi4py() -> None:
+    """Make it fail to import in a job without MPI, where it would give a world of one."""
+    if _met_over_tcp:
+        library.hide()
+
+
 def has_met_over_tcp() -> bool:
     return _met_over_tcp is not None
 

@@ -10,7 +10,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.constants import default_pg_timeout
 
 import ringreduce as rr
-from ringreduce.core.bootstrap.start import meet_through_store
+from ringreduce.core.bootstrap.start import hide_mpi4py, meet_through_store
 from ringreduce.core.bootstrap.tcp.addresses import address_for_others
 from ringreduce.core.bootstrap.tcp.switchboard import address_of, listen_at
 from ringreduce.core.groups.world import world
@@ -26,6 +26,7 @@ def init_process_group(*, timeout: timedelta | None = None) -> None:
         timeout: the deadline of the group's calls, in place of RINGREDUCE_TIMEOUT.
     """
     rr.init()
+    hide_mpi4py()  # Lightning imports it, and would crash on a machine that has no MPI.
     store = _open_store()
     place = {
         "RANK": rr.rank(),

@@ -26,7 +26,11 @@ _policy = MpiPolicy()
 
 
 def is_loaded() -> bool:
-    return _MODULE in sys.modules
+    return bool(sys.modules.get(_MODULE))
+
+
+def hide() -> None:
+    sys.modules.setdefault(_MODULE, None)  # type: ignore[arg-type]
 
 
 def is_wanted() -> bool:

@@ -22,7 +22,6 @@ config = LlamaConfig(
 model, folder = LlamaForCausalLM(config), Path(sys.argv[1])
 arguments = TrainingArguments(
     folder,
-    use_cpu=True,
     per_device_train_batch_size=32 // dist.get_world_size(),
     max_steps=int(sys.argv[2]) if len(sys.argv) > 2 else 40,
     learning_rate=0.01,
@@ -35,4 +34,5 @@ trainer = Trainer(model, arguments, train_dataset=data)
 trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
 
 if trainer.is_world_process_zero():
+    tokens = tokens.to(model.device)
     print(f"final loss {model(tokens, labels=tokens).loss:.6f}")

@@ -79,13 +79,14 @@ def _training_row(name: str, batch_size: int, wrapper: str, groups: tuple[Any, A
     steps = [stepper_of(model, sgd_of(model), batch) for model in models]
     for step in steps[1:]:
         step()
-    ours, theirs = (
-        [getattr(p.grad, "_local_tensor", p.grad) for p in m.parameters()] for m in models[1:]
-    )
-    wrong = sum(
-        int((~torch.isclose(a, b, 1e-3, 1e-5)).sum()) for a, b in zip(ours, theirs, strict=True)
-    )
+    ours, theirs = (_own_gradients(model) for model in models[1:])
+    wrong = int((~torch.isclose(ours, theirs, 1e-3, 1e-5)).sum())
     return {**compare(name, batch_size, *steps), "wrong": rr.allreduce(wrong, op=rr.Sum)}
+
+
+def _own_gradients(model: nn.Module) -> torch.Tensor:
+    grads: list[Any] = [param.grad for param in model.parameters()]
+    return torch.cat([getattr(grad, "to_local", grad.detach)().view(-1) for grad in grads])
 
 
 def _with_ddp(model: nn.Module, group: Any) -> nn.Module:

@@ -102,8 +102,8 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
         "--framework",
         choices=_MODELS,
         default="torch",
-        help="torch, beside DDP (the default); keras, beside MultiWorkerMirroredStrategy; or ddp or "
-        "fsdp2 on our backend, beside the same on Gloo",
+        help="torch, beside DDP (the default); keras, beside MultiWorkerMirroredStrategy; or ddp "
+        "or fsdp2 on our backend, beside the same on Gloo",
     )
     train.add_argument("--model", choices=_MODELS["torch"], nargs="+", help="default: all")
     train.add_argument(

@@ -10,6 +10,20 @@ TRANSFERS = ["broadcast", "allgather", "reducescatter", "alltoall"]
 BENCH = [BIN / "ringreduce", "bench"]
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "words",
+    [
+        *(f"backend --max-bytes 16 --call {call}" for call in ("all_gather", "reduce_scatter")),
+        *(f"train --model deep --framework {name}" for name in ("ddp", "fsdp2")),
+    ],
+)
+def test_the_backend_beside_gloo(words):
+    command = [BIN / "ringreduce", "bench", *words.split(), "--json"]
+    rows = json.loads(run(command).succeeded().stdout)["rows"]
+    assert {row["wrong"] for row in rows} == {0}
+
+
 def test_json_of_several_jobs():
     options = ["--min-bytes", "1K", "--max-bytes", "64KiB", "--factor", 8, "--jobs", 2, "-np", 3]
     report = json.loads(run([*BENCH, "allreduce", *options, "--json"]).succeeded().stdout)

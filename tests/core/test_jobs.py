@@ -9,7 +9,7 @@ RING = [
     "tests/core/ranks/test_spreading.py",
     "tests/core/ranks/test_empty.py",
 ]
-OTHERS = [f"tests/core/ranks/test_{name}.py" for name in ("disagreement", "process_sets")]
+OTHERS = [f"tests/core/ranks/test_{name}.py" for name in ("disagreement", "pairs", "process_sets")]
 OTHERS += ["tests/training/ranks/test_join.py"]
 ALL_BUT_HUGE = [
     "tests/core/ranks",

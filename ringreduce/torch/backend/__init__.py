@@ -1,1 +1,3 @@
-"""The torch.distributed backend "ringreduce"."""
+"""Our backend for torch.distributed."""
+
+NAME = "ringreduce"

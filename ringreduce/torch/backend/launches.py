@@ -55,8 +55,7 @@ def launch_for_two(group: Group, kind: Kind, tensor: Tensor, peer: int, tag: int
             submit_for_two(group, kind, given, peer, tag, ASYNC)
         raise
     with bridge.stream_of([given]):
-        ticket = submit_for_two(group, kind, bridge.array_of(given), peer, tag, ASYNC, conversions)
-    return ticket
+        return submit_for_two(group, kind, bridge.array_of(given), peer, tag, ASYNC, conversions)
 
 
 def _sendable(tensors: list[Tensor], only_moves: bool, in_place: bool) -> tuple[list[Tensor], str]:
@@ -126,7 +125,7 @@ def _on_gpu(
 
     def deliver(results: list[Array]) -> bool:
         for own, result in zip(places, results, strict=False):  # An alltoall also gives offsets.
-            parts = bridge.tensor_of(result).view(-1).split([place.numel() for place in own])
+            parts = bridge.tensor_of(result).view(-1).split_with_sizes([t.numel() for t in own])
             for place, part in zip(own, parts, strict=True):
                 place.data.copy_(part.view(place.shape))
         return _finish(plan, [])

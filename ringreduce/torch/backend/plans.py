@@ -17,7 +17,7 @@ _OPS = {"SUM": Sum, "AVG": Average, "PRODUCT": Product, "MIN": Min, "MAX": Max}
 _OPS_ON_BOOL = {"SUM": Max, "MAX": Max, "BOR": Max, "PRODUCT": Min, "MIN": Min, "BAND": Min}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 # Asking an op for its name takes microseconds.
-_NAMES = {int(op): name for name, op in ReduceOp.RedOpType.__members__.items()}
+_NAMES = {op: name for name, op in ReduceOp.RedOpType.__members__.items()}
 
 
 class Plan(NamedTuple):
@@ -32,13 +32,13 @@ class Plan(NamedTuple):
     then: Callable[[list[Tensor]], object] | None = None  # This gets any new results.
 
 
-def allreduce(roster: Roster, tensors: list[Tensor], op: ReduceOp) -> Plan:
+def allreduce(roster: Roster, tensors: list[Tensor], op: Any) -> Plan:
     if tensors and tensors[0].is_sparse:
-        return _sparse_allreduce(roster, *tensors, op)
+        return _sparse_allreduce(roster, tensors, op)
     return _reduction(roster, Kind.ALLREDUCE, tensors, tensors, op)
 
 
-def reduce(roster: Roster, tensor: Tensor, op: ReduceOp, root: int) -> Plan:
+def reduce(roster: Roster, tensor: Tensor, op: Any, root: int) -> Plan:
     plan = allreduce(roster, [tensor if roster.rank == root else tensor.clone()], op)
     purpose = f"reduce to rank {roster.job_ranks[root]} {plan.purpose}".strip()
     return plan._replace(outputs=[tensor], purpose=purpose)
@@ -71,9 +71,7 @@ def allgather_lists(roster: Roster, lists: list[list[Tensor]], inputs: list[Tens
     return Plan(Kind.ALLGATHER, rows, everything, None, lists, purpose)
 
 
-def reduce_scatter(
-    roster: Roster, outputs: list[Tensor], inputs: list[Tensor], op: ReduceOp
-) -> Plan:
+def reduce_scatter(roster: Roster, outputs: list[Tensor], inputs: list[Tensor], op: Any) -> Plan:
     rows = []
     for output, each in zip(outputs, inputs, strict=True):
         _check("the input", each, output.dtype, roster.size * output.numel())
@@ -81,7 +79,7 @@ def reduce_scatter(
     return _reduction(roster, Kind.REDUCESCATTER, rows, outputs, op)
 
 
-def reduce_scatter_list(roster: Roster, output: Tensor, parts: list[Tensor], op: ReduceOp) -> Plan:
+def reduce_scatter_list(roster: Roster, output: Tensor, parts: list[Tensor], op: Any) -> Plan:
     _check_list("the input list", parts, roster.size, output.dtype)
     _check("this rank's input", parts[roster.rank], output.dtype, output.numel())
     if len({part.numel() for part in parts}) == 1:
@@ -134,9 +132,9 @@ def alltoall_lists(roster: Roster, outputs: list[Tensor], parts: list[Tensor]) -
 
 
 def _reduction(
-    roster: Roster, kind: Kind, inputs: list[Tensor], outputs: list[Tensor], op: ReduceOp
+    roster: Roster, kind: Kind, inputs: list[Tensor], outputs: list[Tensor], op: Any
 ) -> Plan:
-    name, dtype = _NAMES[int(op.op)], inputs[0].dtype if inputs else torch.float32
+    name, dtype = _NAMES[op.op], inputs[0].dtype if inputs else torch.float32
     places = None if kind is Kind.ALLREDUCE else [[output] for output in outputs]
     if (
         len(inputs) > 1
@@ -155,7 +153,7 @@ def _reduction(
 
         return Plan(kind, inputs, outputs, Sum, places, name, divide)
     if name == "PREMUL_SUM" and dtype.is_floating_point:
-        factor = op.__getstate__()[1]  # type: ignore[index]
+        factor = op.__getstate__()[1]
         with torch.no_grad():
             inputs = [each * factor if places else each.mul_(factor) for each in inputs]
         return Plan(kind, inputs, outputs, Sum, places, name)
@@ -178,9 +176,10 @@ def _bitwise(
     return Plan(Kind.ALLGATHER, rows, outputs, None, None, purpose, combine)
 
 
-def _sparse_allreduce(roster: Roster, tensor: Tensor, op: ReduceOp) -> Plan:
-    if (name := _NAMES[int(op.op)]) not in ("SUM", "AVG"):
+def _sparse_allreduce(roster: Roster, tensors: list[Tensor], op: Any) -> Plan:
+    if (name := _NAMES[op.op]) not in ("SUM", "AVG"):
         raise TypeError(f"a sparse tensor takes only SUM and AVG, not {name}. Use its to_dense().")
+    (tensor,) = tensors
     own = tensor.detach().coalesce()
 
     def add_up(results: list[Tensor]) -> None:
@@ -201,7 +200,7 @@ def _elements(what: str, tensor: Tensor, rows: Sequence[int], size: int) -> list
     rows = rows or [length // size] * size
     if len(rows) != size or sum(rows) != length or min(rows) < 0:
         raise ValueError(
-            f"the {what} has {length} rows, which cannot be split into {list(rows)} for {size} ranks"
+            f"the {what} has {length} rows, which {size} ranks cannot split into {list(rows)}"
         )
     return [int(count) * math.prod(tensor.shape[1:]) for count in rows]
 

@@ -13,18 +13,17 @@ from ringreduce.core.collectives.submit import ASYNC
 from ringreduce.core.groups.calls import Kind
 from ringreduce.core.groups.group import Group
 from ringreduce.job.job import Job
-from ringreduce.torch.backend import futures, plans
+from ringreduce.torch.backend import NAME, futures, plans
 from ringreduce.torch.backend.launches import launch, launch_for_two
 from ringreduce.torch.backend.work import Work
 
-NAME = "ringreduce"
 _SUM, _NO_TIME = ReduceOp(ReduceOp.SUM), timedelta()
 _Tensors = list[Tensor]
 _Base: Any = torch.distributed.ProcessGroup  # Its methods' many overloads all arrive as one here.
 
 
 class ProcessGroup(_Base):  # type: ignore[misc]
-    def __init__(self, store: torch.distributed.Store, job: Job, group: Group) -> None:
+    def __init__(self, store: Any, job: Job, group: Group) -> None:
         super().__init__(group.roster.rank, group.roster.size)
         self._store, self._job, self._group = store, job, group
         self._name = self._description = ""
@@ -138,7 +137,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._group.abandon("the process group was aborted")
         self.shutdown()
 
-    def get_group_store(self) -> torch.distributed.Store:
+    def get_group_store(self) -> Any:
         return self._store
 
     def getBackendName(self) -> str:

@@ -1,13 +1,13 @@
-"""Registers the backend, and makes its process groups out of the job's ranks."""
+"""Registers the backend, and makes its process groups out of the job's ranks.
+
+A PyTorch that was built without torch.distributed must still be able to import this.
+"""
 
 import os
-import socket
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
-from torch.distributed.constants import default_pg_timeout
 
 import ringreduce as rr
 from ringreduce.core.bootstrap.start import hide_mpi4py, meet_through_store
@@ -15,8 +15,7 @@ from ringreduce.core.bootstrap.tcp.addresses import address_for_others
 from ringreduce.core.bootstrap.tcp.switchboard import address_of, listen_at
 from ringreduce.core.groups.world import world
 from ringreduce.job.lifecycle import current_job
-from ringreduce.torch.backend.process_group import NAME, ProcessGroup
-from ringreduce.torch.backend.work import with_timeout
+from ringreduce.torch.backend import NAME
 
 
 def init_process_group(*, timeout: timedelta | None = None) -> None:
@@ -37,6 +36,8 @@ def init_process_group(*, timeout: timedelta | None = None) -> None:
         "MASTER_ADDR": store.host,
         "MASTER_PORT": store.port,
     }
+    if not torch.accelerator.is_available():
+        place["ACCELERATE_USE_CPU"] = "true"
     for name, value in place.items():  # Accelerate and Lightning train alone without these.
         os.environ.setdefault(name, str(value))
     torch.distributed.init_process_group(
@@ -45,19 +46,19 @@ def init_process_group(*, timeout: timedelta | None = None) -> None:
 
 
 def register() -> None:
-    torch.distributed.Backend.register_backend(
-        NAME, _new_group, extended_api=True, devices=["cpu", "cuda"]
-    )
+    if torch.distributed.is_available():
+        devices = ["cpu", "cuda"]
+        torch.distributed.Backend.register_backend(NAME, _new_group, True, devices)
 
 
-def _open_store() -> TCPStore:
+def _open_store() -> Any:
     """Only other backends use it, as for a Gloo group. It listens on one interface, not on all."""
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
     store = address = None
     if rr.rank() == 0:
         is_local = not world().roster.spans_hosts
-        listener: socket.socket = listen_at(
-            address_for_others(is_local, world().settings.interface)
-        )
+        listener = listen_at(address_for_others(is_local, world().settings.interface))
         address = address_of(listener)
         store = TCPStore(*address, is_master=True, master_listen_fd=listener.detach())
     address = rr.broadcast_object(address)
@@ -66,8 +67,13 @@ def _open_store() -> TCPStore:
     return store
 
 
-def _new_group(options: Any, _: object) -> ProcessGroup:
+def _new_group(options: Any, _: object) -> Any:
     """Only the group's members call this."""
+    from torch.distributed.constants import default_pg_timeout
+
+    from ringreduce.torch.backend.process_group import ProcessGroup
+    from ringreduce.torch.backend.work import with_timeout
+
     members = list(options.global_ranks_in_group)
     if not members:
         _join(options.store, options.group_rank, options.group_size)
@@ -83,13 +89,13 @@ def _new_group(options: Any, _: object) -> ProcessGroup:
     return ProcessGroup(options.store, job, group)
 
 
-def _join(store: torch.distributed.Store, rank: int, size: int) -> None:
+def _join(store: Any, rank: int, size: int) -> None:
     if not rr.is_initialized():
         meet_through_store(store, rank, size)
         rr.init()
     if (rank, size) != (rr.rank(), rr.size()):
         raise rr.RingReduceError(
-            f"torch.distributed takes this process for rank {rank} of {size}, but it was started as "
-            f"rank {rr.rank()} of {rr.size()}. Leave out rank and world_size, or call "
+            f"torch.distributed takes this process for rank {rank} of {size}, but it was started "
+            f"as rank {rr.rank()} of {rr.size()}. Leave out rank and world_size, or call "
             "ringreduce.torch.init_process_group()."
         )

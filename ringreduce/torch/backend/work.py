@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -26,8 +26,7 @@ class _TorchsTimeout(Settings):
 
 
 def with_timeout(settings: Settings, timeout: timedelta) -> Settings:
-    values = {field.name: getattr(settings, field.name) for field in fields(settings)}
-    return _TorchsTimeout(**values | {"timeout": timeout.total_seconds()})
+    return replace(_TorchsTimeout(**vars(settings)), timeout=timeout.total_seconds())
 
 
 class Work(torch.distributed.Work):

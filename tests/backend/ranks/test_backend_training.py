@@ -29,7 +29,7 @@ class Net(nn.Module):
         return (self.branch if takes_branch else torch.tanh)(self.layers(batch)).square().mean()
 
 
-def train(model, losses_of, steps=range(len(BATCHES)), optimizer=None):
+def train(model, losses_of, steps=range(4), optimizer=None):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.3, momentum=0.5)
     for step in steps:
         optimizer.zero_grad()

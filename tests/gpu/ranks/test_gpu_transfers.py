@@ -59,3 +59,13 @@ def test_alltoall_with_splits(splits_on):
     rows, received = rr.synchronize(rr.alltoall_async(own, splits_on(splits[RANK].tolist())))
     assert np.array_equal(host(rows), np.concatenate([block(each, RANK) for each in range(SIZE)]))
     assert received.tolist() == splits[:, RANK].tolist()
+
+
+@pytest.mark.skipif(rr.size() == 1, reason="needs 2 ranks")
+def test_send_and_recv():
+    values = np.arange(12, dtype=np.float32).reshape(3, 4)
+    if rr.rank() == 0:
+        rr.send(gpu(values), 1)
+    elif rr.rank() == 1:
+        rr.recv(received := gpu(np.zeros_like(values)), 0)
+        np.testing.assert_array_equal(host(received), values)

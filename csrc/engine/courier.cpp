@@ -206,7 +206,7 @@ std::vector<OperationPtr> Courier::take_unfinished() {
   for (Letter& letter : std::exchange(letters_, {})) {
     if (letter.ends) operations.push_back(letter.ends);
   }
-  unfinished_ = 0;
+  has_given_up_ |= std::exchange(unfinished_, 0) > 0;
   return operations;
 }
 

@@ -30,6 +30,8 @@ class Courier {
   bool is_moving(const Operation& operation) const { return operation.peer >= 0; }
   uint64_t steps() const { return steps_; }
 
+  // Will its last receipts arrive with no more calls? After giving up, it waits for nothing.
+  bool flush() { return has_given_up_ || link_.flush(); }
   // Returns the unfinished operations, whose memory no rank touches from now on.
   std::vector<OperationPtr> take_unfinished();
 
@@ -79,6 +81,7 @@ class Courier {
   std::list<Transfer> arriving_;
   uint64_t next_id_ = 0, steps_ = 0;
   size_t unfinished_ = 0;
+  bool has_given_up_ = false;
 };
 
 }  // namespace ringreduce

@@ -310,7 +310,7 @@ void Engine::settle_after_end() {
       finish(*operation, failed ? Status::kFailed : Status::kRankLost);
     }
   }
-  if (!executor_.idle()) return;
+  if (!executor_.idle() || (has_left_ && !failed && !courier_.flush())) return;
   for (const OperationPtr& leave : leaving_) {
     finish(*leave, failed ? Status::kFailed : Status::kDone);
   }

@@ -11,7 +11,7 @@ import ringreduce as rr
 from ringreduce.bench.measurements import Row
 from ringreduce.bench.timing import median_ratio
 from ringreduce.core.tensors.arrays import Array
-from ringreduce.training.checks.replicas import checksums
+from ringreduce.training.gradients.checksums import checksums
 
 _GOAL = 0.95  # This share of the test images must be classified correctly.
 _HIDDEN, _BATCH, _LEARNING_RATE = 64, 32, 0.5

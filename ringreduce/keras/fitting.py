@@ -18,7 +18,7 @@ from ringreduce.keras.collectives import broadcast_variables, spread_state
 from ringreduce.keras.optimizer import wrapper_of, wrappers_in
 from ringreduce.keras.wrapper import state_without
 from ringreduce.training import joining
-from ringreduce.training.checks.replicas import checksums
+from ringreduce.training.gradients.checksums import checksums
 from ringreduce.training.variables import labelled
 from ringreduce.training.wrapper import label_of
 

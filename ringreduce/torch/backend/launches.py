@@ -15,7 +15,7 @@ from ringreduce.core.tensors.arrays import Array
 from ringreduce.core.terms import NO_TERMS, Terms
 from ringreduce.torch import bridge, internals
 from ringreduce.torch.backend.plans import Plan
-from ringreduce.training.checks.same_data import same_data
+from ringreduce.training.gradients.same_data import same_data
 
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _IN_PLACE_KINDS = (Kind.ALLREDUCE, Kind.BROADCAST, Kind.BARRIER)

@@ -39,8 +39,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         timeout, waits = getattr(opts, "timeout", _NO_TIME), not getattr(opts, "asyncOp", True)
         if waits and timeout <= _NO_TIME:
             launch(self._group, plan, name, 0)
-            return Work(plan.outputs, None)
-        work = Work(plan.outputs, launch(self._group, plan, name, ASYNC))
+            return Work(plan.inputs, plan.outputs, None)
+        work = Work(plan.inputs, plan.outputs, launch(self._group, plan, name, ASYNC))
         if timeout > _NO_TIME:
             work.limit(timeout)
         return work
@@ -123,7 +123,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def _with_one_rank(self, kind: Kind, tensors: _Tensors, peer: int | None, tag: int) -> Work:
         group, (tensor,) = self._group, tensors
         place = place_of_peer(group, None if peer is None else group.roster.job_ranks[peer])
-        return Work(tensors, launch_for_two(group, kind, tensor, place, tag))
+        return Work(tensors, tensors, launch_for_two(group, kind, tensor, place, tag))
 
     allreduce_coalesced, alltoall_base = allreduce, all_to_all_single
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single

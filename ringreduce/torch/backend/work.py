@@ -33,16 +33,17 @@ class Work(torch.distributed.Work):
     _error: RingReduceError | None = None
     _future: torch.futures.Future[Any] | None = None
 
-    def __init__(self, outputs: list[Tensor], ticket: Ticket | None) -> None:
+    def __init__(self, inputs: list[Tensor], outputs: list[Tensor], ticket: Ticket | None) -> None:
         """With no ticket, the call has been completed already."""
         super().__init__()
-        self._outputs, self._ticket, self._waiting = outputs, ticket, threading.Lock()
+        self._inputs, self._outputs = inputs, outputs
+        self._ticket, self._waiting = ticket, threading.Lock()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if ticket := self._ticket:
             if timeout:
                 self.limit(timeout)
-            with self._waiting, bridge.stream_of(self._outputs):
+            with self._waiting, bridge.stream_of(self._inputs):
                 try:
                     synchronize(ticket)
                 except RingReduceError as error:

@@ -6,7 +6,7 @@ from typing import Any
 from ringreduce.core.collectives.objects import gather_from_active
 from ringreduce.core.groups.group import Group
 from ringreduce.core.ops import Average, ReduceOp
-from ringreduce.training.checks.replicas import checksums
+from ringreduce.training.gradients.checksums import checksums
 from ringreduce.training.gradients.rows import Gradient, Rows
 from ringreduce.training.gradients.window import scaled
 

@@ -20,8 +20,8 @@ from ringreduce.core.ops import Average, Sum
 from ringreduce.core.tensors.arrays import Array, working_dtype
 from ringreduce.core.tensors.staging import Arithmetic
 from ringreduce.core.terms import Terms
-from ringreduce.training.checks.same_data import same_data
 from ringreduce.training.gradients.rows import Gradient, Rows, dense
+from ringreduce.training.gradients.same_data import same_data
 from ringreduce.training.gradients.window import scaled
 
 

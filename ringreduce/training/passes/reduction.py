@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ringreduce.training.checks.replicas import gradient_checksums
+from ringreduce.training.gradients.checksums import gradient_checksums
 from ringreduce.training.gradients.rows import Gradient
 from ringreduce.training.passes.account import Account
 from ringreduce.training.passes.buckets import Buckets

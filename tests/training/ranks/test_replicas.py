@@ -8,8 +8,8 @@ import pytest
 
 import ringreduce as rr
 from ringreduce.core.groups.world import world
-from ringreduce.training.checks.replicas import checksums
 from ringreduce.training.distributed_optimizer import parts_of
+from ringreduce.training.gradients.checksums import checksums
 from ringreduce.training.stateful import State
 
 from support import (

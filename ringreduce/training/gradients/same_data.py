@@ -7,7 +7,7 @@ like call elsewhere, so ranks need not agree on which gradients are the first.
 from ringreduce.core.groups.group import Group
 from ringreduce.core.notices import logger
 from ringreduce.core.tensors.arrays import Array
-from ringreduce.training.checks.replicas import checksums
+from ringreduce.training.gradients.checksums import checksums
 
 _MOST_CALLS = 50
 

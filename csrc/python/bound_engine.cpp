@@ -208,6 +208,7 @@ nb::list BoundEngine::listen(double seconds) {
 
 void BoundEngine::refuse(Kind kind, std::optional<std::string_view> name, Refusal refusal,
                          std::string_view reason) {
+  if (is_for_two(kind)) return;  // No other rank counts such calls.
   Request request{kind};
   request.refusal = refusal;
   request.reason = reason;

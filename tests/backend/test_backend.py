@@ -120,6 +120,20 @@ def test_ringrun_sets_torchs_variables(variables, expected, mpi):
     assert int(ports[0]) == int(ports[1])
 
 
+def test_a_single_rank_gets_none_of_them():
+    assert run([*ringrun(1, "no mpi"), "printenv", "LOCAL_RANK"]).failed().stdout == ""
+
+
+@pytest.mark.thorough
+def test_a_worker_that_would_train_alone_is_told():
+    source = """
+        def work(_):
+            rr.torch.init_process_group()
+        torch.multiprocessing.start_processes(work, start_method="fork")
+    """
+    assert "is a job of one rank" in run(python(PRELUDE + textwrap.dedent(source))).stderr
+
+
 WITH_OPTIMIZER = """
 rr.init()
 optimizer = rr.DistributedOptimizer(rr.optim.SGD([np.zeros(3)], 0.1))

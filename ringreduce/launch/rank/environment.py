@@ -35,7 +35,9 @@ def rank_environment(briefing: Briefing, place: dict[str, int]) -> dict[bytes, b
     if not environment.get(b"OMP_NUM_THREADS"):  # OpenBLAS, MKL and PyTorch follow it too.
         environment[b"OMP_NUM_THREADS"] = b"%d" % max(1, cores // neighbours)
     # Without WORLD_SIZE beside it, RANK is the program's own variable, as for a LoRA's rank.
-    if b"RANK" not in environment or b"WORLD_SIZE" in environment:
+    is_free = b"RANK" not in environment or b"WORLD_SIZE" in environment
+    # A single rank may start workers itself, which Lightning does only without these.
+    if is_free and place["HOROVOD_SIZE"] > 1:
         place = place | _as_torch_has_it(*place.values())
     return environment | {name.encode(): b"%d" % value for name, value in place.items()}
 

@@ -135,7 +135,9 @@ def _on_gpu(
 
 def _finish(plan: Plan, results: list[Array]) -> bool:
     if plan.then:
-        with torch.no_grad():
+        # Another thread may get here, outside the caller's inference mode.
+        is_inference = any(map(Tensor.is_inference, (*plan.inputs, *plan.outputs)))
+        with torch.inference_mode(is_inference), torch.no_grad():
             plan.then(list(map(bridge.tensor_of, results)))
     return True
 

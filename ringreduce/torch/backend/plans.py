@@ -154,9 +154,13 @@ def _reduction(
         return Plan(kind, inputs, outputs, Sum, places, name, divide)
     if name == "PREMUL_SUM" and dtype.is_floating_point:
         factor = op.__getstate__()[1]
-        with torch.no_grad():
-            inputs = [each * factor if places else each.mul_(factor) for each in inputs]
-        return Plan(kind, inputs, outputs, Sum, places, name)
+        scaled = [each.detach() * factor for each in inputs]
+
+        def copy_back(_: object) -> None:
+            for output, result in zip(outputs, scaled, strict=True):
+                output.copy_(result)
+
+        return Plan(kind, scaled, outputs, Sum, places, name, None if places else copy_back)
     if name not in _OPS or dtype is torch.bool:
         raise TypeError(f"ReduceOp.{name} does not take {dtype}. Convert the tensor first.")
     return Plan(kind, inputs, outputs, _OPS[name], places)

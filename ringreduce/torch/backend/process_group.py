@@ -1,5 +1,6 @@
 """The methods that torch.distributed calls, under the names of all PyTorch versions from 2.8."""
 
+from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -13,9 +14,10 @@ from ringreduce.core.collectives.submit import ASYNC
 from ringreduce.core.groups.calls import Kind
 from ringreduce.core.groups.group import Group
 from ringreduce.job.job import Job
+from ringreduce.torch import bridge
 from ringreduce.torch.backend import NAME, futures, plans
 from ringreduce.torch.backend.launches import launch, launch_for_two
-from ringreduce.torch.backend.work import Work
+from ringreduce.torch.backend.work import Backlog, Work
 
 _SUM, _NO_TIME = ReduceOp(ReduceOp.SUM), timedelta()
 _Tensors = list[Tensor]
@@ -27,20 +29,23 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         super().__init__(group.roster.rank, group.roster.size)
         self._store, self._job, self._group = store, job, group
         self._name = self._description = ""
-        self._calls_in_callbacks = 0
+        self._backlog, self._calls_in_callbacks = Backlog(group.set_id), Counter[int]()
 
     def _run(self, kind: Kind, opts: Any, plan_of: Callable[..., plans.Plan], *given: Any) -> Work:
         name = None
-        if futures.is_in_callback():  # That thread's calls pair up among themselves.
-            self._calls_in_callbacks += 1
-            name = f"call {self._calls_in_callbacks} from a callback"
+        if (origin := futures.origin_of_callback()) is not None:
+            self._calls_in_callbacks[origin] += 1  # That thread's calls pair up among themselves.
+            name = f"call {self._calls_in_callbacks[origin]} from a callback of group {origin}"
         with self._group.refusing(kind, name):
             plan = plan_of(self._group.roster, *given)
         timeout, waits = getattr(opts, "timeout", _NO_TIME), not getattr(opts, "asyncOp", True)
         if waits and timeout <= _NO_TIME:
             launch(self._group, plan, name, 0)
-            return Work(plan.inputs, plan.outputs, None)
-        work = Work(plan.inputs, plan.outputs, launch(self._group, plan, name, ASYNC))
+            return Work(self._backlog, plan.inputs, plan.outputs, None)
+        ticket = launch(self._group, plan, name, ASYNC)
+        work = Work(self._backlog, plan.inputs, plan.outputs, ticket)
+        if ticket.deliver and not any(map(bridge.is_cuda, plan.inputs)):
+            self._backlog.works.append(work)
         if timeout > _NO_TIME:
             work.limit(timeout)
         return work
@@ -85,13 +90,13 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     ) -> Work:
         return self._run(Kind.REDUCESCATTER, opts, plans.reduce_scatter, outputs, inputs, _op(opts))
 
-    def gather(self, lists: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
-        given = lists[0] if lists else [], *inputs, _root(opts)
-        return self._run(Kind.ALLTOALL, opts, plans.gather, *given)
+    def gather(self, lists: Any, inputs: _Tensors | Tensor, opts: Any) -> Work:
+        outputs = lists if isinstance(inputs, Tensor) or not lists else lists[0]
+        return self._run(Kind.ALLTOALL, opts, plans.gather, outputs, *_listed(inputs), _root(opts))
 
-    def scatter(self, outputs: _Tensors, lists: list[_Tensors], opts: Any) -> Work:
-        given = *outputs, lists[0] if lists else [], _root(opts)
-        return self._run(Kind.ALLTOALL, opts, plans.scatter, *given)
+    def scatter(self, outputs: _Tensors | Tensor, lists: Any, opts: Any) -> Work:
+        parts = lists if isinstance(outputs, Tensor) or not lists else lists[0]
+        return self._run(Kind.ALLTOALL, opts, plans.scatter, *_listed(outputs), parts, _root(opts))
 
     def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any = None) -> Work:
         return self._run(Kind.ALLTOALL, opts, plans.alltoall_lists, outputs, inputs)
@@ -123,7 +128,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def _with_one_rank(self, kind: Kind, tensors: _Tensors, peer: int | None, tag: int) -> Work:
         group, (tensor,) = self._group, tensors
         place = place_of_peer(group, None if peer is None else group.roster.job_ranks[peer])
-        return Work(tensors, tensors, launch_for_two(group, kind, tensor, place, tag))
+        return Work(
+            self._backlog, tensors, tensors, launch_for_two(group, kind, tensor, place, tag)
+        )
 
     allreduce_coalesced, alltoall_base = allreduce, all_to_all_single
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
@@ -132,6 +139,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         self._job.close_private(self._group)
+        self._backlog.deliver_ended()
+        self._backlog.turns.close()
 
     def abort(self) -> None:
         self._group.abandon("the process group was aborted")

@@ -3,6 +3,7 @@
 A PyTorch that was built without torch.distributed must still be able to import this.
 """
 
+import multiprocessing
 import os
 from datetime import timedelta
 from typing import Any
@@ -14,6 +15,7 @@ from ringreduce.core.bootstrap.start import hide_mpi4py, meet_through_store
 from ringreduce.core.bootstrap.tcp.addresses import address_for_others
 from ringreduce.core.bootstrap.tcp.switchboard import address_of, listen_at
 from ringreduce.core.groups.world import world
+from ringreduce.core.notices import logger
 from ringreduce.job.lifecycle import current_job
 from ringreduce.torch.backend import NAME
 
@@ -25,6 +27,11 @@ def init_process_group(*, timeout: timedelta | None = None) -> None:
         timeout: the deadline of the group's calls, in place of RINGREDUCE_TIMEOUT.
     """
     rr.init()
+    if rr.size() == 1 and multiprocessing.parent_process():
+        logger.warning(
+            "this worker of another process is a job of one rank. To join the other workers, call "
+            'dist.init_process_group("ringreduce", rank=..., world_size=...) instead.'
+        )
     hide_mpi4py()  # Lightning imports it, and would crash on a machine that has no MPI.
     store = _open_store()
     place = {
@@ -75,13 +82,13 @@ def _new_group(options: Any, _: object) -> Any:
     from ringreduce.torch.backend.work import with_timeout
 
     members = list(options.global_ranks_in_group)
-    if not members:
-        _join(options.store, options.group_rank, options.group_size)
-    elif not rr.is_initialized():
-        raise rr.RingReduceError(
-            f'a "{NAME}" group beside another default group needs a job. Call ringreduce.init() on '
-            "every rank first."
-        )
+    if members:
+        _check_place(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    else:
+        if not rr.is_initialized():
+            meet_through_store(options.store, options.group_rank, options.group_size)
+            rr.init()
+        _check_place(options.group_rank, options.group_size)
     job = current_job()
     group = job.open_private(members or range(rr.size()), "new_group()")
     if options.timeout != default_pg_timeout:
@@ -89,13 +96,15 @@ def _new_group(options: Any, _: object) -> Any:
     return ProcessGroup(options.store, job, group)
 
 
-def _join(store: Any, rank: int, size: int) -> None:
+def _check_place(rank: int, size: int) -> None:
     if not rr.is_initialized():
-        meet_through_store(store, rank, size)
-        rr.init()
+        raise rr.RingReduceError(
+            f'a "{NAME}" group beside another default group needs a job. Start the ranks with a '
+            "launcher, and call ringreduce.init() on each first."
+        )
     if (rank, size) != (rr.rank(), rr.size()):
         raise rr.RingReduceError(
-            f"torch.distributed takes this process for rank {rank} of {size}, but it was started "
-            f"as rank {rr.rank()} of {rr.size()}. Leave out rank and world_size, or call "
-            "ringreduce.torch.init_process_group()."
+            f"torch.distributed takes this process for rank {rank} of {size}, but in ringreduce's "
+            f"job it is rank {rr.rank()} of {rr.size()}. Use the launcher's rank and world_size, "
+            f'or make "{NAME}" the first default group.'
         )

@@ -109,6 +109,43 @@ def test_results_are_in_the_callers_memory_before_the_wait():
     assert all(work.wait() for work in works)
 
 
+@pytest.mark.parametrize("ending", ["barrier", "last call"])
+def test_calls_that_are_not_waited_for_are_delivered_by_a_later_one(ending):
+    dist.all_reduce(with_gaps := ones(3, 2).t(), async_op=True)
+    dist.all_reduce(integers := torch.full((2,), 5), ReduceOp.AVG, async_op=True)
+    dist.barrier() if ending == "barrier" else dist.all_reduce(ones(9999), async_op=True).wait()
+    assert (with_gaps.unique().tolist(), integers.tolist()) == ([SIZE], [5, 5])
+
+
+def test_a_late_future_holds_up_no_other_group():
+    group = dist.new_group()
+    late = dist.barrier(group, async_op=True).get_future() if RANK == 0 else None
+    dist.all_reduce(ones(1), async_op=True).get_future().wait()
+    rr.barrier()
+    late.wait() if late else dist.barrier(group)
+    dist.destroy_process_group(group)
+
+
+def test_a_future_completes_an_inference_tensor():
+    with torch.inference_mode():
+        work = dist.all_reduce(torch.tensor([1 << RANK]), ReduceOp.BOR, async_op=True)
+    assert work.get_future().wait()[0] == (1 << SIZE) - 1
+
+
+def test_a_sum_with_a_factor_writes_nothing_after_a_mismatch():
+    with pytest.raises(RuntimeError, match="Nothing was written"):
+        dist.all_reduce(tensor := ones(2 + ODD), dist._make_nccl_premul_sum(3.0))
+    assert tensor.unique() == 1
+
+
+def test_the_groups_own_short_forms():
+    group, parts = dist.group.WORLD, [ones(2) for _ in range(SIZE * (RANK == 0))]
+    group.allreduce(tensor := ones(2) * RANK, ReduceOp.MAX).wait()
+    group.gather(parts, tensor + RANK, 0).wait()
+    group.scatter(tensor, parts, 0).wait()
+    assert tensor.tolist() == [SIZE - 1 + RANK] * 2
+
+
 def test_lists_of_uneven_tensors():
     dist.all_gather(parts := [torch.zeros(rank) for rank in range(SIZE)], ones(RANK) * RANK)
     assert [part.tolist() for part in parts] == [[rank] * rank for rank in range(SIZE)]

@@ -37,8 +37,8 @@ def allreduce(reports: dict[str, Report]) -> Any:
 def training(reports: dict[str, Report]) -> Any:
     rows: dict[str, Any] = {
         f"{report['framework']}\n{row['model']}": row
-        for report in reversed(reports.values())
-        if report["benchmark"] == "train"
+        for name, report in reversed(reports.items())
+        if name.startswith("train")
         for row in report["rows"]
     }
     figure, axes = plt.subplots(figsize=(7.2, 3), layout="constrained")

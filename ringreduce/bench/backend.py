@@ -78,6 +78,8 @@ def _training_row(name: str, batch_size: int, wrapper: str, groups: tuple[Any, A
     batch = torch.randn(batch_size, *MODELS[name].sample_shape)
     steps = [stepper_of(model, sgd_of(model), batch) for model in models]
     for step in steps[1:]:
+        # Dropout must leave out the same values in both.
+        torch.manual_seed(rr.rank())
         step()
     ours, theirs = (_own_gradients(model) for model in models[1:])
     wrong = int((~torch.isclose(ours, theirs, 1e-3, 1e-5)).sum())

@@ -16,8 +16,8 @@
 #include "engine/executor.h"
 #include "engine/matcher.h"
 #include "engine/posts.h"
-#include "engine/timeline.h"
 #include "gpu/gpu_queue.h"
+#include "operations/timeline.h"
 
 namespace ringreduce {
 

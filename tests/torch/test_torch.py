@@ -149,7 +149,7 @@ def test_torchs_private_names_stand_in_one_file():
     used = {
         name for path in files for name in re.findall(r"[\w)\]]\.(_[A-Za-z]\w*)", path.read_text())
     }
-    assert used - ours - {"_native", "_running", "_writes"} == set()
+    assert used - ours - {"_getframe", "_native", "_replace", "_running", "_writes"} == set()
 
 
 def test_a_private_name_that_torch_has_dropped_is_named():

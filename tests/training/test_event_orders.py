@@ -70,6 +70,7 @@ class OneProcess:
     def end_window(self):
         self.samples, self.passes, self.has_changed_left_over = 0, [0, 0], False
         self.has_reduced = self.is_local = self.has_branched = self.has_changed_local = False
+        self.is_synchronized = False
 
     def run(self, time, event):
         if self.awaits and event not in self.awaits:
@@ -152,6 +153,7 @@ class OneProcess:
             raise UndefinedError
         if not self.unreported & {"clear", "clear in place"}:
             self.was_accumulating = self.is_local or self.has_reduced or any(self.passes)
+            self.had_result = self.is_synchronized and bool(self.grads)
         self.has_own_zeros |= self.is_local and self.has_branched
         self.scale(0)
         self.end_window()
@@ -164,6 +166,7 @@ class OneProcess:
 
     def synchronize(self, time):
         self.reduce(time)
+        self.is_synchronized = True
 
     def step(self, time):
         self.reduce(time)
@@ -173,7 +176,8 @@ class OneProcess:
 
     def join(self, time):
         # Of gradients that were changed by hand, only new ones are sure to be handed over.
-        is_new = self.unreported == {"clear", "add by hand"} and not self.was_accumulating
+        is_written = self.unreported == {"clear", "add by hand"}
+        is_new = is_written and not (self.was_accumulating or self.had_result)
         is_changed = "add by hand" in self.unreported or self.has_changed_left_over
         if len(self.active) == 1 or (is_changed and not is_new) or self.has_own_zeros:
             raise UndefinedError

@@ -39,7 +39,7 @@ class Backlog:
 
     def __init__(self, group_id: int) -> None:
         self.turns = futures.Turns(group_id)
-        self.works: deque[Work] = deque()
+        self.works: deque[TorchWork] = deque()
 
     def deliver_ended(self) -> None:
         with suppress(IndexError):  # It is empty, perhaps through another thread.
@@ -50,7 +50,7 @@ class Backlog:
                     self.works.remove(first)
 
 
-class Work(torch.distributed.Work):
+class TorchWork(torch.distributed.Work):
     _error: RingReduceError | None = None
     _future: torch.futures.Future[Any] | None = None
 

@@ -9,7 +9,10 @@ from support import RANK, assert_job_still_works, several_ranks
 
 pytestmark = several_ranks
 ODD_ONE = RANK == 1
-HOST = socket.gethostname()
+
+
+def odd_host():
+    return rr.broadcast_object(socket.gethostname(), 1)
 
 
 def assert_mismatch(call, cause, others, odd_one):
@@ -19,7 +22,7 @@ def assert_mismatch(call, cause, others, odd_one):
     assert cause in heading
     assert first.startswith(("  rank 0 on", "  ranks 0, 2"))
     assert others in first
-    assert second.startswith(f"  rank 1 on {HOST}: ")
+    assert second.startswith(f"  rank 1 on {odd_host()}: ")
     assert odd_one in second
     assert advice.startswith("Nothing was written.")
     assert_job_still_works()
@@ -100,7 +103,8 @@ def test_a_refusal_on_one_rank_raises_on_the_others(name):
             ValueError if ODD_ONE else rr.MismatchError, match="read-only"
         ) as caught:
             rr.allreduce_(own, name=name)
-    assert ODD_ONE or f"rank 1 on {HOST}: allreduce was refused" in str(caught.value)
+    refusal = f"rank 1 on {odd_host()}: allreduce was refused"
+    assert ODD_ONE or refusal in str(caught.value)
     assert rr.allreduce(own, op=rr.Sum, name=name).tolist() == [rr.size()] * 4
 
 

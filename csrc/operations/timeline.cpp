@@ -1,4 +1,4 @@
-#include "engine/timeline.h"
+#include "operations/timeline.h"
 
 #include <unistd.h>
 

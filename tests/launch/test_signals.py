@@ -64,7 +64,7 @@ def test_a_handler_gets_to_write_a_checkpoint(mpi, number, status, tmp_path):
 def test_so_it_does_after_ctrl_c(mpi, tmp_path):
     command = [*ringrun(2, mpi), *FOR_EVER, *python(SAVING)]
     with in_a_terminal(command, mpi) as (process, keyboard, read_until):
-        read_until(b"ready")
+        read_until(b"ready\r\n")  # Ctrl-C drops what the terminal has not shown yet.
         os.write(keyboard, b"\x03")
         screen = read_until()
     assert (process.returncode, screen[-1]) == (130, "ringrun: stopped by SIGINT")

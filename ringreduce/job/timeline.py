@@ -1,4 +1,4 @@
-"""Starts and stops the job's timeline; csrc/engine/timeline.h records and writes it."""
+"""Starts and stops the job's timeline; csrc/operations/timeline.h records and writes it."""
 
 import os
 import time

@@ -46,6 +46,7 @@ class Facts(NamedTuple):
     is_reached: bool
     has_local: bool
     has_content: bool
+    is_written: bool  # The program has set gradients by hand, perhaps to zeros.
     has_news: bool  # The rank has more than a copy of what the other ranks hold.
     changed_local: bool
     changed_kept: bool
@@ -195,8 +196,6 @@ class Book:
         doubtful = self._changed | self.reduced & (-1 if self._is_written_unseen else applied)
         has_own = self._own or self._changed
         samples = self.samples
-        # It may have written zeros, and taking those for cleared later would lose their samples.
-        is_written = (self._is_by_hand or self._is_replaced) and samples.total is None
         return Facts(
             self._present,
             tuple(self._sparse.items()),
@@ -208,7 +207,8 @@ class Book:
             self.is_due,
             self.is_reached,
             self.has_local,
-            self.has_content or is_written,
+            self.has_content,
+            self._is_by_hand or self._is_replaced,
             bool(self.has_local or has_own),
             self._changed_local,
             self._changed_kept,

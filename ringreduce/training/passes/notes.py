@@ -81,8 +81,10 @@ class ReductionPlan:
         self.wants_check = any(
             e.wants_check for r, e in entries.items() if roles[r] != Role.LEAVING
         )
-        is_plain_pass = not (self.is_weighted or self.is_settling)
-        self.has_content = is_plain_pass or any(each.has_content for each in facts)
+        self.has_content = any(each.has_content for each in facts)
+        # With samples the result may be zeros, and taking those for cleared would lose the samples.
+        if not self.is_weighted:
+            self.has_content |= not self.is_settling or any(each.is_written for each in facts)
         self.lacks_samples = any(each.unweighted for each in facts)
         has_new_batch = any(each.has_new_batch for each in facts)
         self.unweighted = [

@@ -150,6 +150,22 @@ def test_a_cleared_batch_does_not_count_again_for_another_optimizers_pass():
 
 
 @only_on(2)
+def test_an_idle_ranks_zeros_do_not_cost_a_batch_its_samples():
+    optimizers = sgd([w := weight()]), sgd([v := weight()])
+    backward((w, 1), (v, 1))
+    for opt in optimizers:
+        opt.zero_grad(set_to_none=False)
+    for batch in mine([(v, 6), (w, 4)], []):
+        for opt in optimizers:
+            opt.set_samples(1)
+        backward(batch)
+        nn.utils.clip_grad_norm_([w, v], 100)
+    for opt in optimizers:
+        opt.step()
+    assert (w.item(), v.item()) == (-2, -3)
+
+
+@only_on(2)
 @pytest.mark.parametrize("sizes", [(3, 1), (2, 2)])
 def test_a_step_without_samples_after_unequal_batches_gets_a_notice(sizes):
     opt = sgd([w := weight()])

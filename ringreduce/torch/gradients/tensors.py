@@ -137,8 +137,8 @@ class TorchGradients:
 
     def rows(self, bit: int, dims: int) -> Rows:
         param = self.params[bit]
-        if param.grad is not None:
-            return _rows_of(param.grad)
+        if _has_sparse(param):
+            return _rows_of(GRAD(param))
         indices = bridge.array_of(param.new_empty(0, dtype=torch.int64))
         values = bridge.array_of(param.new_empty(0, *param.shape[dims:]))
         return Rows(indices, values, (math.prod(param.shape[:dims]), *param.shape[dims:]))
@@ -151,7 +151,12 @@ class TorchGradients:
         else:
             grad = bridge.tensor_of(value).to(param.dtype).to_sparse(dims)
         with torch.no_grad():  # It is copied, since autograd cannot grow an array's memory.
-            param.grad = grad.clone() if param.grad is None else param.grad.zero_().copy_(grad)
+            param.grad = GRAD(param).zero_().copy_(grad) if _has_sparse(param) else grad.clone()
+
+
+def _has_sparse(param: Tensor) -> bool:
+    """In a sparse reduction, a dense gradient is only the zeros of a rank that gave it up."""
+    return param.grad is not None and param.grad.is_sparse
 
 
 def _densified(param: Tensor) -> Tensor:

@@ -166,6 +166,26 @@ def test_an_idle_ranks_zeros_do_not_cost_a_batch_its_samples():
 
 
 @only_on(2)
+@pytest.mark.parametrize("leaves", [False, True])
+@pytest.mark.parametrize("as_dense", [False, True])
+def test_a_gradient_turns_sparse_while_a_rank_still_has_a_dense_one(leaves, as_dense):
+    opt = sgd([table := nn.Parameter(torch.zeros(2, 1))], op=hvd.Sum, sparse_as_dense=as_dense)
+    other = sgd([v := weight()], op=hvd.Sum)
+    table.sum().backward()
+    opt.step()
+    if RANK == 0:
+        opt.zero_grad()
+        (nn.functional.embedding(torch.tensor([1]), table, sparse=True).sum() + v.sum()).backward()
+    elif leaves:
+        with other.no_sync():
+            backward((v, 1))
+    if RANK == 0 or not leaves:
+        opt.step()
+    opt.join(other)
+    assert table.flatten().tolist() == [-2, -3]
+
+
+@only_on(2)
 @pytest.mark.parametrize("sizes", [(3, 1), (2, 2)])
 def test_a_step_without_samples_after_unequal_batches_gets_a_notice(sizes):
     opt = sgd([w := weight()])

@@ -1,6 +1,6 @@
 """Fast, checked allreduce and data-parallel training, with or without MPI.
 
-Public are the names in `__all__` here, in `ringreduce.optim` and in each framework's front end.
+Public are the names in `__all__` here, in `optim`, in `elastic` and in each framework's front end.
 """
 
 import importlib.util as _util
@@ -11,7 +11,7 @@ if not _util.find_spec("ringreduce._native"):
         "hides any installed copy. Run your script from another folder, or `pip install -e .`."
     )
 
-from ringreduce import _former_names, optim  # noqa: F401
+from ringreduce import _former_names, elastic, optim  # noqa: F401
 from ringreduce._version import __version__
 from ringreduce.core.collectives.empty import empty
 from ringreduce.core.collectives.handles import poll, synchronize
@@ -46,6 +46,7 @@ from ringreduce.core.collectives.transfers import (
 )
 from ringreduce.core.errors import (
     HorovodInternalError,
+    HostsUpdatedInterrupt,
     MismatchError,
     RankLostError,
     RingReduceError,
@@ -82,6 +83,7 @@ __all__ = [
     "Compression",
     "DistributedOptimizer",
     "HorovodInternalError",
+    "HostsUpdatedInterrupt",
     "Max",
     "Min",
     "MismatchError",
@@ -112,6 +114,7 @@ __all__ = [
     "broadcast_parameters",
     "cross_rank",
     "cross_size",
+    "elastic",
     "empty",
     "global_process_set",
     "grouped_allgather",

@@ -16,6 +16,7 @@ from types import ModuleType
 import ringreduce as rr
 from ringreduce import _native
 from ringreduce.bench import measurements, report, straggler
+from ringreduce.bench.elastic import kills
 from ringreduce.bench.training import PERCEPTRONS
 from ringreduce.core.bootstrap.mpi import library
 from ringreduce.core.bootstrap.start import runs_without_mpi
@@ -46,7 +47,7 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
         "--num-proc",
         type=positive_integer,
         metavar="N",
-        help="ranks to start (default: 2, or 4 for straggler)",
+        help="ranks to start (default: 2, or 4 for straggler and elastic)",
     )
     common.add_argument(
         "--jobs", type=positive_integer, metavar="N", help="report the median of this many jobs"
@@ -119,6 +120,12 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
         slow.add_argument(
             flag, type=positive_integer, default=default, metavar="N", help=description
         )
+    lost = add("elastic", "training while workers are killed, beside torchrun's restarts")
+    lost.add_argument("--model", choices=_MODELS["torch"], default="wide", help="default: wide")
+    lost.add_argument("--kills", type=positive_integer, default=8, metavar="N", help="default: 8")
+    lost.add_argument(
+        "--period", type=positive_integer, default=10, metavar="SECONDS", help="default: 10"
+    )
     for each in (sweep, group, train):
         each.add_argument(
             "--device", choices=["cpu", "cuda"], default="cpu", help="on cuda, the peers use NCCL"
@@ -137,6 +144,10 @@ def _size(text: str) -> int:
 
 
 def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
+    if arguments.benchmark == "elastic":
+        return _show(
+            report.merge([_kill(arguments) for _ in range(arguments.jobs or 1)]), arguments
+        )
     setup, rows = _prepare(arguments)
     if not was_launched():
         result = report.merge([_launch(arguments, argv) for _ in range(arguments.jobs or 1)])
@@ -149,9 +160,23 @@ def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
         if arguments.report_file:
             arguments.report_file.write_text(json.dumps(result))
             return 0
+    return _show(result, arguments)
+
+
+def _show(result: report.Report, arguments: argparse.Namespace) -> int:
     result = report.summarized(result)
     print(json.dumps(result, indent=2) if arguments.json else report.as_table(result))
-    return int(any(row["wrong"] for row in result["rows"]))
+    return int(any(row.get("wrong") for row in result["rows"]))
+
+
+def _kill(arguments: argparse.Namespace) -> report.Report:
+    ranks = arguments.num_proc or 4
+    if was_launched() or ranks < 2 or not importlib.util.find_spec("torch"):
+        raise ValueError(
+            "this benchmark needs PyTorch and 2 ranks or more, and starts them itself."
+        )
+    rows = kills.measure(ranks, arguments.model, arguments.kills, arguments.period)
+    return {"benchmark": "elastic", "model": arguments.model, "ranks": ranks, "rows": rows}
 
 
 def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[measurements.Row]]:

@@ -41,6 +41,13 @@ _HEADINGS = {  # A column that is not listed is headed by its own name.
     "goal_updates": "updates",
     "time_share": "time share",
     "dropped_share": "dropped",
+    "step_s": "step (s)",
+    "recovery_s": "back (s)",
+    "worst_s": "worst (s)",
+    "work_kept": "work kept",
+    "commit_copies": "commit",
+    "grown_mib": "+MiB",
+    "grown_files": "+files",
 }
 
 

@@ -17,8 +17,19 @@ class StallError(RingReduceError):
     """An operation made no progress until its deadline. The job cannot carry on."""
 
 
+class HostsUpdatedInterrupt(RuntimeError):
+    """Workers are to join or leave an elastic job. `elastic.run` catches this, and keeps the state.
+
+    `skip_sync` has no effect.
+    """
+
+    def __init__(self, skip_sync: bool = False) -> None:
+        super().__init__()
+        self.skip_sync = skip_sync
+
+
 HorovodInternalError = RingReduceError
 
 # Tracebacks and pickles should show the names that users import.
-for _error in (RingReduceError, MismatchError, RankLostError, StallError):
+for _error in (RingReduceError, MismatchError, RankLostError, StallError, HostsUpdatedInterrupt):
     _error.__module__ = "ringreduce"

@@ -21,6 +21,7 @@ class Roster:
     leaders: Sequence[int]
     # This maps a rank of the job to its process id, if this process can see it.
     pids: Mapping[int, int] = field(default_factory=dict)
+    slot: int | None = None  # An elastic job gives this.
 
     @cached_property
     def size(self) -> int:
@@ -33,6 +34,11 @@ class Roster:
     @cached_property
     def local_rank(self) -> int:
         return self.leaders[: self.rank].count(self.leaders[self.rank])
+
+    @cached_property
+    def seat(self) -> int:
+        """This is the local rank that the program sees. It picks a GPU, so it must never change."""
+        return self.local_rank if self.slot is None else self.slot
 
     @cached_property
     def local_size(self) -> int:
@@ -64,6 +70,7 @@ class Roster:
             [self.hostnames[rank] for rank in members],
             [self.leaders[rank] for rank in members],
             self.pids,
+            self.slot,
         )
 
     def on_own_host(self) -> list[int]:

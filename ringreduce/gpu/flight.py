@@ -4,6 +4,8 @@ A result is handed to the caller's stream before it is complete. An abort ends N
 this rank, and can let those of other ranks end too, all with wrong data that such a stream would go
 on with. So a failure is raised, and NCCL aborted, only once every rank has said that none of its
 streams waits for a result. Otherwise the process is killed, which ends no other rank's kernel.
+
+An elastic job aborts at once, since it goes back to a commit for which all GPU work had ended well.
 """
 
 import threading
@@ -121,7 +123,10 @@ class Flight:
             self.failure = error
             logger.error("%s", error)  # There may be no caller left to raise it in.
             lanes = [lane for lane in list(self.lanes.values()) if not lane.closed]
-            if self._sequencer.halt() or self._is_awaited() or not _others_follow(lanes):
+            is_launching = self._sequencer.halt()
+            if not ending.policy.rolls_back and (
+                is_launching or self._is_awaited() or not _others_follow(lanes)
+            ):
                 ending.kill_now(
                     "ringreduce: ending the job, because a stream may be waiting for an unfinished "
                     "result and would go on with wrong data"

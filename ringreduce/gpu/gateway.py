@@ -73,7 +73,7 @@ class GpuGateway:
 
         with self._starting:
             if self._dispatcher is None:
-                local_rank = self.groups[0].roster.local_rank
+                local_rank = self.groups[0].roster.seat
                 device = cuda.own_device(local_rank) if tensor is None else cuda.device_of(tensor)
                 dispatcher = Dispatcher(device, self.sequencer, self.groups[0])
                 self._thread = NcclThread(dispatcher, self.groups, self._timeline, self._twin_of)

@@ -28,7 +28,6 @@ from ringreduce import (
     start_timeline,
     stop_timeline,
 )
-from ringreduce.horovod_api import elastic
 from ringreduce.horovod_api.builds import (
     ccl_built,
     cuda_built,
@@ -62,7 +61,6 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
-    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",

@@ -33,6 +33,7 @@ from ringreduce import (
     shard,
     size,
 )
+from ringreduce.jax import elastic
 from ringreduce.jax.bridge import in_order as _in_order
 from ringreduce.jax.collectives import (
     allgather,
@@ -83,6 +84,7 @@ __all__ = [
     "broadcast_parameters",
     "cross_rank",
     "cross_size",
+    "elastic",
     "global_process_set",
     "init",
     "is_initialized",

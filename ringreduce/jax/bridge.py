@@ -3,7 +3,7 @@
 import atexit
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
@@ -115,6 +115,15 @@ def in_order(function: Callable[_P, _T]) -> Callable[_P, _T]:
         return function(*args, **kwargs)
 
     return after_the_compiled
+
+
+def forget_failed_work() -> None:
+    """Ordered callbacks hand on a token, and one that has failed would fail all later calls."""
+    from jax._src.dispatch import runtime_tokens
+
+    with suppress(Exception):
+        jax.effects_barrier()
+    runtime_tokens.clear()
 
 
 @functools.cache

@@ -36,7 +36,7 @@ def disconnect(group: Group) -> None:
 
 def tell_future_children(roster: Roster) -> None:
     # Only one hostname is sent. A variable is limited to 128 KiB, which is some 20,000 ranks.
-    parent = [os.getpid(), roster.rank, roster.hostnames[roster.rank], roster.leaders]
+    parent = [os.getpid(), roster.rank, roster.hostnames[roster.rank], roster.leaders, roster.slot]
     os.environ[PARENT_VARIABLE] = json.dumps(parent, separators=(",", ":"))
 
 
@@ -55,9 +55,9 @@ def inherited_group(settings: Settings) -> Group | None:
                 "so it would take that rank's place. Call init() in the rank first."
             )
         return None
-    pid, rank, hostname, leaders = json.loads(os.environ[PARENT_VARIABLE])
+    pid, rank, hostname, leaders, slot = json.loads(os.environ[PARENT_VARIABLE])
     if pid == os.getpid():
         return None
-    roster = Roster(rank, range(len(leaders)), [hostname] * len(leaders), leaders)
+    roster = Roster(rank, range(len(leaders)), [hostname] * len(leaders), leaders, {}, slot)
     engine: Any = _NoEngine(roster)
     return Group(engine, engine, roster, settings, "none", engine, Failure())

@@ -22,11 +22,16 @@ class Identities:
         self.used: Counter[tuple[int, ...]] = Counter()
         # The optimizers that read one of the job's boards, oldest first.
         self.followers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
-        self._made: Counter[str] = Counter()
+        self.made: Counter[str] = Counter()
+        self._origin = job_number
+
+    def carry_on_from(self, made: Counter[str]) -> None:
+        """An elastic job's optimizers keep their keys, whichever job a worker made them in."""
+        self._origin, self.made = -1, made.copy()
 
     def next_key(self, model: str) -> OptimizerKey:
-        self._made[model] += 1
-        return OptimizerKey(model, self.job_number, self._made[model] - 1)
+        self.made[model] += 1
+        return OptimizerKey(model, self._origin, self.made[model] - 1)
 
     def next_number(self, ranks: tuple[int, ...]) -> int:
         """Call this at an optimizer's first use, since a rank may make some that it never uses."""

@@ -51,8 +51,26 @@ class Job:
     def groups(self) -> list[Group]:
         return [*self._programs_groups(), *(board.group for board in self._boards)]
 
+    def has_ended(self) -> bool:
+        """Has it failed, or has a rank left it?"""
+        return bool(self.failure) or self.world.engine.has_ended()
+
+    def process_sets(self) -> list[ProcessSet]:
+        """Return those that the program has added."""
+        return self._sets[1:]
+
+    def abandon(self, reason: str) -> None:
+        """Fail all operations, now and later. Any thread may call this."""
+        for group in self.groups():
+            group.abandon(reason)
+
     def open_board(self, group: Group, terms: Terms, call: str) -> Board:
         """Every rank of the group must call this, with the same `terms`."""
+        if group.roster.slot is not None:
+            raise ValueError(
+                "replicas_to_aggregate does not work in an elastic job, whose ranks must all be at "
+                "the same global step when they commit. Leave it out."
+            )
         signal(group, Kind.BARRIER, terms=terms)
         group.gpu.wait_for_matched(group)  # The NCCL thread may be using the rendezvous.
         with deadline(call, group.settings):
@@ -74,6 +92,9 @@ class Job:
     def add(self, process_set: ProcessSet) -> None:
         """Every rank must call this. They may pass different communicators, as from a Split."""
         world = self.world
+        if world.roster.slot is not None:
+            self._add_elastic(process_set)
+            return
         with world.refusing(Kind.ALLGATHER):
             ranks = self._ranks_of(process_set)
         from_comm = process_set.mpi_comm is not None
@@ -99,6 +120,25 @@ class Job:
         self._ids |= ids
         _attach(process_set, set_id, ranks, group)
         self._next_id += max(1, len(distinct))
+        self._sets.append(process_set)
+
+    def _add_elastic(self, process_set: ProcessSet) -> None:
+        """The set gets those of its ranks that this job has, so it may be empty or like another."""
+        world, own = self.world, (self.world.expected or self.world.roster)
+        with world.refusing(Kind.ALLGATHER):
+            if process_set in self._sets or process_set.mpi_comm is not None:
+                self._ranks_of(process_set)  # This raises.
+        asked = tuple(process_set._asked_for or process_set.ranks or ())
+        proposals = [] if world.expected else gather_objects(world, asked, "add_process_set")
+        if len(set(proposals)) > 1:
+            raise self._disagreement("add_process_set", proposals)
+        ranks, group = tuple(rank for rank in asked if rank < own.size), None
+        if own.rank in ranks:
+            with deadline("add_process_set()", world.settings):
+                group = self._connector.group_of([0] if world.expected else ranks, self._next_id)
+        process_set._asked_for = list(asked)
+        _attach(process_set, self._next_id, ranks, group)
+        self._next_id += 1
         self._sets.append(process_set)
 
     def remove(self, process_set: ProcessSet) -> bool:

@@ -1,22 +1,28 @@
 """The public calls that begin, reshape and end the job."""
 
 import os
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, cast
 
 from ringreduce import _native
 from ringreduce.core import notices
-from ringreduce.core.bootstrap.start import is_communicator, meet_everyone, rendezvous_of
+from ringreduce.core.bootstrap.rendezvous import Rendezvous
+from ringreduce.core.bootstrap.start import enrol, is_communicator, meet_everyone, rendezvous_of
 from ringreduce.core.collectives.objects import gather_objects
 from ringreduce.core.collectives.submit import signal
+from ringreduce.core.errors import RingReduceError
 from ringreduce.core.groups.calls import Kind
 from ringreduce.core.groups.process_sets import ProcessSet, checked_ranks, global_process_set
-from ringreduce.core.groups.world import is_initialized, world
+from ringreduce.core.groups.world import is_initialized, place, world
 from ringreduce.core.process import ending
-from ringreduce.core.process.environment import was_launched
+from ringreduce.core.process.environment import follow_place, was_launched
+from ringreduce.core.process.invitation import is_elastic
+from ringreduce.core.roster import Roster
 from ringreduce.core.settings import Settings, read_settings
 from ringreduce.core.tensors import devices
-from ringreduce.job import children
+from ringreduce.job import children, newcomer
 from ringreduce.job.identities import Identities
 from ringreduce.job.job import Job
 
@@ -104,19 +110,67 @@ def _checked_sets(process_sets: Any) -> list[ProcessSet]:
 
 
 def _start(comm: Any, settings: Settings) -> None:
-    global _job, _last_job_number
     notices.configure(settings.log_level)
     if inherited := children.inherited_group(settings):
         global_process_set._group = inherited
         return
     ending.watch_exit(shutdown, _abandon)
-    everyone = meet_everyone("init()", settings, shutdown)
-    with ending.deadline("init()", settings):
-        _job = job = Job(rendezvous_of(comm, everyone), settings, _last_job_number)
-    _last_job_number = job.identities.job_number
-    roster = job.world.roster
+    if not is_elastic():
+        everyone = meet_everyone("init()", settings, shutdown)
+        _begin(_open(lambda: rendezvous_of(comm, everyone), settings))
+    elif comm is not None:
+        raise ValueError("an elastic job has all the workers that there are. Leave out comm.")
+    else:
+        enrol(settings).ask_for_job(None)
+        open_next_job(settings, None)
     if settings.choose_gpu:
-        devices.choose_gpu(roster.local_rank)
+        devices.choose_gpu(place().seat)
+
+
+def open_next_job(settings: Settings, commit: list[int] | None) -> Job:
+    """In an elastic job, wait for the job that this worker has asked for."""
+    enrolment = enrol(settings)
+
+    def attempt() -> Job:
+        found = enrolment.next_job()
+        if isinstance(found, Roster):
+            job = _open(lambda: newcomer.rendezvous_for(found), settings)
+            newcomer.stand_in_for(found, job.world)
+        else:
+            job = _open(lambda: found, settings)
+            enrolment.when_broken(job.abandon)
+        job.identities.carry_on_from(Counter())
+        _begin(job)
+        return job
+
+    while True:
+        try:
+            return attempt()
+        except RingReduceError as error:
+            give_up_job(error)
+            enrolment.ask_for_job(commit, error)
+
+
+def give_up_job(error: BaseException) -> None:
+    """Close the job, if there is one, without waiting for the other ranks."""
+    if _job is not None:
+        _job.abandon(str(error) or type(error).__name__)
+        with suppress(RingReduceError):
+            shutdown()
+
+
+def _open(meet: Callable[[], Rendezvous], settings: Settings) -> Job:
+    global _job, _last_job_number
+    with ending.deadline("init()", settings):
+        _job = Job(meet(), settings, _last_job_number)
+    _last_job_number = _job.identities.job_number
+    return _job
+
+
+def _begin(job: Job) -> None:
+    roster, settings = place(), job.world.settings
+    if is_elastic():
+        follow_place(roster.rank, roster.size)
     if was_launched():
         children.tell_future_children(roster)
     notices.logger.info(
@@ -126,6 +180,8 @@ def _start(comm: Any, settings: Settings) -> None:
         job.world.link,
         _native.instruction_set(),
     )
+    if job.world.expected:
+        return
     # Rank 0's variables decide, since a launcher may not pass them to every host.
     wanted = (settings.timeline, settings.timeline_mark_cycles)
     path, mark_cycles = gather_objects(job.world, wanted, "init")[0]
@@ -136,9 +192,8 @@ def _start(comm: Any, settings: Settings) -> None:
 def _abandon() -> str:
     if _job is None:
         return f"process {os.getpid()}"
-    for group in _job.groups():
-        group.abandon("the program has failed")
-    return _job.world.roster.name_self()
+    _job.abandon("the program has failed")
+    return place().name_self()
 
 
 def _after_fork() -> None:

@@ -1,7 +1,7 @@
 """The front end for Keras 3, on TensorFlow, PyTorch or JAX: `import ringreduce.keras as hvd`
 replaces `horovod.keras`.
 
-Only the names listed here and in `callbacks` are public.
+Only the names listed here, in `callbacks` and in `elastic` are public.
 """
 
 try:
@@ -15,7 +15,7 @@ except ImportError as _error:
 from ringreduce import Compression
 from ringreduce import horovod_api as _horovod_api
 from ringreduce.horovod_api import *  # noqa: F403
-from ringreduce.keras import callbacks
+from ringreduce.keras import callbacks, elastic
 from ringreduce.keras.collectives import (
     allgather,
     allgather_object,
@@ -45,6 +45,7 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_variables",
     "callbacks",
+    "elastic",
     "load_model",
     "reducescatter",
 ]

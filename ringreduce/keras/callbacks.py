@@ -11,6 +11,7 @@ import ringreduce as rr
 from ringreduce.core.collectives.objects import gather_objects
 from ringreduce.core.groups.process_sets import group_of
 from ringreduce.core.notices import logger
+from ringreduce.core.process import ending
 from ringreduce.keras.backends import backend
 from ringreduce.keras.fitting import Fit, Team
 from ringreduce.keras.optimizer import join_all, wrapper_of, wrappers_in
@@ -65,6 +66,8 @@ class BroadcastGlobalVariablesCallback(_Collective):
         self._local.append(var)
 
     def set_model(self, model: Any) -> None:
+        # elastic.run has done it, and a newcomer must not ask for it again by itself.
+        self.broadcast_done |= ending.policy.rolls_back
         super().set_model(model)
         if backend.chose_xla_by_itself() and model.jit_compile:
             model.jit_compile, model.train_function = False, None

@@ -13,9 +13,8 @@ from ringreduce.launch.own_module import as_main
 from ringreduce.launch.rank import protocol
 from ringreduce.launch.request.hosts import given_hosts
 from ringreduce.launch.request.options import (
-    ELASTIC,
-    NO_ELASTIC,
     LaunchOptions,
+    elastic_options,
     exported_variables,
     split_interfaces,
     split_mpi_args,
@@ -28,6 +27,18 @@ _Path = str | os.PathLike[str]
 _CHUNK_BYTES = 1 << 15
 # Open MPI 5.0 drops input for another host if it reads over 4,096 bytes at once.
 _REMOTE_CHUNK_BYTES = 4000
+# These are horovod.run's names for the fields of ElasticOptions.
+_ELASTIC = {
+    "min_np": "least",
+    "min_num_proc": "least",
+    "max_np": "most",
+    "max_num_proc": "most",
+    "host_discovery_script": "discovery_script",
+    "slots": "slots_per_host",
+    "elastic_timeout": "timeout",
+    "reset_limit": "reset_limit",
+    "cooldown_range": "cooldown",
+}
 
 
 class RankTraceback(Exception):
@@ -59,8 +70,10 @@ def run(
 
     The function calls `init()` itself. If it raises, the job ends and the first rank's exception is
     raised here. The options are `ringrun`'s, under the names that `horovod.run` gives them.
+    An elastic job returns the results of the workers that are left at its end.
     """
     # These are imported late, since every rank imports this module and few call this function.
+    from ringreduce.launch.elastic.supervisor import ElasticSupervisor
     from ringreduce.launch.plan import plan_job
     from ringreduce.launch.supervise.supervisor import Supervisor
 
@@ -68,8 +81,12 @@ def run(
     listed = given_hosts(hosts, hostfile)
     words, exported = split_mpi_args(mpi_args or "")
     interfaces = network_interfaces or network_interface or []
+    ranks = _ranks(num_proc, np)
+    asked = {_ELASTIC[n]: v for n, v in horovod_only.items() if n in _ELASTIC and v is not None}
+    elastic = elastic_options(asked, ranks)
     options = LaunchOptions(
-        ranks=_ranks(num_proc, np) or (None if listed else 1),
+        ranks=ranks or (elastic.least if elastic else None if listed else 1),
+        elastic=elastic,
         hosts=listed,
         ssh_port=ssh_port,
         ssh_identity_file=os.fspath(ssh_identity_file) if ssh_identity_file else None,
@@ -83,10 +100,18 @@ def run(
     )
     call = _pickled_call(func, tuple(args), dict(kwargs or {}))
     command = [executable or sys.executable, *as_main("ringreduce.launch.rank.worker")]
-    plan = plan_job(options, command, os.environ)
-    is_here = plan.cluster.hosts[0].name not in plan.cluster.remote_names
-    exchange = _Exchange(call, _CHUNK_BYTES if is_here else _REMOTE_CHUNK_BYTES)
-    outcome = Supervisor(plan, options, exchange.on_report).run()
+    if elastic:
+        exchange = _Exchange(b"", 0)
+        supervisor = ElasticSupervisor(options, command, os.environ, exchange.on_report, None, call)
+        outcome = supervisor.run()
+        last = [each.number for each in supervisor.coordinator.members] or sorted(exchange.results)
+        numbers = [number for number in last if number in exchange.results] or [0]
+    else:
+        plan = plan_job(options, command, os.environ)
+        is_here = plan.cluster.hosts[0].name not in plan.cluster.remote_names
+        exchange = _Exchange(call, _CHUNK_BYTES if is_here else _REMOTE_CHUNK_BYTES)
+        outcome = Supervisor(plan, options, exchange.on_report).run()
+        numbers = list(range(plan.cluster.ranks))
     if outcome.failed_rank in exchange.errors:
         where, pickled = exchange.errors[outcome.failed_rank]
         try:
@@ -96,9 +121,9 @@ def run(
         raise error from RankTraceback(where)
     if outcome.status:
         raise LaunchError(outcome.explanation)
-    if silent := sorted(set(range(plan.cluster.ranks)) - set(exchange.results)):
+    if silent := sorted(set(numbers) - set(exchange.results)):
         raise LaunchError(f"rank {silent[0]} exited before its function returned")
-    return [pickle.loads(exchange.results.pop(rank)) for rank in range(plan.cluster.ranks)]
+    return [pickle.loads(exchange.results.pop(number)) for number in numbers]
 
 
 class _Exchange:
@@ -149,11 +174,9 @@ def _ranks(num_proc: int | None, np: int | None) -> int | None:
 
 
 def _check_horovod_only(given: Mapping[str, Any]) -> None:
-    for name, value in given.items():
-        if name not in {*ELASTIC.values(), "use_gloo", "use_mpi", "disable_cache"}:
+    for name in given:
+        if name not in {*_ELASTIC, "use_gloo", "use_mpi", "disable_cache"}:
             raise TypeError(f"run() got an unexpected keyword argument {name!r}")
-        if name in ELASTIC.values() and value is not None:
-            raise NotImplementedError(f"{name} cannot be used: {NO_ELASTIC}")
     if unused := [name for name in ("use_gloo", "disable_cache") if given.get(name)]:
         notices.configure(None)
         notices.logger.warning("these have no effect in ringreduce: %s", ", ".join(unused))

@@ -10,12 +10,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from ringreduce._version import __version__
 from ringreduce.core.checks import non_negative
 from ringreduce.core.process.environment import ADDRESSES_VARIABLE, PARENT_VARIABLE
-from ringreduce.core.process.invitation import TORCHRUN_VARIABLE
+from ringreduce.core.process.invitation import TORCHRUN_VARIABLE, WORKER_VARIABLE
 from ringreduce.core.settings import Settings, read_settings, seconds
 from ringreduce.launch.cluster.cluster import Cluster, choose_cluster
 from ringreduce.launch.errors import LaunchError
@@ -45,6 +45,40 @@ _TCP_ONLY = {
 
 
 @dataclass(frozen=True)
+class Preparation:
+    """What all ranks have in common, wherever they run."""
+
+    options: LaunchOptions
+    command: Sequence[str]
+    env: dict[str, str]
+    settings: Settings
+    start_timeout: float
+
+    def needs(self, *paths: str) -> dict[str, Any]:
+        """Return what another host must have, in the form that cluster/probe.py checks."""
+        return {
+            "version": __version__,
+            "paths": [__file__, *paths],
+            "folder": os.getcwd(),
+            "program": self.command[0],
+            "search": self.env["PATH"],
+        }
+
+    def briefing(self, cluster: Cluster) -> dict[str, str]:
+        return _briefing(self.options, self.command, self.env, cluster, False).as_variables()
+
+
+def prepare(
+    options: LaunchOptions, command: Sequence[str], environ: Mapping[str, str]
+) -> Preparation:
+    env = _job_environment(options, environ)
+    settings = read_settings(env)  # A bad setting gives one message here, not one per rank.
+    start_timeout = _start_timeout(options, env)
+    _check_command(command, env["PATH"])
+    return Preparation(options, command, env, settings, start_timeout)
+
+
+@dataclass(frozen=True)
 class LaunchPlan:
     spawner: Spawner
     cluster: Cluster
@@ -56,10 +90,8 @@ def plan_job(
     options: LaunchOptions, command: Sequence[str], environ: Mapping[str, str], survey: bool = True
 ) -> LaunchPlan:
     """With `survey`, it checks the other hosts and chooses the network."""
-    env = _job_environment(options, environ)
-    settings = read_settings(env)  # A bad setting gives one message here, not one per rank.
-    start_timeout = _start_timeout(options, env)
-    _check_command(command, env["PATH"])
+    prepared = prepare(options, command, environ)
+    env, start_timeout = prepared.env, prepared.start_timeout
     cluster = choose_cluster(options, env)
     mpiexec = None if options.no_mpi else find_mpiexec(env)
     if mpiexec and cluster.leaves_first_component:
@@ -71,13 +103,7 @@ def plan_job(
         _put_on_python_path(env, STARTUP)
         env = mpiexec.library_defaults() | env
     if survey:
-        needs = {
-            "version": __version__,
-            "paths": [__file__, *([str(mpiexec.path)] if mpiexec else [])],
-            "folder": os.getcwd(),
-            "program": command[0],
-            "search": env["PATH"],
-        }
+        needs = prepared.needs(*([str(mpiexec.path)] if mpiexec else []))
         cluster = cluster.surveyed(options, needs, start_timeout)
 
     is_held = bool(mpiexec and mpiexec.drops_last_output(cluster))
@@ -87,12 +113,13 @@ def plan_job(
         if mpiexec
         else DirectSpawner(cluster, briefing, env)
     )
-    return LaunchPlan(spawner, cluster, settings, start_timeout)
+    return LaunchPlan(spawner, cluster, prepared.settings, start_timeout)
 
 
 def _job_environment(options: LaunchOptions, environ: Mapping[str, str]) -> dict[str, str]:
     env = {**environ, **(_TCP_ONLY if options.tcp_only else {}), **options.variables}
-    for name in (PARENT_VARIABLE, TORCHRUN_VARIABLE, SECRET_VARIABLE):  # These are another job's.
+    # These are another job's.
+    for name in (PARENT_VARIABLE, TORCHRUN_VARIABLE, SECRET_VARIABLE, WORKER_VARIABLE):
         env.pop(name, None)
     # Commands are found as if ringrun's own Python environment were activated.
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])

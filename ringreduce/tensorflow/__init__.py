@@ -16,6 +16,7 @@ except ImportError as _error:
 
 from ringreduce import horovod_api as _horovod_api
 from ringreduce.horovod_api import *  # noqa: F403
+from ringreduce.tensorflow import elastic
 from ringreduce.tensorflow.broadcasts import (
     BroadcastGlobalVariablesHook,
     allgather_object,
@@ -68,6 +69,7 @@ __all__ = [
     "broadcast_object",
     "broadcast_object_fn",
     "broadcast_variables",
+    "elastic",
     "grouped_allgather",
     "grouped_allreduce",
     "grouped_reducescatter",

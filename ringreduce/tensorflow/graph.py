@@ -18,6 +18,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 
+from ringreduce.core.process.invitation import is_elastic
 from ringreduce.core.tensors.arrays import Array
 from ringreduce.tensorflow import bridge, errors
 
@@ -41,6 +42,18 @@ def unconverted(function: _Function) -> _Function:
 
 def is_for_session() -> bool:
     return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def can_change() -> bool:
+    """Can the job change between now and the time when the operation that is being made runs?"""
+    return is_elastic() and not tf.executing_eagerly()
+
+
+def about_job(ask: Callable[[], int | None], name: str | None = None) -> tf.Tensor:
+    """Return a number such as the size as a tensor, which follows an elastic job."""
+    if not can_change():
+        return tf.constant(int(ask() or 0), tf.int32, name=name or "Const")
+    return tf.reshape(tf.numpy_function(lambda: np.int32(ask() or 0), [], tf.int32), [], name)
 
 
 def pairing_name(kind: str, name: str | None, ignore_name_scope: bool, among: object) -> str | None:

@@ -1,7 +1,6 @@
 """Facts about the job as tensors, and `join`."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -15,28 +14,24 @@ from ringreduce.training import joining
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
-    return _constant(set_with_id(process_set_id).size(), name)
+    return graph.about_job(set_with_id(process_set_id).size, name)
 
 
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """1 on the set's members, and 0 elsewhere."""
-    return _constant(int(bool(set_with_id(process_set_id).included())), name)
+    return graph.about_job(set_with_id(process_set_id).included, name)
 
 
 def rank_op(name: str | None = None) -> tf.Tensor:
-    return _constant(world.rank(), name)
+    return graph.about_job(world.rank, name)
 
 
 def local_rank_op(name: str | None = None) -> tf.Tensor:
-    return _constant(world.local_rank(), name)
+    return graph.about_job(world.local_rank, name)
 
 
 def local_size_op(name: str | None = None) -> tf.Tensor:
-    return _constant(world.local_size(), name)
-
-
-def _constant(value: Any, name: str | None) -> tf.Tensor:
-    return tf.constant(value, tf.int32, name=name or "Const")
+    return graph.about_job(world.local_size, name)
 
 
 def is_homogeneous() -> bool:

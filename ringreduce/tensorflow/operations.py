@@ -53,7 +53,8 @@ class GraphCall:
         def backward(call: GraphCall, grads: Tensors, _: Tensors) -> Tensors:
             if kind is Kind.ALLREDUCE:
                 return call.reduce(kind, grads, how)
-            factor = how.prescale * how.postscale * (self._size if how.op is Sum else 1)
+            size = graph.about_job(self.process_set.size) if how.op is Sum else 1
+            factor = how.prescale * how.postscale * tf.cast(size, tf.float64)
             return call.allgather([grad * tf.cast(factor, grad.dtype) for grad in grads])
 
         return self._run(kind, lambda c, a: c._reduced(kind, a, how), given, specs, backward)
@@ -66,7 +67,7 @@ class GraphCall:
             shapes = list(map(tf.shape, given))
             rows = tf.stack([tf.concat([shape, [1]], 0)[0] for shape in shapes])
             (everyone,) = call.allgather([rows[None]])
-            starts = tf.reduce_sum(everyone[: self.process_set.rank()], 0)
+            starts = tf.reduce_sum(everyone[: graph.about_job(self.process_set.rank)], 0)
             means = call.reduce(Kind.ALLREDUCE, grads, Arithmetic(Average))
             return [
                 tf.reshape(mean[starts[index] : starts[index] + rows[index]], shapes[index])
@@ -85,7 +86,8 @@ class GraphCall:
         def backward(call: GraphCall, grads: Tensors, _: Tensors) -> Tensors:
             means = call.reduce(Kind.ALLREDUCE, grads, Arithmetic(Average))
             # With zeros_like, a session would drop the allreduce.
-            return means if global_process_set.rank() == root_rank else [0 * m for m in means]
+            is_root = graph.about_job(lambda: global_process_set.rank() == root_rank)
+            return [mean * tf.cast(is_root, mean.dtype) for mean in means]
 
         def work(call: GraphCall, arrays: list[Array]) -> list[Array]:
             return call._submit(Kind.BROADCAST, arrays, root_rank)
@@ -119,18 +121,15 @@ class GraphCall:
         def backward(call: GraphCall, grads: Tensors, results: Tensors) -> Tensors:
             return [call.alltoall(grads[0], results[1])[0], None][: len(given)]
 
-        specs = [_with_rows(given[0], None), tf.TensorSpec([self.process_set.size()], tf.int32)]
+        size = None if graph.can_change() else self.process_set.size()
+        specs = [_with_rows(given[0], None), tf.TensorSpec([size], tf.int32)]
         return self._run(Kind.ALLTOALL, work, given, specs, backward)
-
-    @property
-    def _size(self) -> int:
-        return self.process_set.size() or 1
 
     def _share(self, tensor: tf.Tensor) -> int | None:
         rank, rows = self.process_set.rank(), tensor.shape[0] if tensor.shape.rank else None
-        if rank is None or rows is None:
+        if rank is None or rows is None or graph.can_change():
             return None
-        return rows_of(rank, self._size, rows)
+        return rows_of(rank, self.process_set.size() or 1, rows)
 
     def _run(
         self,
@@ -223,7 +222,7 @@ def allreduce(call: GraphCall, tensors: Sequence[Any], how: Arithmetic) -> list[
     def gathered(own: tf.IndexedSlices) -> tf.IndexedSlices:
         values, indices = next(parts), next(parts)
         if how.op is Average:
-            values /= tf.cast(call.process_set.size(), values.dtype)
+            values /= tf.cast(graph.about_job(call.process_set.size), values.dtype)
         return tf.IndexedSlices(values, indices, own.dense_shape)
 
     return [gathered(each) if i in sparse else next(reduced) for i, each in enumerate(tensors)]

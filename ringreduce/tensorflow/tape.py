@@ -13,7 +13,7 @@ from ringreduce.core.ops import Average
 from ringreduce.core.tensors.staging import Arithmetic
 from ringreduce.core.terms import Terms
 from ringreduce.horovod_api.options import gradient_arithmetic, weights_in
-from ringreduce.tensorflow import bridge, operations
+from ringreduce.tensorflow import bridge, graph, operations
 from ringreduce.tensorflow.collectives import placed_on
 from ringreduce.tensorflow.compression import Compression, array_compressor
 from ringreduce.tensorflow.graph import unconverted
@@ -63,14 +63,14 @@ class TapeAveraging:
             for index, result in zip(indices, combined, strict=True):
                 results[index] = result
         for index in set(range(len(results))) - set(shared) if self.scale_local else ():
-            results[index] = _divided(results[index], self.process_set.size())
+            results[index] = _divided(results[index], graph.about_job(self.process_set.size))
         return results
 
 
 def _divided(grad: Any, divisor: Any) -> Any:
     if isinstance(grad, tf.IndexedSlices):
-        return tf.IndexedSlices(grad.values / divisor, grad.indices, grad.dense_shape)
-    return None if grad is None else grad / divisor
+        return tf.IndexedSlices(_divided(grad.values, divisor), grad.indices, grad.dense_shape)
+    return None if grad is None else grad / tf.cast(divisor, grad.dtype)
 
 
 class DistributedGradientTape:

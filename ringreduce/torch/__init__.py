@@ -15,6 +15,7 @@ import sys as _sys
 
 from ringreduce import horovod_api as _horovod_api
 from ringreduce.horovod_api import *  # noqa: F403
+from ringreduce.torch import elastic
 from ringreduce.torch.backend.start import init_process_group
 from ringreduce.torch.backend.start import register as _register
 from ringreduce.torch.broadcasts import broadcast_optimizer_state, broadcast_parameters
@@ -84,6 +85,7 @@ __all__ = [
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "elastic",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",

@@ -1,9 +1,11 @@
 """Brings every rank's model and optimizer in line with one rank's."""
 
+import copy
+import functools
 import gc
 import io
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -28,6 +30,7 @@ from ringreduce.training.broadcasts import (
     has_state,
 )
 from ringreduce.training.checks.replicas import restart_schedules
+from ringreduce.training.passes.stepper import Stepper
 from ringreduce.training.stateful import Part
 
 
@@ -63,17 +66,30 @@ def broadcast_optimizer_state(
     restart_schedules()
 
 
-def parts_of(thing: Any) -> list[Part]:
-    """An optimizer's state includes its parameters."""
+def parts_of(thing: Any, covered: Container[int] = ()) -> list[Part]:
+    """An optimizer's state includes its parameters, except those whose ids are `covered`."""
     check_joinable(thing)
     if not has_state(thing):
         return [_Tensors(thing)]
-    groups = getattr(thing, "param_groups", None)
-    params = [_Tensors([p for each in groups for p in each["params"]])] if groups else []
-    return [*params, _StateDict(thing)]
+    groups = getattr(thing, "param_groups", None) or ()
+    params = [p for each in groups for p in each["params"] if id(p) not in covered]
+    return [*[_Tensors(params)] * bool(params), _StateDict(thing)]
 
 
-class _Tensors(Part):
+class _HoldsTensors(Part):
+    is_loaded_from_host = True  # A GPU seldom has room for a second model.
+
+    def copy_of_leaf(self, leaf: Any, old: Any) -> Any:
+        if not isinstance(leaf, Tensor) or is_lazy(leaf) or leaf.layout is not torch.strided:
+            return super().copy_of_leaf(leaf, old)
+        device = torch.device("cpu") if self.is_loaded_from_host else leaf.device
+        form = type(leaf), leaf.shape, leaf.stride(), leaf.dtype, device
+        if type(old) is Tensor and form == (Tensor, old.shape, old.stride(), old.dtype, old.device):
+            return old.copy_(leaf.detach())
+        return leaf.detach().to(device, copy=True)
+
+
+class _Tensors(_HoldsTensors):
     """Tensors that are overwritten in place."""
 
     def __init__(self, tensors: Any) -> None:
@@ -83,6 +99,9 @@ class _Tensors(Part):
     def _write(self, values: list[Tensor]) -> None:
         for tensor, value in zip(self.read(), values, strict=True):
             tensor.copy_(value)
+
+    def restore(self, snapshot: Any) -> None:
+        self._write(snapshot)
 
     def sync(self, group: Group, root_rank: int) -> None:
         with group.refusing(Kind.ALLGATHER):
@@ -100,17 +119,10 @@ class _Tensors(Part):
         restart_schedules()
 
 
-class _StateDict(Part):
-    def __init__(self, thing: Any) -> None:
-        super().__init__(thing.state_dict, self._load)
-        self._thing = thing
+class ValuesWithTensors(_HoldsTensors):
+    """Any values. The tensors among them stay on their kind of device."""
 
-    def _load(self, state: Any) -> None:
-        buffers = self._thing.named_buffers() if isinstance(self._thing, nn.Module) else ()
-        for name, buffer in buffers:
-            if name in state and not is_lazy(buffer) and buffer.shape != state[name].shape:
-                buffer.data = buffer.new_empty(state[name].shape)
-        self._thing.load_state_dict(state)
+    is_loaded_from_host = False
 
     def sync(self, group: Group, root_rank: int) -> None:
         """Tensors are sent apart from the pickle, which would put them on the root's GPU."""
@@ -141,6 +153,38 @@ class _StateDict(Part):
         state = made[0] if made else StateReader(io.BytesIO(pickled)).load()
         _broadcast(group, tensors, root_rank)
         self.write(state)
+
+
+class _StateDict(ValuesWithTensors):
+    def __init__(self, thing: Any) -> None:
+        super().__init__(thing.state_dict, functools.partial(_load, thing))
+        self._thing = thing
+        self.is_loaded_from_host = isinstance(thing, nn.Module | torch.optim.Optimizer)
+
+    def restore(self, snapshot: Any) -> None:
+        if isinstance(self._thing, nn.Module):  # It copies tensors into its own.
+            state = copy.copy(snapshot)
+            state.update((k, copy.deepcopy(v)) for k, v in snapshot.items() if "_extra_state" in k)
+            self.write(state)
+        else:
+            super().restore(snapshot)
+
+    def global_step(self) -> int | None:
+        return stepper.global_step if (stepper := self._stepper()) else None
+
+    def is_accumulating(self) -> bool:
+        return bool((stepper := self._stepper()) and stepper.tracker.has_unapplied_pass)
+
+    def _stepper(self) -> Stepper | None:
+        found = getattr(self._thing, "_stepper", None)
+        return found if isinstance(found, Stepper) else None
+
+
+def _load(thing: Any, state: Any) -> None:
+    for name, buffer in thing.named_buffers() if isinstance(thing, nn.Module) else ():
+        if name in state and not is_lazy(buffer) and buffer.shape != state[name].shape:
+            buffer.data = buffer.new_empty(state[name].shape)
+    thing.load_state_dict(state)
 
 
 def _broadcast(group: Group, tensors: list[Tensor], root_rank: int) -> None:

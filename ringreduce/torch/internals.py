@@ -83,6 +83,12 @@ def never_trace(function: Callable[..., Any]) -> None:
     _skip_code(function.__code__)
 
 
+def forget_step_of(scaler: torch.amp.GradScaler) -> None:
+    """Otherwise it refuses to unscale again before its next update()."""
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
+
+
 def revive_hooks(param: Tensor) -> None:
     """`torch.utils.swap_tensors` leaves a tensor its list of hooks, but stops calling them."""
     param._backward_hooks = param._backward_hooks

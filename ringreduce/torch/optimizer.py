@@ -26,7 +26,7 @@ from ringreduce.training.gradients.window import Window
 from ringreduce.training.passes.stepper import Stepper
 from ringreduce.training.relaxed.rule import checked_rule
 from ringreduce.training.state import seal, unseal
-from ringreduce.training.stateful import State
+from ringreduce.training.stateful import TrainingState
 
 _KIND = "torch.DistributedOptimizer"
 # Our counts go under this key in the first parameter group, which plain optimizers save whole.
@@ -274,7 +274,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         scaler, scheduler or optimizer) are copied from that last rank, and gradients are cleared.
         """
         things = self, *stateful
-        state = State(part for thing in things for part in parts_of(thing))
+        state = TrainingState(part for thing in things for part in parts_of(thing))
         self._prepare("join")
         if self._relaxed and self._stepper.book.has_local:
             self._relaxed.leave(self._relaxed.take_window())

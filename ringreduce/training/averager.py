@@ -16,7 +16,7 @@ from ringreduce.job.lifecycle import identities
 from ringreduce.training import joining
 from ringreduce.training.gradients.parameters import Arrays, Parameters
 from ringreduce.training.gradients.window import Window
-from ringreduce.training.stateful import Part, State
+from ringreduce.training.stateful import Part, TrainingState
 from ringreduce.training.updates import Update, UpdatePolicy
 
 
@@ -50,6 +50,14 @@ Look: TypeAlias = Callable[[], Replica]
 def count_in(samples: Any) -> Any:
     """A compiled function hands over its batch size as an array."""
     return samples.tolist() if hasattr(samples, "tolist") else samples
+
+
+class _CountsPart(Part):
+    def global_step(self) -> int:
+        return int(self.read().global_step)
+
+    def is_accumulating(self) -> bool:
+        return bool(self.read().calls)
 
 
 class Averager:
@@ -133,7 +141,7 @@ class Averager:
         self.policy.check_replicas(self.group, params, global_step, rate)
         self.policy.schedule.checked()
 
-    def join(self, look: Look, flush: Callable[[], object], state: State) -> int:
+    def join(self, look: Look, flush: Callable[[], object], state: TrainingState) -> int:
         """Serve the others' updates until every rank is here, then take over the last one's state.
 
         `flush` is the caller's own, which applies an update. Returns that last rank.
@@ -154,7 +162,7 @@ class Averager:
 
     def counts_part(self) -> Part:
         """Return the counts as a part of the state. Writing it keeps the accumulated passes."""
-        return Part(self._counts, self._set_counts)
+        return _CountsPart(self._counts, self._set_counts)
 
     def restart(self, global_step: int, skipped_steps: int, window: Window) -> None:
         """Go on from a state that was saved, or that the caller keeps."""
@@ -170,6 +178,11 @@ class Averager:
     def _set_counts(self, counts: joining.Counts) -> None:
         self.counter.global_step, skipped, self._calls, self._numbers, self.grace = counts
         self.policy.restart(skipped)
+
+    def _start_afresh(self) -> None:
+        self.take_window()
+        self.reached = ()
+        self.policy.meet_new_ranks()
 
     def _numbered_group(self) -> Group:
         group = self.group

@@ -9,6 +9,7 @@ from ringreduce.core.errors import MismatchError
 from ringreduce.core.groups.calls import Kind
 from ringreduce.core.groups.group import Group
 from ringreduce.core.groups.process_sets import ProcessSet, global_process_set, group_of
+from ringreduce.core.tensors.devices import beside, is_on_gpu, to_host
 from ringreduce.core.terms import Terms
 from ringreduce.training.checks.replicas import restart_schedules
 from ringreduce.training.gradients.parameters import Arrays, Parameters
@@ -35,20 +36,34 @@ def spread_parameters(group: Group, params: Arrays, root_rank: int) -> None:
     restart_schedules()
 
 
-class ArraysInPlace(Part):
+class KeptOnHost(Part):
+    """Its snapshots are in host memory, since a GPU seldom has room for a second model.
+
+    Its `write` must copy what it is given.
+    """
+
+    def copy_of_leaf(self, leaf: Any, old: Any) -> Any:
+        return to_host(leaf) if is_on_gpu(leaf) else super().copy_of_leaf(leaf, old)
+
+    def restore(self, snapshot: Any) -> None:
+        self.write(snapshot)
+
+
+class ArraysInPlace(KeptOnHost):
     """A dict or a list of arrays, which keep their memory."""
 
-    def __init__(self, read: Callable[[], Arrays]) -> None:
-        super().__init__(read, self._write)
+    def __init__(self, arrays: Callable[[], Arrays]) -> None:
+        super().__init__(lambda: Parameters(arrays()).arrays, self._write)
+        self._arrays = arrays
 
     def _write(self, values: Any) -> None:
-        params = Parameters(self.read())
-        for array, value in zip(params.arrays, Parameters(values).arrays, strict=True):
-            array[...] = value
+        params = Parameters(self._arrays())
+        for array, value in zip(params.arrays, values, strict=True):
+            array[...] = beside(value, array)
         params.give_back()
 
     def sync(self, group: Group, root_rank: int) -> None:
-        spread_parameters(group, self.read(), root_rank)
+        spread_parameters(group, self._arrays(), root_rank)
 
 
 class StateEntry(NamedTuple):

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ringreduce.core.checks import whole_number
-from ringreduce.core.groups.world import world
+from ringreduce.core.groups.world import place
+from ringreduce.core.tensors.arrays import Array
 
 # Their samples are in memory already, so nothing is saved by reading them late.
 _IN_MEMORY = (list, tuple, range, deque, UserList, array.array, bytes, bytearray)
@@ -23,7 +24,7 @@ def shard(data: Any, *, shuffle: bool = False, epoch: int = 0, seed: int = 0) ->
     Shares differ in length by at most 1. With `shuffle`, the order depends on `seed`, `epoch` and
     the length alone, so inputs and labels stay paired. No communication takes place.
     """
-    roster = world().roster
+    roster = place()
     entropy = [whole_number(seed, "seed"), whole_number(epoch, "epoch")]
     is_count = isinstance(data, numbers.Integral)
     if is_count:
@@ -47,9 +48,7 @@ def shard(data: Any, *, shuffle: bool = False, epoch: int = 0, seed: int = 0) ->
         )
 
     if shuffle:
-        # RandomState's stream is frozen, so hosts with different NumPy versions agree.
-        order = np.random.RandomState(np.random.MT19937(entropy)).permutation(length)
-        indices = order[roster.rank :: roster.size]
+        indices = shuffled(length, entropy)[roster.rank :: roster.size]
     else:
         indices = np.arange(roster.rank, length, roster.size)
 
@@ -61,6 +60,11 @@ def shard(data: Any, *, shuffle: bool = False, epoch: int = 0, seed: int = 0) ->
         return data[indices]
     share = Share(data, indices)
     return list(share) if isinstance(data, _IN_MEMORY) else share
+
+
+def shuffled(length: int, entropy: list[int]) -> Array:
+    # RandomState's stream is frozen, so hosts with different NumPy versions agree.
+    return np.random.RandomState(np.random.MT19937(entropy)).permutation(length)
 
 
 def _is_stream(data: object) -> bool:

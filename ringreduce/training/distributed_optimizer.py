@@ -14,11 +14,11 @@ from ringreduce.training.averager import Averager, AveragerOptions, Replica
 from ringreduce.training.broadcasts import ArraysInPlace, check_joinable, has_state
 from ringreduce.training.gradients.parameters import Arrays, Parameters
 from ringreduce.training.gradients.window import Window
-from ringreduce.training.optimizer import Optimizer
+from ringreduce.training.optimizer import Optimizer, OptimizerPart
 from ringreduce.training.relaxed.on_arrays import ArrayMember
 from ringreduce.training.relaxed.rule import checked_rule
 from ringreduce.training.state import seal, unseal
-from ringreduce.training.stateful import Part, State
+from ringreduce.training.stateful import Part, TrainingState
 from ringreduce.training.updates import Update
 
 _KIND = "DistributedOptimizer"
@@ -118,7 +118,7 @@ class DistributedOptimizer:
         copied from that last rank. Those may be other DistributedOptimizers, dicts or lists of
         arrays, or objects with `state_dict` and `load_state_dict`.
         """
-        state = State(part for thing in (self, *stateful) for part in parts_of(thing))
+        state = TrainingState(part for thing in (self, *stateful) for part in parts_of(thing))
         if self._relaxed:
             self._relaxed.leave(self._averager.take_window())
         return self._averager.join(self._look, self.flush, state)
@@ -185,6 +185,8 @@ def parts_of(thing: Any) -> list[Part]:
     if isinstance(thing, DistributedOptimizer):
         return thing._parts()
     check_joinable(thing)
+    if getattr(type(thing), "state_dict", None) is Optimizer.state_dict:
+        return [OptimizerPart(thing)]
     if has_state(thing):
         return [Part(thing.state_dict, thing.load_state_dict)]
     return [ArraysInPlace(lambda: thing)]

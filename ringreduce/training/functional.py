@@ -10,7 +10,7 @@ from ringreduce.core.tensors.devices import to_host
 from ringreduce.training.averager import Averager, AveragerOptions, Replica, count_in
 from ringreduce.training.gradients.parameters import Parameters
 from ringreduce.training.gradients.window import Window
-from ringreduce.training.stateful import Part, State
+from ringreduce.training.stateful import Part, TrainingState
 
 NO_SAMPLES = -1
 
@@ -64,7 +64,9 @@ class Functional:
     ) -> int:
         self._resume(progress)
         self.averager.reached = (int(progress.global_step), int(progress.skipped_steps))
-        return self.averager.join(lambda: Replica(Parameters(params, False)), flush, State([own]))
+        return self.averager.join(
+            lambda: Replica(Parameters(params, False)), flush, TrainingState([own])
+        )
 
     def _resume(self, progress: Progress) -> None:
         step, skipped, passes, samples = map(int, progress[:4])

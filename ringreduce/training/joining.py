@@ -14,7 +14,7 @@ from ringreduce.core.groups.process_sets import ProcessSet, global_process_set, 
 from ringreduce.core.terms import Terms
 from ringreduce.job.identities import OptimizerKey
 from ringreduce.job.lifecycle import identities
-from ringreduce.training.stateful import State
+from ringreduce.training.stateful import TrainingState
 
 # For each job in which an optimizer has stepped, this has the job's number and the optimizer's.
 Numbers: TypeAlias = tuple[tuple[int, int], ...]
@@ -37,6 +37,9 @@ class Joinable(Protocol):
 
     def _counts(self) -> Counts: ...
     def _set_counts(self, counts: Counts) -> None: ...
+
+    def _start_afresh(self) -> None:
+        """Forget all gradients, and all that was under way in a job that has ended."""
 
 
 class Follower(Protocol):
@@ -65,6 +68,11 @@ def register(optimizer: Joinable, model: str) -> OptimizerKey:
     return key
 
 
+def start_afresh() -> None:
+    for optimizer in list(_live.values()):
+        optimizer._start_afresh()
+
+
 def number_in_job(numbers: Numbers) -> int | None:
     return dict(numbers).get(identities().job_number)
 
@@ -80,12 +88,12 @@ def join(*, process_set: ProcessSet = global_process_set) -> int:
     average, whose divisor stays the same. Afterwards every optimizer has the last rank's global
     step, but not its parameters or state. For that, call the optimizer's `join`.
     """
-    return join_and_sync(process_set, State([]))
+    return join_and_sync(process_set, TrainingState([]))
 
 
 def join_and_sync(
     process_set: ProcessSet,
-    state: State,
+    state: TrainingState,
     reached: Callable[[], tuple[int, ...]] = tuple,
     recall_for: Callable[[], Terms] = Terms,
     serve: Callable[[], object] = lambda: None,

@@ -6,10 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
 from ringreduce.core.checks import non_negative
+from ringreduce.core.groups.group import Group
 from ringreduce.core.tensors.arrays import Array, working_dtype
 from ringreduce.core.tensors.devices import beside, to_host
+from ringreduce.training.broadcasts import KeptOnHost
 from ringreduce.training.gradients.parameters import Arrays, Parameters
 from ringreduce.training.state import seal, unseal
+from ringreduce.training.stateful import Part
 
 LearningRate: TypeAlias = float | Callable[[int], float]
 # What an optimizer remembers about one parameter.
@@ -53,10 +56,13 @@ class Optimizer(abc.ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy, in host memory, of the options, buffers and step, but not of an `lr` function."""
+        return self._state(_copied)
+
+    def _state(self, convert: Callable[[Slots], Slots]) -> dict[str, Any]:
         options = self._options()
         if callable(self.lr):
             del options["lr"]
-        slots = {key: _copied(slots) for key, slots in self._slots.items() if slots}
+        slots = {key: convert(slots) for key, slots in self._slots.items() if slots}
         return seal(self._KIND, self.global_step, options=options, slots=slots)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -110,6 +116,17 @@ class Optimizer(abc.ABC):
     @abc.abstractmethod
     def _direction(self, grad: Array, slots: Slots) -> Any:
         """Return what to subtract from the parameter, before scaling by the learning rate."""
+
+
+class OptimizerPart(KeptOnHost):
+    """A snapshot reads the buffers where they are, which saves the copy in `state_dict`."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(lambda: optimizer._state(dict), optimizer.load_state_dict)
+        self._portable = Part(optimizer.state_dict, optimizer.load_state_dict)
+
+    def sync(self, group: Group, root_rank: int) -> None:
+        self._portable.sync(group, root_rank)
 
 
 def _copied(slots: Slots, param: Array | None = None) -> Slots:

@@ -54,6 +54,11 @@ class UpdatePolicy:
         self._skips_in_a_row = 0
         self.schedule.restart()
 
+    def meet_new_ranks(self) -> None:
+        """Ranks that are new to the job must agree with this one on when to compare replicas."""
+        self._drift_reported = False
+        self.schedule.restart()
+
     def checked_samples(self, samples: object) -> int:
         if self.how.op is Sum:
             raise ValueError("samples weights an average. Leave it out, or use op=Average.")

@@ -21,7 +21,7 @@ from ringreduce.training.checks.taped import TapedPass
 from ringreduce.training.gradients.parameters import Parameters, stand_in
 from ringreduce.training.gradients.rows import Gradient, values_of
 from ringreduce.training.gradients.window import Window, scaled
-from ringreduce.training.stateful import Part, State
+from ringreduce.training.stateful import Part, TrainingState
 from ringreduce.training.updates import Update
 
 Gradients = dict[int, Gradient]  # by place
@@ -154,7 +154,7 @@ class VariableAverager(Averager):
         params = Parameters(shared, written=False)
         self.compare_replicas(params, self.global_step - 1, _comparable(rate))
 
-    def serve(self, flush: Callable[[], object], state: State) -> int:
+    def serve(self, flush: Callable[[], object], state: TrainingState) -> int:
         """Call `join`, starting from the framework's global step."""
         self.start_at(self._store.read_step())
         return self.join(lambda: self._replica({}, None), flush, state)
@@ -242,6 +242,11 @@ class VariableAverager(Averager):
             local = local.mean() if self.options.mean_of_passes else local
             grads.update(params.pack(params.in_own_dtypes(local.grads)))
         return Verdict(grads, check_replicas=update.check_replicas)
+
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        # Horovod's reset callbacks may train on one batch, before the state is broadcast.
+        self._local_window, self.grace = Window(), 1
 
     def _counts(self) -> joining.Counts:
         self.start_at(self._store.read_step())

@@ -22,7 +22,7 @@ from ringreduce.training.averager import AveragerOptions
 from ringreduce.training.broadcasts import StateEntry, check_entries
 from ringreduce.training.checks.replicas import restart_schedules
 from ringreduce.training.gradients.rows import Gradient, values_of
-from ringreduce.training.stateful import Part, State
+from ringreduce.training.stateful import Part, TrainingState
 from ringreduce.training.variables import Spec, VariableAverager, Verdict
 
 Pairs = Sequence[tuple[Any, Any]]  # (gradient, variable)
@@ -162,10 +162,12 @@ class Wrapper(abc.ABC):
     def join(self, offered: Sequence[Any]) -> int:
         return self.averager.serve(lambda: self.flush(has_joined=True), self.state(offered))
 
-    def state(self, offered: Sequence[Any]) -> State:
+    def state(self, offered: Sequence[Any]) -> TrainingState:
         """Return all that training changes. Syncing it skips local variables and passes."""
         averager = self.averager
-        return State([averager.counts_part(), averager.passes_part(), _Variables(self, offered)])
+        return TrainingState(
+            [averager.counts_part(), averager.passes_part(), _Variables(self, offered)]
+        )
 
     def read_all(self, offered: Sequence[Any]) -> dict[int, Array]:
         if self._initial is None and not self.variables:
@@ -226,6 +228,20 @@ class _Variables(Part):
 
     def sync(self, group: Group, root_rank: int) -> None:
         self._wrapper.copy_from(root_rank, self._offered)
+
+
+class VariablesPart(Part):
+    """Variables that belong to no wrapped optimizer."""
+
+    def __init__(self, framework: Framework, variables: Sequence[Any]) -> None:
+        super().__init__(
+            lambda: list(map(to_host, framework.read(variables))),
+            lambda values: framework.write(variables, values),
+        )
+        self._framework, self._variables = framework, variables
+
+    def sync(self, group: Group, root_rank: int) -> None:
+        spread_variables(group, self._framework, self._variables, root_rank)
 
 
 def variables_in(things: Any) -> list[Any]:

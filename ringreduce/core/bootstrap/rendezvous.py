@@ -19,6 +19,7 @@ class Rendezvous(abc.ABC):
     NETWORK = "none"  # This names what `connect` uses, for messages.
     rank: int
     size: int
+    slot: int | None = None  # In an elastic job this is the process's place on its host, for life.
 
     @abc.abstractmethod
     def allgather(self, data: bytes) -> list[bytes]:
@@ -50,6 +51,9 @@ class Rendezvous(abc.ABC):
     def disconnected(self) -> list[int]:
         """Return the ranks whose links have ended while they were needed. A rank may ask alone."""
         return []
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if the launcher has said that the job cannot go on. A rank may ask alone."""
 
     def close(self) -> None:  # noqa: B027
         """Free what it holds, without waiting for others. Its subgroups stay open."""

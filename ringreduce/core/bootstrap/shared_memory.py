@@ -1,7 +1,7 @@
 """Links the ranks of one host through a file in /dev/shm."""
 
 import os
-import tempfile
+import secrets
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar, cast
@@ -25,7 +25,6 @@ def memory_for_links(rendezvous: Rendezvous, roster: Roster) -> _native.SharedMe
         os.posix_fallocate(fd, 0, size)
         return _native.SharedMemory(fd, roster.size)
 
-    rendezvous.share(None)  # No file is made if a rank has been lost already.
     fallback = f"data goes through {rendezvous.NETWORK}, which is slower"
     return map_together(rendezvous.share, roster, attach, size, fallback)
 
@@ -39,7 +38,6 @@ def map_together(
 ) -> _T | None:
     """Map one file on all ranks. If any cannot, say so once and return None on all.
 
-    Call it once all ranks have arrived: a job that ends while the file has a name leaves it behind.
     `attach` gets the file empty. The ranks must reserve all its pages, since using an unreserved
     one raises SIGBUS if the file system turns out to be full.
     """
@@ -77,17 +75,21 @@ def _open_together(
     gather: Callable[[Any], list[Any]], rank: int, opened: ExitStack
 ) -> tuple[int | None, dict[int, str]]:
     """Open one empty file on all ranks and unlink it. Also return what failed on each rank."""
-    path = fd = problem = None
-    with ExitStack() as named:
-        if rank == 0:
-            path, problem = _attempt(lambda: _create(named))
-        if first := gather(path)[0]:
-            # Every rank unlinks it, so that none reserves pages while it still has a name.
-            named.callback(_remove, first)
-            fd, problem = _attempt(lambda: os.open(first, os.O_RDWR))
-        if fd is not None:
-            opened.callback(os.close, fd)
+    # All know the name before there is a file, so any rank that lives can remove it.
+    path = gather(f"{_DIRECTORY}/ringreduce-{secrets.token_hex(16)}")[0]
+
+    def open_with(flags: int) -> int:
+        opened.callback(os.close, fd := os.open(path, os.O_RDWR | flags, 0o600))
+        return fd
+
+    try:
+        fd, problem = _attempt(lambda: open_with(os.O_CREAT | os.O_EXCL) if rank == 0 else None)
+        if not gather(problem)[0] and rank:
+            fd, problem = _attempt(lambda: open_with(0))
         return fd, _by_rank(gather(problem))
+    finally:
+        with suppress(OSError):  # Another rank has removed it, or owns it.
+            os.unlink(path)
 
 
 def _attempt(step: Callable[[], _T]) -> tuple[_T | None, str | None]:
@@ -99,15 +101,3 @@ def _attempt(step: Callable[[], _T]) -> tuple[_T | None, str | None]:
 
 def _by_rank(problems: list[str | None]) -> dict[int, str]:
     return {rank: text for rank, text in enumerate(problems) if text}
-
-
-def _create(cleanup: ExitStack) -> str:
-    fd, path = tempfile.mkstemp(prefix="ringreduce-", dir=_DIRECTORY)  # Only this user may open it.
-    cleanup.callback(os.close, fd)  # While it is open, ringrun's keeper can find it.
-    cleanup.callback(_remove, path)
-    return path
-
-
-def _remove(path: str) -> None:
-    with suppress(FileNotFoundError, PermissionError):  # Another rank removed it, or owns it.
-        os.unlink(path)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ringreduce.core.bootstrap.mpi import library
 from ringreduce.core.bootstrap.mpi.library import is_communicator as is_communicator
@@ -12,6 +12,9 @@ from ringreduce.core.notices import logger
 from ringreduce.core.process import ending, invitation
 from ringreduce.core.process.launched import LaunchedPolicy, report_arrival
 from ringreduce.core.settings import Settings, read_settings
+
+if TYPE_CHECKING:
+    from ringreduce.core.bootstrap.tcp.enrolment import Enrolment
 
 _met_over_tcp: Rendezvous | None = None
 
@@ -33,6 +36,15 @@ def meet_everyone(call: str, settings: Settings, close_job: Callable[[], None]) 
     with ending.deadline(call, settings):
         world = library.start(close_job) if library.is_wanted() else None
     return OneRank() if world is None else MpiRendezvous(world)
+
+
+def enrol(settings: Settings) -> "Enrolment":
+    """In an elastic job, return this process's line to the coordinator."""
+    from ringreduce.core.bootstrap.tcp.enrolment import Enrolment
+
+    if not isinstance(policy := ending.policy, Enrolment):
+        ending.set_policy(policy := Enrolment(settings))
+    return policy
 
 
 def meet_through_store(store: Any, rank: int, size: int) -> None:

@@ -31,7 +31,8 @@ def take_survey(rendezvous: Rendezvous, settings: Settings) -> Survey:
     are_visible = len(set(namespaces)) == 1 and namespaces[0] is not None
     known_pids = dict(zip(neighbours, pids, strict=True)) if are_visible else {}
 
-    roster = Roster(rendezvous.rank, range(rendezvous.size), hostnames, leaders, known_pids)
+    everyone = range(rendezvous.size)
+    roster = Roster(rendezvous.rank, everyone, hostnames, leaders, known_pids, rendezvous.slot)
     return Survey(roster, len(neighbours) > len(set().union(*cores)), all(willing))
 
 

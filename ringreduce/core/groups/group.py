@@ -71,6 +71,8 @@ class Group:
     gpu: GpuPath
     failure: Failure
     set_id: int = 0
+    # A newcomer to an elastic job starts up in a group of one. This is the place that it expects.
+    expected: Roster | None = None
 
     def abandon(self, reason: str) -> None:
         """Fail its present and future operations, without waiting for the other ranks."""

@@ -22,6 +22,7 @@ class ProcessSet:
         self.mpi_comm: Any = None
         # The ranks are sorted. Those of a communicator are known only once the set is registered.
         self.ranks: list[int] | None = None
+        self._asked_for: list[int] | None = None  # An elastic job may have lost some of these.
         self._group: Group | None = None  # Only members have one, while the set is registered.
         if is_communicator(ranks_or_comm):
             self.mpi_comm = ranks_or_comm

@@ -39,6 +39,7 @@ class StallWatch:
         if now - self._checked_at < _CHECK_SECONDS:
             return
         self._checked_at = now
+        self._rendezvous.check()
         if (progress := engine.progress(ticket)) != self._progress:
             self._progress, self._progressed_at = progress, now
             self._reports_before, self._warned = None, False

@@ -31,6 +31,8 @@ _LEAST_TIMEOUT_SECONDS = 60
 class Policy:
     """The default does nothing, which suits a process that no other process waits for."""
 
+    rolls_back = False  # The program will throw away all that it computes in a job that fails.
+
     def job_opened(self, size: int) -> None:
         """All ranks of a new job have met."""
 

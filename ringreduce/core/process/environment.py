@@ -60,6 +60,13 @@ def has_inherited_its_rank() -> bool:
     return was_launched() and os.fsencode(f"RANK={os.environ['RANK']}") in _environment_of("self")
 
 
+def follow_place(rank: int, size: int) -> None:
+    """Keep the launcher's variables true in an elastic job."""
+    os.environ.update(HOROVOD_RANK=str(rank), HOROVOD_SIZE=str(size))
+    if "WORLD_SIZE" in os.environ:
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+
+
 def report_pipe() -> int | None:
     """Return a new descriptor for the pipe on which a rank reports to ringrun, if there is one."""
     descriptor, _, inode = os.environ.get("_RINGREDUCE_REPORT", "").partition(":")

@@ -8,6 +8,8 @@ from ringreduce.core.process.slurm import slurm_place
 
 # ringrun sets this to its own address and port, with a space between them.
 LAUNCHER_VARIABLE = "_RINGREDUCE_LAUNCHER"
+# In an elastic job it also sets this to the worker's number and its slot on the host.
+WORKER_VARIABLE = "_RINGREDUCE_WORKER"
 TORCHRUN_VARIABLE = "TORCHELASTIC_RUN_ID"
 LAUNCHERS_VARIABLES = (LAUNCHER_VARIABLE, TORCHRUN_VARIABLE)
 _NEEDED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -26,6 +28,10 @@ class Invitation(NamedTuple):
 def is_from_a_known_launcher() -> bool:
     """These count before MPI's variables, since mpirun or srun may have started the launcher."""
     return any(name in os.environ for name in LAUNCHERS_VARIABLES)
+
+
+def is_elastic() -> bool:
+    return WORKER_VARIABLE in os.environ and TORCHRUN_VARIABLE not in os.environ
 
 
 def announces_several_ranks() -> bool:

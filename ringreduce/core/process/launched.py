@@ -17,9 +17,11 @@ class LaunchedPolicy(Policy):
         self._world_size = 1
         self._must_abort = False
 
-    def ranks_met(self, rank: int, size: int, mpi: _native.MpiCommunicator | None = None) -> None:
+    def ranks_met(
+        self, rank: int, size: int, mpi: _native.MpiCommunicator | None = None, title: str = "rank"
+    ) -> None:
         self._world_size, pipe = size, _pipe()
-        _native.end_rank_at_exit(mpi, f"rank {rank} on {socket.gethostname()}", pipe)
+        _native.end_rank_at_exit(mpi, f"{title} {rank} on {socket.gethostname()}", pipe)
         report("joined")
 
     def job_opened(self, size: int) -> None:

@@ -90,6 +90,12 @@ class Backend(abc.ABC):
         """Make `function` wait for the collectives of training steps that are still running."""
         return function
 
+    def forget_failed_work(self) -> None:  # noqa: B027
+        """Wait for steps that still run in a job that has failed, and drop their errors."""
+
+    def forget_compiled_sizes(self) -> None:  # noqa: B027
+        """Drop compiled functions that may hold the size of an earlier job."""
+
     def compressor_for_arrays(self, compression: Any) -> Compressor:
         return for_arrays(compression, self.tensor_of, self.array_of)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
@@ -23,6 +24,8 @@ class _Jax(Backend):
     array_of = staticmethod(bridge.array_of)
     tensor_of = staticmethod(bridge.tensor_of)
     working_on = staticmethod(bridge.working_on)
+    forget_failed_work = staticmethod(bridge.forget_failed_work)
+    forget_compiled_sizes = staticmethod(jax.clear_caches)
 
     def in_order(self, function: Function) -> Function:
         return bridge.in_order(function)  # type: ignore[return-value]

@@ -1,7 +1,8 @@
 """Works out where a job's ranks go, and how those hosts are reached."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -66,14 +67,15 @@ class Cluster:
         if not self.remote:
             return self
         try:
-            return self._with(self.remote.survey(self.remote_names, needs, seconds), options)
+            return self.connected(self.remote.survey(self.remote_names, needs, seconds), options)
         except (Unreachable, NoNetwork):
             # A site may forbid our srun steps, and its MPI is usually set up for its network.
             if self.by_slurm and not options.interfaces:
                 return self
             raise
 
-    def _with(self, others: list[Machine], options: LaunchOptions) -> "Cluster":
+    def connected(self, others: list[Machine], options: LaunchOptions) -> "Cluster":
+        """Choose the network, given what the other hosts have said of themselves."""
         here = this_machine()
         if self.by_slurm:  # Without ssh, the addresses of the hosts' names give the route.
             own = address_of(here.name)
@@ -120,30 +122,34 @@ class Cluster:
 
 def choose_cluster(options: LaunchOptions, environ: Mapping[str, str]) -> Cluster:
     """Place the ranks on hosts, without contacting any other host."""
+    return cluster_of(place(options.ranks, offered_hosts(options, environ)), options, environ)
+
+
+def offered_hosts(options: LaunchOptions, environ: Mapping[str, str]) -> Sequence[Host]:
     slurm.refuse_parallel_step(environ)
-    own_name = os.uname().nodename
     for interface in options.interfaces:
         as_subnet(interface)
-    asks_for_ssh = options.hosts and (options.ssh_port or options.ssh_identity_file)
-    try:
-        allocated = [] if asks_for_ssh else slurm.allocated_hosts(environ)
-    except LaunchError:
-        if not options.hosts:
-            raise
-        allocated = []
     offered = options.hosts or slurm.with_room_for(
-        options.ranks, allocated or default_hosts(environ)
+        options.ranks, slurm.allocated_hosts(environ) or default_hosts(environ)
     )
-    if not offered:
-        if options.ranks is None:
-            raise ValueError(
-                "say how many ranks to start, as in -np 2, or give hosts with -H. Options go "
-                "before the command."
-            )
-        return Cluster([Host(own_name, options.ranks)])
+    if offered:
+        return offered
+    if options.ranks is None:
+        raise ValueError(
+            "say how many ranks to start, as in -np 2, or give hosts with -H. Options go "
+            "before the command."
+        )
+    return [Host(os.uname().nodename, options.ranks)]
 
-    hosts = place(options.ranks, offered)
-    names = [host.name for host in hosts]
+
+def cluster_of(hosts: list[Host], options: LaunchOptions, environ: Mapping[str, str]) -> Cluster:
+    """Work out how these hosts are reached."""
+    own_name, names, allocated = os.uname().nodename, [host.name for host in hosts], []
+    if names == [own_name]:
+        return Cluster(hosts)
+    if not (options.hosts and (options.ssh_port or options.ssh_identity_file)):
+        with suppress(LaunchError):
+            allocated = slurm.allocated_hosts(environ)
     local = names_of(this_machine(), names)
     if len(local) < len(names) and set(names) <= {host.name for host in allocated}:
         return Cluster(hosts, Srun(environ))

@@ -27,10 +27,11 @@ _NOT_STARTED = 127  # as in a shell
 
 class Keeper:
     def __init__(
-        self, briefing: Briefing, place: dict[str, int], line: socket.socket | None
+        self, number: int, briefing: Briefing, place: dict[str, int], line: socket.socket | None
     ) -> None:
+        """ringrun knows it by the `number`, which is the rank unless the job is elastic."""
         self._briefing = briefing
-        self._place, self._rank = place, place["HOROVOD_RANK"]
+        self._place, self._rank = place, number
         self._launcher = os.getppid()
         self._signals, self._line = Signals(), line
         self._stopped = self._is_held = False
@@ -207,6 +208,7 @@ def _open_terminal(columns: int, lines: int) -> tuple[int, int] | None:
 def main(_: list[str]) -> NoReturn:
     """mpiexec starts this. Its ranks meet through MPI, so they are not told where ringrun is."""
     place = place_of([])
-    keeper = Keeper(Briefing.take_from(os.environ), place, open_line(place["HOROVOD_RANK"]))
+    rank = place["HOROVOD_RANK"]
+    keeper = Keeper(rank, Briefing.take_from(os.environ), place, open_line(rank))
     del os.environ[protocol.LAUNCHER_VARIABLE], os.environ[protocol.SECRET_VARIABLE]
     keeper.run()

@@ -1,6 +1,7 @@
 """Starts the keepers of one host's ranks, in a job without MPI.
 
-Its variables come on stdin, since other users can read a command line. The rest is rank 0's input.
+Its variables come on stdin, since other users can read a command line. The rest is the first
+rank's input.
 """
 
 import contextlib
@@ -24,7 +25,8 @@ def as_input(variables: Mapping[str, str]) -> bytes:
 
 
 def main(arguments: list[str]) -> None:
-    first, count, size = map(int, arguments)
+    """The arguments are the first keeper's number, how many to start, and the first's place."""
+    first, count, first_rank, size, first_slot, neighbours = map(int, arguments)
     os.environ.update(marshal.loads(_read(int.from_bytes(_read(_LENGTH_BYTES), "big"))))
     briefing, ranks = Briefing.take_from(os.environ), {}
     for number in CAUGHT:  # The keepers see to these, and this process ends when they have.
@@ -35,9 +37,14 @@ def main(arguments: list[str]) -> None:
             raise SystemExit(f"{os.uname().nodename} cannot connect to ringrun at {where}")
         if (pid := os.fork()) == 0:
             os.setpgid(0, 0)
-            if rank:
+            if offset := rank - first:
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            Keeper(briefing, place_of([rank, size, rank - first, count]), line).run()
+            Keeper(
+                rank,
+                briefing,
+                place_of([first_rank + offset, size, first_slot + offset, neighbours]),
+                line,
+            ).run()
         line.close()
         ranks[pid] = rank
     while ranks:

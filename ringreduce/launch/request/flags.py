@@ -4,25 +4,30 @@ import argparse
 import difflib
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ringreduce._version import __version__
 from ringreduce.core.settings import seconds
 from ringreduce.launch.request import tunables
 from ringreduce.launch.request.hosts import given_hosts
 from ringreduce.launch.request.options import (
-    ELASTIC,
-    NO_ELASTIC,
     LaunchOptions,
+    elastic_options,
     exported_variables,
     split_interfaces,
     split_mpi_args,
 )
-from ringreduce.launch.request.tunables import CONTROLLER, LOG_TIMESTAMP, TUNABLES, Tunable
+from ringreduce.launch.request.tunables import (
+    CONTROLLER,
+    ELASTIC,
+    LOG_TIMESTAMP,
+    MAX_RESTARTS,
+    TUNABLES,
+    Tunable,
+)
 
-_MISSING = dict.fromkeys(ELASTIC, NO_ELASTIC) | {
-    "--jsrun": "ringrun cannot use jsrun. Start the script with jsrun itself."
-}
+_OTHER_NAMES = {"min-np": ["--min-num-proc"], "max-np": ["--max-num-proc"]}
+_VALUE_NAMES = {"discovery_script": "FILE", "timeout": "SECONDS", "silence": "SECONDS"}
 _DISABLE_CACHE = Tunable("disable-cache", "", tunables.switch)
 
 
@@ -32,12 +37,14 @@ class CommandLine(NamedTuple):
     without_effect: list[str]
     check_build: bool
     dry_run: bool
+    max_restarts: int
 
 
 class _Refuse(argparse.Action):
     def __call__(self, *arguments: object, **_: object) -> NoReturn:
-        flag = self.option_strings[0]
-        raise ValueError(f"{flag} cannot be used: {_MISSING[flag]}")
+        raise ValueError(
+            "--jsrun cannot be used: ringrun cannot use jsrun. Start the script with jsrun itself."
+        )
 
 
 def positive_integer(text: str) -> int:
@@ -61,8 +68,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="ringrun",
         usage="ringrun [-np N] [-H a:2,b:2] [option ...] command [argument ...]",
         description="Run a command as the ranks of a job, on this host or several.",
-        epilog="horovodrun's other flags are accepted and have no effect, except that elastic mode "
-        "is refused. Example: ringrun -np 8 -H a:4,b:4 python train.py",
+        epilog="horovodrun's other flags are accepted and have no effect. "
+        "Example: ringrun -np 8 -H a:4,b:4 python train.py",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -108,6 +115,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-mpi", action="store_true", help="start the ranks without MPI, even if there is one")
     add("--mpi-args", "--binding-args", action="append", default=[], help="added to mpiexec's")
 
+    add = parser.add_argument_group("losing and gaining workers").add_argument
+    for each in ELASTIC:
+        how: dict[str, Any] = {"type": argument_type(each.parse)}
+        how["metavar"] = _VALUE_NAMES.get(each.option, "N")
+        if each.parse is tunables.pair_of_seconds:
+            how = {"type": argument_type(seconds), "nargs": 2, "metavar": ("LOW", "HIGH")}
+        flags = f"--{each.flag}", *_OTHER_NAMES.get(each.flag, [])
+        add(*flags, dest=each.flag, help=each.help, **how)
+
     add = parser.add_argument_group("output").add_argument
     add("--output-filename", metavar="FOLDER", help="also write FOLDER/rank.R/stdout and stderr")
     add("--no-tags", action="store_true", help="do not put the rank before each line")
@@ -128,8 +144,7 @@ def _parser() -> argparse.ArgumentParser:
         ("--log-without-timestamp", LOG_TIMESTAMP, False),
     ):
         add(flag, action="store_const", const=value, dest=tunable.flag, help=argparse.SUPPRESS)
-    for flag in _MISSING:
-        add(flag, action=_Refuse, nargs="?", help=argparse.SUPPRESS)
+    add("--jsrun", action=_Refuse, nargs="?", help=argparse.SUPPRESS)
     return parser
 
 
@@ -147,9 +162,13 @@ def parse_flags(argv: Sequence[str] | None, environ: Mapping[str, str]) -> Comma
         parser.error("give a command to run, as in: ringrun -np 2 python train.py")
 
     from_file = tunables.read_config_file(given.config_file) if given.config_file else {}
-    flagged = {each: vars(given)[each.flag] for each in (*TUNABLES, CONTROLLER, _DISABLE_CACHE)}
+    settable = *TUNABLES, *ELASTIC, CONTROLLER, _DISABLE_CACHE
+    flagged = {each: vars(given)[each.flag] for each in settable}
     flagged = {each: value for each, value in flagged.items() if value is not None}
-    values = from_file | flagged
+    values: dict[Tunable, Any] = from_file | flagged
+    max_restarts = values.pop(MAX_RESTARTS, 0)
+    asked = {each.option: value for each, value in values.items() if each.option}
+    elastic = elastic_options(asked, given.num_proc)
     mpi_args, exported = split_mpi_args(" ".join(given.mpi_args))
     options = LaunchOptions(
         ranks=given.num_proc,
@@ -168,8 +187,10 @@ def parse_flags(argv: Sequence[str] | None, environ: Mapping[str, str]) -> Comma
         tags=not given.no_tags,
         timestamps=given.prefix_output_with_timestamp,
         verbose=given.verbose,
+        elastic=elastic,
     )
     # Turning off what does not exist needs no notice.
     unused = [each for each, value in values.items() if not each.variable and value is not False]
+    unused = [each for each in unused if not (elastic and each.option)]
     names = [f"--{each.flag}" if each in flagged else each.key for each in unused]
-    return CommandLine(options, command, names, given.check_build, given.dry_run)
+    return CommandLine(options, command, names, given.check_build, given.dry_run, max_restarts)

@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 # Each names a file of hosts that some mpiexec would use by itself.
 HOSTFILE_VARIABLES = (
@@ -66,9 +66,13 @@ def parse_hosts(text: str) -> list[Host]:
 
 
 def _hosts_in(path: str | os.PathLike[str]) -> list[Host]:
-    lines = re.split("\r\n|\r|\n", read_small_file(path, "hostfile"))
-    entries = enumerate((line.partition("#")[0].strip() for line in lines), 1)
-    return merged(_parse_entry(entry, f"{path}, line {n}") for n, entry in entries if entry)
+    return merged(hosts_listed(read_small_file(path, "hostfile"), str(path)))
+
+
+def hosts_listed(text: str, source: str, slots: int = 1) -> list[Host]:
+    """Return the host on each line. One that is given no number has that many `slots`."""
+    lines = enumerate((line.partition("#")[0].strip() for line in re.split("\r\n|\r|\n", text)), 1)
+    return [_parse_entry(entry, f"{source}, line {n}", slots) for n, entry in lines if entry]
 
 
 def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
@@ -81,16 +85,19 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
 def read_small_file(path: str | os.PathLike[str], what: str) -> str:
     try:
         with open(path, "rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
+            return small_text(file, path, what)
     except OSError as error:
         raise ValueError(f"cannot read the {what} {path}: {error.strerror}") from None
-    if len(data) > _LARGEST_FILE:
+
+
+def small_text(file: IO[bytes], path: object, what: str) -> str:
+    if len(data := file.read(_LARGEST_FILE + 1)) > _LARGEST_FILE:
         raise ValueError(f"{path} is larger than 1 MiB, the limit for a {what}. Check the path.")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell writes it.
     return data.decode("utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
 
 
-def _parse_entry(entry: str, where: str) -> Host:
+def _parse_entry(entry: str, where: str, default_slots: int = 1) -> Host:
     match = _ENTRY.fullmatch(entry)
     if not match:
         raise ValueError(
@@ -98,7 +105,7 @@ def _parse_entry(entry: str, where: str) -> Host:
         )
     name, slots = (
         match["name"],
-        (match["most"] or "1") if match["slots"] is None else match["slots"],
+        (match["most"] or str(default_slots)) if match["slots"] is None else match["slots"],
     )
     if not _NAME.fullmatch(name):
         hint = " Set the user in ~/.ssh/config." if "@" in name else ""

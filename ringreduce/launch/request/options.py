@@ -1,28 +1,29 @@
 """What a caller asks of a job, whether by flags or through `ringreduce.run`."""
 
+import math
 import re
 import shlex
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ringreduce.launch.request.hosts import Host
 
-# horovodrun's flags for elastic mode, and what horovod.run calls them.
-ELASTIC = {
-    "--min-np": "min_np",
-    "--max-np": "max_np",
-    "--min-num-proc": "min_num_proc",
-    "--max-num-proc": "max_num_proc",
-    "--host-discovery-script": "host_discovery_script",
-    "--slots-per-host": "slots",
-    "--reset-limit": "reset_limit",
-    "--blacklist-cooldown-range": "cooldown_range",
-    "--elastic-timeout": None,
-}
-NO_ELASTIC = "ringreduce has no elastic mode. Give a fixed number of ranks and list of hosts."
 # We tag the output ourselves, and mpiexec's tags would come without their lines.
 _TAGGING = ("tag-output", "timestamp-output", "prepend-rank", "l")
+
+
+@dataclass(frozen=True)
+class ElasticOptions:
+    least: int | None = None  # by default, the number of ranks
+    most: int | None = None
+    discovery_script: str | None = None
+    slots_per_host: int | None = None
+    timeout: float = 600.0  # This is how long the job waits for enough workers.
+    silence: float = 30.0  # A worker that is stopped or unreachable for this long is lost.
+    reset_limit: int | None = None
+    cooldown: tuple[float, float] | None = None  # Without it, a lost slot is not used again.
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,28 @@ class LaunchOptions:
     tags: bool = True
     timestamps: bool = False
     verbose: bool = False
+    elastic: ElasticOptions | None = None
 
     def tag_of(self, rank: int, ranks: int) -> bytes:
         """Each line of the rank's output starts with this."""
         stamp = time.strftime("%Y-%m-%d %H:%M:%S ") if self.timestamps else ""
         return (stamp + (f"[{rank}]".ljust(len(f"[{ranks - 1}] ")) if self.tags else "")).encode()
+
+
+def elastic_options(given: Mapping[str, Any], ranks: int | None) -> ElasticOptions | None:
+    """`given` has fields of ElasticOptions. Return None if it does not ask for an elastic job."""
+    options = ElasticOptions(**{name: value for name, value in given.items() if value is not None})
+    if (options.least, options.most, options.discovery_script) == (None, None, None):
+        return None
+    least, most = options.least or ranks or 1, options.most or math.inf
+    if not least <= (ranks or least) <= most:
+        raise ValueError(
+            f"--min-np, -np and --max-np must be in that order, but are {least}, {ranks or least} "
+            f"and {options.most or 'unlimited'}."
+        )
+    if options.cooldown and not 0 <= options.cooldown[0] <= options.cooldown[1]:
+        raise ValueError("--blacklist-cooldown-range takes the shortest wait and then the longest.")
+    return replace(options, least=least)
 
 
 def split_interfaces(lists: Iterable[str]) -> list[str]:

@@ -17,12 +17,30 @@ def _number(text: str) -> float:
         raise ValueError("a number, 0 or more") from None
 
 
+def _whole(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isascii() and text.isdecimal()) or int(text) < least:
+            raise ValueError(f"a whole number from {least}")
+        return int(text)
+
+    return parse
+
+
+def pair_of_seconds(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(seconds, text.replace(",", " ").split())
+    except ValueError:
+        raise ValueError("two numbers of seconds") from None
+    return low, high
+
+
 class Tunable(NamedTuple):
     flag: str  # A switch has a --no- form too.
     key: str
     parse: Callable[[str], object]
     variable: str = ""  # Without a variable, the setting has no effect in ringreduce.
     help: str = ""
+    option: str = ""  # In an elastic job it sets this field of ElasticOptions.
 
 
 _LEVELS = one_of({name: name for name in LOG_LEVELS})
@@ -44,7 +62,6 @@ _IN_SECTIONS = {
         "mpi_threads_disable": switch,
         "num_nccl_streams": _number,
         "thread_affinity": str,
-        "gloo_timeout_seconds": _number,
     },
 }
 _AUTOTUNE = (
@@ -53,6 +70,38 @@ _AUTOTUNE = (
     "bayes_opt_max_samples",
     "gaussian_process_noise",
 )
+
+
+def _elastic(flag: str, option: str, parse: Callable[[str], object], text: str) -> Tunable:
+    key = flag.removeprefix("elastic-").replace("-", "_")
+    return Tunable(flag, f"elastic.{key}", parse, "", text, option)
+
+
+MAX_RESTARTS = Tunable(
+    "max-restarts", "max_restarts", _whole(0), "", "start a job that fails again, up to N times"
+)
+ELASTIC = [
+    _elastic("min-np", "least", _whole(1), "carry on while this many workers are left"),
+    _elastic("max-np", "most", _whole(1), "use no more workers than this"),
+    _elastic("host-discovery-script", "discovery_script", str, "prints the hosts that may be used"),
+    _elastic("slots-per-host", "slots_per_host", _whole(1), "for hosts that it gives no number"),
+    _elastic("elastic-timeout", "timeout", seconds, "to wait for enough workers (default: 600)"),
+    _elastic("reset-limit", "reset_limit", _whole(0), "end the job after this many changes"),
+    _elastic(
+        "blacklist-cooldown-range",
+        "cooldown",
+        pair_of_seconds,
+        "use a lost slot again after LOW seconds, doubled for each loss up to HIGH",
+    ),
+    Tunable(
+        "gloo-timeout-seconds",
+        "library_options.gloo_timeout_seconds",
+        seconds,
+        help="before a stopped or unreachable worker is dropped (default: 30)",
+        option="silence",
+    ),
+    MAX_RESTARTS,
+]
 TUNABLES = [
     Tunable("timeline-filename", "timeline.filename", str, "RINGREDUCE_TIMELINE", "a Chrome trace"),
     Tunable(
@@ -92,7 +141,7 @@ TUNABLES = [
         for key, parse in keys.items()
     ),
 ]
-_BY_KEY = {tunable.key: tunable for tunable in [CONTROLLER, *TUNABLES]}
+_BY_KEY = {tunable.key: tunable for tunable in [CONTROLLER, *TUNABLES, *ELASTIC]}
 _SECTIONS = {key.partition(".")[0] for key in _BY_KEY if "." in key}
 
 
@@ -125,6 +174,8 @@ def read_config_file(path: str) -> dict[Tunable, object]:
         tunable = _BY_KEY[key]
         if tunable in values:
             raise ValueError(f"{where}: {key} is set twice. Remove one.")
+        if node.id == "sequence" and tunable.parse is pair_of_seconds:
+            node = yaml.ScalarNode("", " ".join(str(each.value) for each in node.value))
         if node.id != "scalar":
             raise ValueError(f"{where}: {key} takes a single value")
         try:

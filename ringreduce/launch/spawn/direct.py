@@ -10,6 +10,14 @@ from ringreduce.launch.rank import keepers, protocol
 from ringreduce.launch.spawn.spawner import Spawner
 
 
+def keepers_command(cluster: Cluster, host: str, numbers: list[int]) -> list[str]:
+    """rank/keepers.py says what the numbers are."""
+    command = [*bare_command("keepers"), *map(str, numbers)]
+    if cluster.remote and host in cluster.remote_names:
+        return cluster.remote.python_on(host, command[1:])
+    return command
+
+
 class DirectSpawner(Spawner):
     def __init__(
         self, cluster: Cluster, briefing: dict[str, str], environ: Mapping[str, str]
@@ -20,10 +28,9 @@ class DirectSpawner(Spawner):
         self._commands: dict[range, list[str]] = {}
         ends = accumulate(host.slots for host in cluster.hosts)
         for (name, count), end in zip(cluster.hosts, ends, strict=True):
-            command = [*bare_command("keepers"), *map(str, [end - count, count, cluster.ranks])]
-            if cluster.remote and name in cluster.remote_names:
-                command = cluster.remote.python_on(name, command[1:])
-            self._commands[range(end - count, end)] = command
+            first = end - count
+            numbers = [first, count, first, cluster.ranks, 0, count]
+            self._commands[range(first, end)] = keepers_command(cluster, name, numbers)
 
     def command_for(self, rank: int) -> list[str]:
         return next(command for ranks, command in self._commands.items() if rank in ranks)

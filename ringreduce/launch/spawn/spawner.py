@@ -5,7 +5,8 @@ import contextlib
 import os
 import select
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 from ringreduce.launch.cluster.cluster import Cluster
 from ringreduce.launch.own_module import bare_command
@@ -13,6 +14,8 @@ from ringreduce.launch.rank import protocol
 from ringreduce.launch.rank.protocol import Record, split_record
 from ringreduce.launch.spawn.feeder import Feeder
 from ringreduce.launch.spawn.lines import Lines
+
+Process: TypeAlias = "subprocess.Popen[bytes]"
 
 
 class Spawner(contextlib.ExitStack, abc.ABC):
@@ -28,7 +31,9 @@ class Spawner(contextlib.ExitStack, abc.ABC):
         self.feeds_input = False  # If this is set, rank 0 reads from `feed`, and not our stdin.
         self._cluster, self._environ = cluster, environ
         self._inlet = -1
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: dict[
+            Process, contextlib.ExitStack
+        ] = {}  # Each has what to close after it.
         self._unread: dict[int, bytes] = {}  # This is each descriptor's unfinished line.
 
     @abc.abstractmethod
@@ -51,18 +56,19 @@ class Spawner(contextlib.ExitStack, abc.ABC):
         return False
 
     def __enter__(self) -> "Spawner":
-        lines = Lines(self._cluster.launchers_address, self._cluster.ranks)
-        self._lines = self.enter_context(contextlib.closing(lines))
+        self._lines = self.enter_context(contextlib.closing(Lines(self._cluster.launchers_address)))
+        self._lines.expect(range(self._cluster.ranks))
         return self
 
-    def _run(self, command: Sequence[str], has_rank_0: bool, first_input: bytes = b"") -> None:
+    def _run(self, command: Sequence[str], has_rank_0: bool, first_input: bytes = b"") -> Process:
         is_fed, stdin = has_rank_0 and self.feeds_input, None
+        owned = self.enter_context(contextlib.ExitStack())
         with contextlib.ExitStack() as ends:
             if is_fed or first_input or os.isatty(0):
                 feeder = Feeder(first_input, relays_stdin=has_rank_0 and not is_fed)
-                self.callback(feeder.close)
+                owned.callback(feeder.close)
                 ends.callback(os.close, stdin := feeder.outlet)
-                (self if is_fed else ends).callback(os.close, feeder.inlet)
+                (owned if is_fed else ends).callback(os.close, feeder.inlet)
                 self._inlet = feeder.inlet if is_fed else self._inlet
             process = subprocess.Popen(
                 [*bare_command("tie"), str(os.getpid()), *command],
@@ -74,20 +80,27 @@ class Spawner(contextlib.ExitStack, abc.ABC):
                 bufsize=0,
                 start_new_session=True,  # Ctrl-C would make mpiexec or ssh end the ranks at once.
             )
-        self._processes.append(self.enter_context(process))
-        self._unread |= {pipe.fileno(): b"" for pipe in (process.stdout, process.stderr) if pipe}
+        self._processes[owned.enter_context(process)] = owned
+        self._unread |= dict.fromkeys(pipes_of(process), b"")
+        return process
 
-    def listen(self, seconds: float) -> list[tuple[bytes, Record | None]] | None:
-        """Return each new line's own text and its record, or None if nothing comes in time."""
+    def listen(
+        self, seconds: float, alarms: Iterable[int] = ()
+    ) -> list[tuple[bytes, Record | None]] | None:
+        """Return each new line's own text and its record, or None if nothing comes in time.
+
+        The wait also ends when there is something to read on one of the `alarms`.
+        """
+        if self._processes and not self._unread and not self.has_ended():
+            self.wait(seconds)
+            return None
         events = select.poll()
-        for descriptor in self._unread:
+        for descriptor in (*self._unread, *alarms):
             events.register(descriptor, select.POLLIN)
-        if not (ready := events.poll(seconds * 1000) if self._unread else []):
-            if not self._unread:
-                self.wait(seconds)
+        if not (ready := [each for each, _ in events.poll(seconds * 1000) if each in self._unread]):
             return None
         heard = []
-        for descriptor, _ in ready:
+        for descriptor in ready:
             data = os.read(descriptor, 1 << 16)
             *lines, self._unread[descriptor] = (self._unread[descriptor] + data).split(b"\n")
             if not data and (rest := self._unread.pop(descriptor)):
@@ -110,7 +123,8 @@ class Spawner(contextlib.ExitStack, abc.ABC):
 
     def feed(self, data: bytes) -> None:
         with contextlib.suppress(BrokenPipeError):
-            os.write(self._inlet, data)
+            if data:
+                os.write(self._inlet, data)
 
     def pass_on(self, number: int) -> bool:
         """Send a signal to each rank's program, or return False if not all can be reached."""
@@ -128,11 +142,20 @@ class Spawner(contextlib.ExitStack, abc.ABC):
 
     def kill(self) -> None:
         """Kill our processes. That ends their helpers on other hosts, and so the keepers there."""
-        import psutil
+        for process in self._processes:
+            kill_with_children(process)
 
-        for process in (each for each in self._processes if each.poll() is None):
-            with contextlib.suppress(psutil.Error):
-                for child in psutil.Process(process.pid).children(recursive=True):
-                    with contextlib.suppress(psutil.Error):
-                        child.kill()
-            process.kill()
+
+def pipes_of(process: Process) -> list[int]:
+    return [pipe.fileno() for pipe in (process.stdout, process.stderr) if pipe and not pipe.closed]
+
+
+def kill_with_children(process: Process) -> None:
+    import psutil
+
+    if process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+        process.kill()

@@ -11,7 +11,8 @@ _NAMES = ("stdout", "stderr")
 
 
 class Output:
-    def __init__(self, options: LaunchOptions, ranks: int) -> None:
+    def __init__(self, options: LaunchOptions, ranks: int, goes_on: bool = False) -> None:
+        """If it `goes_on` from an attempt that has failed, the files keep what they have."""
         self._options = options
         self._ranks = ranks
         self._streams = open_outputs()
@@ -22,7 +23,7 @@ class Output:
             for rank in range(ranks if self._folder else 0):
                 self._file(rank, False).parent.mkdir(parents=True, exist_ok=True)
                 for is_stderr in (False, True):
-                    self._file(rank, is_stderr).write_bytes(b"")
+                    self._file(rank, is_stderr).open("ab" if goes_on else "wb").close()
         except OSError as error:
             raise LaunchError(
                 f"cannot write {error.filename}: {error.strerror}. Choose another output folder."
@@ -49,6 +50,7 @@ class Output:
         unsaved, self._unsaved = self._unsaved, {}
         try:
             for source, data in unsaved.items():
+                self._file(*source).parent.mkdir(exist_ok=True)  # A worker may have been added.
                 with self._file(*source).open("ab") as file:
                     file.write(data)
         except OSError as error:  # A log file is not worth losing the job for.

@@ -43,9 +43,10 @@ class Rank:
     frozen_seconds: float = 0
     stderr_tail: bytes = b""
     unread_report: bytearray = field(default_factory=bytearray)
+    title: str = "rank"  # In an elastic job, the number is that of a worker.
 
     def __str__(self) -> str:
-        return f"rank {self.number} on {self.host}"
+        return f"{self.title} {self.number} on {self.host}"
 
     @property
     def is_done(self) -> bool:

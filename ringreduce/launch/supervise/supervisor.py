@@ -42,17 +42,19 @@ class Supervisor:
         plan: LaunchPlan,
         options: LaunchOptions,
         on_report: Callable[[int, bytes], bytes] | None = None,
+        output: Output | None = None,
     ) -> None:
         """`on_report` gets the lines from the ranks' report pipes, and returns input for rank 0."""
         self._plan, self._spawner = plan, plan.spawner
         self._spawner.feeds_input = on_report is not None
         self._verbose, self._grace_period = options.verbose, options.grace_period
         self._on_report = on_report
-        self._output = Output(options, plan.cluster.ranks)
+        self._output = output or Output(options, plan.cluster.ranks)
         self._ranks = [Rank(number) for number in range(plan.cluster.ranks)]
         self._failures: list[Rank] = []
         self._first_stopped = ""
         self._signals: list[int] = []
+        self.was_told_to_stop = False
         self._outcome: Outcome | None = None
         self._lookout = Lookout(plan, self._ranks, self._output.say)
         # This counts only time spent listening, so being suspended or blocked uses up no deadline.
@@ -63,13 +65,13 @@ class Supervisor:
         """Queue a signal for the ranks. This is safe to use as a signal handler."""
         self._signals.append(number)
         if number in STOPPING:
+            self.was_told_to_stop = True
             self._output.outlast_the_console()
 
     def run(self) -> Outcome:
         with self._spawner as spawner:
             try:
-                for rank in self._ranks:
-                    spawner.start(rank.number)
+                self._start()
                 self._follow()
             except BaseException:
                 # This process cannot go on, as after Ctrl-C in a notebook or with a closed pipe.
@@ -80,8 +82,19 @@ class Supervisor:
         self._output.close()
         return self._conclude()
 
+    def _start(self) -> None:
+        for rank in self._ranks:
+            self._spawner.start(rank.number)
+
+    def _is_over(self) -> bool:
+        return self._spawner.has_ended()
+
+    def _alarms(self) -> list[int]:
+        """Return other descriptors that need attention as soon as they can be read."""
+        return []
+
     def _follow(self) -> None:
-        while not self._spawner.has_ended():
+        while not self._is_over():
             before = time.monotonic()
             self._listen(_TICK_SECONDS)
             self._keep_deadlines(min(time.monotonic() - before, 2 * _TICK_SECONDS))
@@ -89,7 +102,7 @@ class Supervisor:
             pass
 
     def _listen(self, seconds: float) -> bool:
-        heard = self._spawner.listen(seconds)
+        heard = self._spawner.listen(seconds, self._alarms())
         for said, record in heard or ():
             # Once the cause is known, the spawner's account of the end would only bury it.
             is_noise = self._failures or self._outcome or self._spawner.is_noise(said)
@@ -118,16 +131,19 @@ class Supervisor:
                     self._take_report(rank, bytes(line))
         elif kind in (protocol.ENDED, protocol.STOPPED) and not rank.has_ended:
             rank.has_ended, rank.has_ended_well = True, (kind, data) == (protocol.ENDED, b"0")
-            if kind == protocol.ENDED:
-                self._note_status(rank, int(data) or VANISHED * (rank.stage is Stage.JOINED))
-            elif self._grace_ends_at < math.inf:  # It got the signal directly, as from systemd.
-                self._note_status(rank, int(data))
-            elif int(data):
-                self._first_stopped = self._first_stopped or (
-                    f" The first rank to be stopped was {rank.number} on {rank.host}, which "
-                    f"{how_it_ended(int(data))}."
-                )
-                self._stop_soon()
+            self._take_end(rank, int(data), was_stopped=kind == protocol.STOPPED)
+
+    def _take_end(self, rank: Rank, status: int, was_stopped: bool) -> None:
+        if not was_stopped:
+            self._note_status(rank, status or VANISHED * (rank.stage is Stage.JOINED))
+        elif self._grace_ends_at < math.inf:  # It got the signal directly, as from systemd.
+            self._note_status(rank, status)
+        elif status:
+            self._first_stopped = self._first_stopped or (
+                f" The first rank to be stopped was {rank.number} on {rank.host}, which "
+                f"{how_it_ended(status)}."
+            )
+            self._stop_soon()
 
     def _take_report(self, rank: Rank, line: bytes) -> None:
         word, _, status = line.partition(b" ")
@@ -160,6 +176,10 @@ class Supervisor:
             if self._kill_at == math.inf:
                 self._keep_grace_period(self._outcome)
             return
+        self._watch(elapsed)
+
+    def _watch(self, elapsed: float) -> None:
+        """Look for a reason to end a job that nothing has ended yet."""
         if self._spawner.failure():
             self._stop_soon()
         is_settled = all(r.failure or r.stage in (Stage.LEFT, Stage.EXITING) for r in self._ranks)

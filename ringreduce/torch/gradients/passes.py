@@ -86,6 +86,11 @@ def end_last_pass() -> None:
         _pass.end()
 
 
+def forget_last_pass() -> None:
+    global _pass, _error
+    _pass = _error = None
+
+
 @eager
 def before_accumulating(stepper: Stepper, bit: int, param: Tensor, grad: Tensor) -> Tensor | None:
     """Returns what autograd is to add in place of `grad`, if anything."""

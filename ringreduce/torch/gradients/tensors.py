@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from ringreduce.core.tensors.arrays import Array
 from ringreduce.torch import bridge
+from ringreduce.torch.gradients.passes import forget_last_pass
 from ringreduce.torch.gradients.slots import GRAD, IS_SPARSE, Slots
 from ringreduce.torch.gradients.watch import Author, GradientWatch
 from ringreduce.training.gradients.rows import Gradient, Rows
@@ -85,6 +86,12 @@ class TorchGradients:
         TorchGradients._writes += 1
         for param in self._slots.params(mask):
             param.grad = None
+
+    def start_afresh(self) -> None:
+        forget_last_pass()
+        self.drop(-1)
+        self._kept, self._parked = {}, {}
+        self.look()
 
     def keep(self, mask: int) -> None:
         self._kept |= {

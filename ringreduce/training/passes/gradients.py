@@ -46,6 +46,9 @@ class Gradients(Protocol):
 
     def drop(self, mask: int) -> None: ...
 
+    def start_afresh(self) -> None:
+        """Drop all gradients and copies of them, and forget a pass that has failed."""
+
     def keep(self, mask: int) -> None:
         """Copy these gradients for `add_kept`."""
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ringreduce.core.checks import whole_number
 from ringreduce.core.errors import MismatchError
 from ringreduce.core.groups.process_sets import ProcessSet, group_of
+from ringreduce.core.ops import Sum
 from ringreduce.core.tensors.staging import Arithmetic
 from ringreduce.core.terms import NO_TERMS, Terms
 from ringreduce.training import joining
@@ -20,11 +21,12 @@ from ringreduce.training.checks.nonfinite import explain_nonfinite, is_finite
 from ringreduce.training.gradients.parameters import Parameters
 from ringreduce.training.gradients.rows import Gradient
 from ringreduce.training.passes.account import Account
+from ringreduce.training.passes.book import Book
 from ringreduce.training.passes.gradients import Gradients
 from ringreduce.training.passes.peers import RULE, Peers
 from ringreduce.training.passes.reduction import bits_of
 from ringreduce.training.passes.tracker import Tracker
-from ringreduce.training.stateful import State
+from ringreduce.training.stateful import TrainingState
 from ringreduce.training.updates import UpdatePolicy
 
 BYPASSED = (
@@ -208,6 +210,7 @@ class Stepper(Account):
     def stepped(self) -> None:
         """The update has been applied or skipped."""
         self._reached = self.global_step, self.policy.skipped_steps
+        self.tracker.has_unapplied_pass = False
         for each, mask in self._masks().items():
             each.book.stepped(self.key, mask, ends_window=mask == each.gradients.owned)
             each._was_finite, each.skips_check = {}, True  # The step has had its own check.
@@ -217,9 +220,10 @@ class Stepper(Account):
         """The parameters may change now, and that is no sign of a step that bypasses ours."""
         self._unstepped = []
 
-    def join(self, state: State) -> int:
+    def join(self, state: TrainingState) -> int:
         peers = Peers(group_of(self._process_set))
         reached, self._reached = self._reached, ()
+        self.tracker.has_unapplied_pass = False
         return joining.join_and_sync(
             self._process_set,
             state,
@@ -242,6 +246,15 @@ class Stepper(Account):
         self.global_step, self.book.passes = counts.global_step, counts.calls
         self.policy.restart(counts.skipped_steps)
         self.pass_schedule.restart()
+
+    def _start_afresh(self) -> None:
+        self.tracker.start_afresh()
+        self.gradients.start_afresh()
+        self.book = Book(self.book.period, is_sum=self.how.op is Sum)
+        self.end_pass()
+        self.expect_change()
+        self._reached, self._was_finite = (), {}
+        self.policy.meet_new_ranks()
 
     def watch_transfer(self, mask: int, grads: Sequence[Gradient]) -> None:
         """Record which are finite, since after the reduction no rank could be blamed."""

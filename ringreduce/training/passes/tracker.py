@@ -15,6 +15,10 @@ class Tracker:
 
     def __init__(self) -> None:
         self.accounts: weakref.WeakValueDictionary[str, Account] = weakref.WeakValueDictionary()
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self.has_unapplied_pass = False  # No optimizer has stepped since the last pass.
         self._in_pass: dict[str, Account] = {}  # This keeps all accounts alive during a pass.
         # This is the running pass's meeting, or the last pass's if that did not wait for it.
         self._meeting: Meeting | None = None
@@ -83,6 +87,7 @@ class Tracker:
         """A pass that has raised still counts, since the other ranks may be waiting for it."""
         accounts, meeting = self._in_pass, self._meeting
         self._in_pass, self._meeting, self._full = {}, None, []
+        self.has_unapplied_pass = True
         try:
             reached = [account for account in accounts.values() if account.book.is_reached]
             for account in accounts.values():

@@ -17,7 +17,7 @@ from ringreduce.core.groups.world import world
 from ringreduce.torch.broadcasts import parts_of
 from ringreduce.torch.gradients.watch import GradientWatch
 from ringreduce.training.checks.replicas import Schedule
-from ringreduce.training.stateful import State
+from ringreduce.training.stateful import TrainingState
 
 from support import RANK, SIZE, notices, only_on, several_ranks
 from torch_support import assert_close, assert_same_everywhere, backward, sgd, weight
@@ -757,7 +757,7 @@ def test_a_snapshot_brings_back_the_model_the_optimizer_and_the_step():
 
     model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
     opt = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters(), 0.1))
-    state = State([*parts_of(opt), *parts_of(model)])
+    state = TrainingState([*parts_of(opt), *parts_of(model)])
     state.sync(world(), 0)
     train()
     snapshot, expected = state.snapshot(), train()

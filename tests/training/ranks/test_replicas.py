@@ -10,7 +10,7 @@ import ringreduce as rr
 from ringreduce.core.groups.world import world
 from ringreduce.training.distributed_optimizer import parts_of
 from ringreduce.training.gradients.checksums import checksums
-from ringreduce.training.stateful import State
+from ringreduce.training.stateful import TrainingState
 
 from support import (
     RANK,
@@ -184,7 +184,7 @@ def test_a_snapshot_can_be_restored_twice_and_synced():
     w, extra = np.zeros(2), {"seen": np.array(RANK)}
     optimizer = rr.DistributedOptimizer(rr.optim.SGD([w], lr=1, momentum=0.5))
     optimizer.step([[1, 2]])
-    state = State([*parts_of(optimizer), *parts_of(extra)])
+    state = TrainingState([*parts_of(optimizer), *parts_of(extra)])
     snapshot = state.snapshot()
     for _ in range(2):
         extra["seen"] += 10

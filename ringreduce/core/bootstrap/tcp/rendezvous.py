@@ -22,24 +22,39 @@ from ringreduce.core.roster import Roster
 
 _SECONDS_TO_CONNECT = 10
 _TRIES = 3
+_SECONDS_BETWEEN_CHECKS = 0.05
 _SECONDS_TO_DRAIN = 5
 
 _all_sockets: weakref.WeakSet[Sockets] = weakref.WeakSet()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Directory:
-    """How this process reaches all the others, for as long as it runs."""
+    """How this process reaches all the others that it has met."""
 
     rank: int
     everyone: Sequence[Attendee]
     board: Switchboard
     key: bytes
+    slot: int | None = None
+    broken: str | None = None  # Any thread may set this to a reason, which ends all waits.
+
+    def check(self) -> None:
+        if self.broken:
+            own = f"rank {self.rank} on {self.everyone[self.rank].hostname}"
+            raise RankLostError(f"{own} cannot go on: {self.broken}")
+
+    def hear(self, peer: int, line: Connection) -> bytes:
+        with self.talking_to(peer):
+            while not line.poll(_SECONDS_BETWEEN_CHECKS):
+                self.check()
+            return line.recv_bytes()
 
     def call(self, peer: int, purpose: str) -> socket.socket:
         address = self.everyone[peer].address
         with self.talking_to(peer):
             for _ in range(_TRIES - 1):
+                self.check()
                 # A busy switchboard drops callers, and a busy process is slow to take them.
                 with suppress(ConnectionResetError, TimeoutError):
                     return dial(address, self.key, self.rank, purpose, _SECONDS_TO_CONNECT)
@@ -47,12 +62,16 @@ class Directory:
 
     def answer(self, peers: Iterable[int], purpose: str) -> dict[int, socket.socket]:
         missing, calls = set(peers), dict[int, socket.socket]()
+        knock_at = time.monotonic() + 1
         while missing:
-            calls |= (new := self.board.answer(purpose, missing, 1))
-            missing -= new.keys()
-            for peer in () if new else missing:  # A rank that has died would never call.
-                with self.talking_to(peer), suppress(TimeoutError):
-                    socket.create_connection(self.everyone[peer].address, 1).close()
+            self.check()
+            calls |= self.board.answer(purpose, missing, _SECONDS_BETWEEN_CHECKS)
+            missing -= calls.keys()
+            if time.monotonic() >= knock_at:
+                for peer in missing:  # A rank that has died would never call.
+                    with self.talking_to(peer), suppress(TimeoutError):
+                        socket.create_connection(self.everyone[peer].address, 1).close()
+                knock_at = time.monotonic() + 1
         return calls
 
     @contextmanager
@@ -76,6 +95,7 @@ class TcpRendezvous(Rendezvous):
     def __init__(self, directory: Directory, members: Sequence[int], name: str) -> None:
         """`members` are ranks of the `directory`. No other rendezvous there has this `name`."""
         self.rank, self.size = members.index(directory.rank), len(members)
+        self.slot = directory.slot
         self.directory, self._members, self._name = directory, members, name
         self._lines: dict[int, Connection] = {}
         self._subgroups: Counter[str] = Counter()
@@ -91,7 +111,7 @@ class TcpRendezvous(Rendezvous):
                 self._lines[first] = Connection(self.directory.call(first, self._name).detach())
             with self.directory.talking_to(first):
                 self._lines[first].send_bytes(data)
-                gathered = self._lines[first].recv()
+            gathered = pickle.loads(self.directory.hear(first, self._lines[first]))
         if isinstance(gathered, RankLostError):
             raise gathered
         return gathered
@@ -101,7 +121,7 @@ class TcpRendezvous(Rendezvous):
         try:
             for peer in sorted(set(others) - self._lines.keys()):
                 self._keep(self.directory.answer([peer], self._name))
-            gathered = [own, *map(self._hear, others)]
+            gathered = [own, *(self.directory.hear(peer, self._lines[peer]) for peer in others)]
         except RankLostError as error:  # The others are told who was lost.
             self._keep(self.directory.board.answer(self._name, others, 0))
             gathered = error
@@ -113,10 +133,6 @@ class TcpRendezvous(Rendezvous):
 
     def _keep(self, calls: dict[int, socket.socket]) -> None:
         self._lines |= {peer: Connection(call.detach()) for peer, call in calls.items()}
-
-    def _hear(self, peer: int) -> bytes:
-        with self.directory.talking_to(peer):
-            return self._lines[peer].recv_bytes()
 
     def subgroup(self, members: Sequence[int]) -> Rendezvous:
         chosen = [self._members[rank] for rank in members]
@@ -165,9 +181,12 @@ class TcpRendezvous(Rendezvous):
     def disconnected(self) -> list[int]:
         return sorted({ranks[peer] for each, ranks in self._links for peer in each.lost_peers()})
 
+    def check(self) -> None:
+        self.directory.check()
+
     def close(self) -> None:
         # A container's network ends with its last process, and would take our last data with it.
-        deadline = time.monotonic() + _SECONDS_TO_DRAIN
+        deadline = time.monotonic() + (0 if self.directory.broken else _SECONDS_TO_DRAIN)
         while any(each.has_unsent() for each, _ in self._links) and time.monotonic() < deadline:
             time.sleep(0.001)
         for line in self._lines.values():

@@ -21,7 +21,10 @@ _OURS = {
     "horovod.keras.callbacks": "ringreduce.keras.callbacks",
     "horovod.tensorflow.keras.callbacks": "ringreduce.keras.callbacks",
     **{f"horovod.{name}": f"ringreduce.{name}" for name in _FRONT_ENDS},
-    **{f"horovod.{name}.elastic": "ringreduce.horovod_api.elastic" for name in _FRONT_ENDS},
+    **{f"horovod.{name}.elastic": f"ringreduce.{name}.elastic" for name in _FRONT_ENDS},
+    "horovod.common.elastic": "ringreduce.elastic",
+    "horovod.torch.elastic.sampler": "ringreduce.torch.elastic",
+    "horovod.torch.elastic.state": "ringreduce.torch.elastic",
     **{f"horovod.{name}.{part}": f"ringreduce.{name}" for name in _PARTS for part in _PARTS[name]},
 }
 

@@ -64,6 +64,7 @@ bench: .venv/.installed .venv/.tools .venv/.plots build/mpi/mpich/.installed bui
 	$(TRAIN) --jobs 9 --model deep > $(REPORTS)/train-torch-deep.json
 	$(TRAIN) --jobs 3 --framework keras > $(REPORTS)/train-keras.json
 	$(BENCH) straggler --jobs 3 --json > $(REPORTS)/straggler.json
+	$(BENCH) elastic --jobs 3 --json > $(REPORTS)/elastic.json
 	$(BIN)/python tools/plots.py $(REPORTS)
 
 # The same for two hosts, made of namespaces. It needs root and OpenSSH's server. The hosts share

@@ -16,7 +16,9 @@ from ringreduce.doctor import command as doctor
 from ringreduce.launch.request import flags
 
 MODULES = ["", ".optim", ".torch", ".tensorflow", ".keras", ".keras.callbacks", ".jax"]
+MODULES += [f"{each}.elastic" for each in ("", ".torch", ".keras", ".tensorflow", ".jax")]
 ALIASES = {".tensorflow.keras": ".keras", ".tensorflow.keras.callbacks": ".keras.callbacks"}
+ALIASES[".tensorflow.keras.elastic"] = ".keras.elastic"
 # Classes with no public name, of which functions return instances.
 RETURNED = {
     "a Keras optimizer": "ringreduce.keras.optimizer:_Distributed",

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jobs import ROOT, environment, ringrun, run
+from jobs import ROOT, environment, ringrun, run, thorough
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -19,7 +19,9 @@ def prose_of(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/getting-started.md", thorough("docs/elastic.md")]
+)
 def test_its_programs_print_what_their_comments_say(page):
     assert snippets_of(ROOT / page)
     for source in snippets_of(ROOT / page):

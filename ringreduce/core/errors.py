@@ -31,5 +31,5 @@ class HostsUpdatedInterrupt(RuntimeError):
 HorovodInternalError = RingReduceError
 
 # Tracebacks and pickles should show the names that users import.
-for _error in (RingReduceError, MismatchError, RankLostError, StallError, HostsUpdatedInterrupt):
+for _error in (RingReduceError, MismatchError, RankLostError, StallError):
     _error.__module__ = "ringreduce"

@@ -51,7 +51,10 @@ class ElasticSampler:
         self.processed_num = min(self._length, self._start + self._recorded * self.num_replicas)
         if before < fewest <= self._recorded and left % self.num_replicas:
             # A rank cannot tell from the size of its own last batch whether others have one more.
-            own, terms = np.array(min(self._recorded, len(self))), Terms("a sampler's last batch")
+            own, terms = (
+                np.array(min(self._recorded, self._share_of(self.rank))),
+                Terms("a sampler's last batch"),
+            )
             done = int(submit(world(), Kind.ALLREDUCE, own, 0, "record_batch", Sum, terms))
             self.processed_num, self._is_uneven = self._start + done, done < left
 
@@ -74,7 +77,11 @@ class ElasticSampler:
         return vars(self) | {"_join": type(None)}
 
     def __len__(self) -> int:
-        return len(range(self._start + self.rank, self._length, self.num_replicas))
+        """This is rank 0's share on every rank, since schedules of the learning rate use it."""
+        return self._share_of(0)
+
+    def _share_of(self, rank: int) -> int:
+        return len(range(self._start + rank, self._length, self.num_replicas))
 
     def __iter__(self) -> Iterator[int]:
         if self._start and 0 < self._length - self._start < self.num_replicas:
@@ -85,7 +92,7 @@ class ElasticSampler:
 
     def _catch_up(self, must: bool = False) -> None:
         """After this rank's last batch, join the ranks that have one more or one less."""
-        if self._is_uneven and (must or self._recorded >= len(self)):
+        if self._is_uneven and (must or self._recorded >= self._share_of(self.rank)):
             self._is_uneven = False
             if join := self._join():
                 join()

@@ -129,30 +129,44 @@ class ValuesWithTensors(_HoldsTensors):
         tensors: list[Tensor] = []
         made = []
 
-        class Writer(cloudpickle.Pickler):  # type: ignore[misc]
-            def persistent_id(self, value: object) -> object:
-                if not isinstance(value, Tensor) or value.layout is not torch.strided:
-                    return None
-                tensors.append(bridge.checked(value, "a tensor of the state", False))
-                # A fused optimizer needs its buffers laid out as the parameters are.
-                return value.shape, value.dtype, value.is_cuda, bridge.memory_order(value)
-
-        class StateReader(pickle.Unpickler):
-            def persistent_load(self, description: Any) -> Tensor:
-                shape, dtype, is_cuda, order = description
-                device = "cuda" if is_cuda else "cpu"
-                tensors.append(torch.empty_permuted(shape, order, dtype=dtype, device=device))
-                return tensors[-1]
-
         def outline() -> bytes:
             made.append(self.read())
-            Writer(file := io.BytesIO()).dump(made[0])
+            _Writer(file := io.BytesIO(), tensors).dump(made[0])
             return file.getvalue()
 
         pickled = spread_object(group, outline, root_rank, "state")
-        state = made[0] if made else StateReader(io.BytesIO(pickled)).load()
+        state = made[0] if made else _Reader(io.BytesIO(pickled), tensors).load()
         _broadcast(group, tensors, root_rank)
         self.write(state)
+
+
+class _Writer(cloudpickle.Pickler):  # type: ignore[misc]
+    """It leaves the tensors out, and adds them to a list."""
+
+    def __init__(self, file: io.BytesIO, tensors: list[Tensor]) -> None:
+        super().__init__(file)
+        self._tensors = tensors
+
+    def persistent_id(self, value: object) -> object:
+        if not isinstance(value, Tensor) or value.layout is not torch.strided:
+            return None
+        self._tensors.append(bridge.checked(value, "a tensor of the state", False))
+        # A fused optimizer needs its buffers laid out as the parameters are.
+        return value.shape, value.dtype, value.is_cuda, bridge.memory_order(value)
+
+
+class _Reader(pickle.Unpickler):
+    """It makes empty tensors, and adds them to a list."""
+
+    def __init__(self, file: io.BytesIO, tensors: list[Tensor]) -> None:
+        super().__init__(file)
+        self._tensors = tensors
+
+    def persistent_load(self, description: Any) -> Tensor:
+        shape, dtype, is_cuda, order = description
+        device = "cuda" if is_cuda else "cpu"
+        self._tensors.append(torch.empty_permuted(shape, order, dtype=dtype, device=device))
+        return self._tensors[-1]
 
 
 class _StateDict(ValuesWithTensors):

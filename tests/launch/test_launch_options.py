@@ -21,6 +21,7 @@ from ringreduce.launch.request.hosts import (
     place,
     read_hostfile,
 )
+from ringreduce.launch.request.options import ElasticOptions
 
 from jobs import BIN, MPIS, environment, run
 
@@ -171,12 +172,16 @@ def test_horovods_flags():
     assert request.without_effect == ["--gloo", "--disable-cache"]
 
 
-@pytest.mark.parametrize(
-    "line", ["--min-np 2", "--host-discovery-script ./x", "--blacklist-cooldown-range 1 2"]
-)
-def test_elastic_mode_is_refused(line):
-    with pytest.raises(ValueError, match=f"{line.split()[0]} cannot be used: .* no elastic mode"):
-        flags(line)
+def test_elastic_options_come_from_flags_and_from_a_file(tmp_path):
+    (file := tmp_path / "job.yaml").write_text(
+        "max_restarts: 2\nelastic:\n  min_np: 1\n  timeout: 5\n  blacklist_cooldown_range: [1, 9]\n"
+    )
+    request = flags(f"--config-file {file} --max-num-proc 8 --elastic-timeout 7")
+    assert request.options.elastic == ElasticOptions(1, 8, timeout=7, cooldown=(1, 9))
+    assert (request.max_restarts, request.without_effect) == (2, [])
+    assert flags("--reset-limit 3").without_effect == ["--reset-limit"]
+    with pytest.raises(ValueError, match="must be in that order"):
+        flags("--min-np 5 --max-np 4")
 
 
 @pytest.mark.parametrize("mpi", MPIS)

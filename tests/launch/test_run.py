@@ -78,7 +78,7 @@ def test_a_script_needs_no_guard_and_finds_its_own_modules(tmp_path):
         ({"np": 3, "hosts": "localhost:2"}, ValueError, "2 slots"),
         ({"hosts": "a", "hostfile": "f"}, ValueError, "not both"),
         ({"hosts": ["a"]}, TypeError, "must be a string"),
-        ({"min_np": 1}, NotImplementedError, "no elastic mode"),
+        ({"np": 1, "min_np": 2}, ValueError, "must be in that order"),
         ({"ranks": 2}, TypeError, "unexpected keyword argument 'ranks'"),
         ({"args": [threading.Lock()]}, TypeError, "cannot be pickled"),
     ],

@@ -97,8 +97,9 @@ def test_as_horovod_holds_in_that_job_only(tmp_path):
             assert hvd.allreduce(torch.ones(1), op=Sum).item() == 2
             assert HorovodInternalError is horovod.torch.HorovodInternalError
             assert hvd.mpi_enabled() and not (hvd.gloo_built() or hvd.rocm_built())
-            with pytest.raises(NotImplementedError, match="no elastic mode"):
-                from horovod.torch.elastic import run
+            from horovod.common.exceptions import HostsUpdatedInterrupt
+            from horovod.torch.elastic.sampler import ElasticSampler
+            assert ElasticSampler is hvd.elastic.ElasticSampler
             with pytest.raises(ImportError, match="horovod.mxnet"):
                 import horovod.mxnet
         """)

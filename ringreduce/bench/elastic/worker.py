@@ -1,5 +1,6 @@
 """One worker of the benchmark's jobs. It notes each update in a file, until it is told to stop."""
 
+import ctypes
 import itertools
 import json
 import os
@@ -73,6 +74,7 @@ def _elastic(folder: Path, name: str, model: Any, sgd: Any, only_costs: bool) ->
     def reset_often(state: Any) -> None:
         step()
         state.commit()
+        ctypes.CDLL(None).malloc_trim(0)  # Freed memory that malloc keeps is not a leak.
         used.append((own.memory_info().rss, own.num_fds()))
         if len(used) <= _RESETS:
             hvd.barrier()

@@ -117,9 +117,17 @@ def test_one_rank_is_refused(call, error, message):
     assert hvd.allreduce(torch.ones(1), op=hvd.Sum).item() == SIZE
 
 
-def test_elastic_says_that_it_is_missing():
-    with pytest.raises(NotImplementedError, match="no elastic mode"):
-        hvd.elastic.run(print)
+def test_an_elastic_state_is_synced_and_restored_in_place():
+    model, loose = torch.nn.BatchNorm1d(2), torch.nn.Parameter(torch.full([2], float(RANK)))
+    optimizer = torch.optim.SGD([*model.parameters(), loose], lr=1, momentum=0.5)
+    state = hvd.elastic.TorchState(model, optimizer, loose=loose, best=torch.tensor(RANK))
+    state.sync()
+    (model(torch.rand(3, 2)).sum() + loose.sum()).backward()
+    optimizer.step()
+    state.best += 1
+    state.restore()
+    assert (state.loose is loose, loose.tolist(), state.best.item()) == (True, [0, 0], 0)
+    assert (model.running_mean.tolist(), dict(optimizer.state)) == ([0, 0], {})
 
 
 @pytest.mark.parametrize(

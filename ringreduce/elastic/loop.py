@@ -48,7 +48,7 @@ def run(func: Callable[Concatenate[_S, _P], _T]) -> Callable[Concatenate[_S, _P]
 
 def _run_in_fixed_job(state: State, call: Callable[[], _T]) -> _T:
     """No worker comes or goes, but a program may raise HorovodInternalError to go back."""
-    failures = 0
+    failed_at: list[int] = []
     while True:
         try:
             state._sync_only()
@@ -57,9 +57,9 @@ def _run_in_fixed_job(state: State, call: Callable[[], _T]) -> _T:
         except HostsUpdatedInterrupt:
             pass
         except RingReduceError as error:
-            failures += 1
+            failed_at.append(state._commits)
             has_failed = lifecycle.current_job().failure or type(error) is not RingReduceError
-            if has_failed or failures == _MOST_ATTEMPTS:
+            if has_failed or failed_at.count(state._commits) == _MOST_ATTEMPTS:
                 raise
             state.restore()
             joining.start_afresh()
@@ -82,6 +82,8 @@ class _Worker:
         try:
             if self._enrolment.is_newcomer:
                 self._reset(None)
+            else:  # The program may have changed it since it was made, as by loading a checkpoint.
+                self._state.save()
             return self._run_until_finished(call)
         finally:
             self._state._is_running = self._enrolment.rolls_back = False

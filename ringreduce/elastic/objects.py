@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ringreduce.core.groups.world import world
@@ -61,12 +61,7 @@ class ObjectState(State):
         super().on_reset()
 
     def _is_changed_in_place(self, value: Any) -> bool:
-        if has_state(value):
-            return True
-        # A copy of an optimizer's parameters would no longer be trained.
-        trained = [*filter(None, map(_params_of, self._values().values()))]
-        arrays = (each.values() if isinstance(each, Mapping) else each for each in trained)
-        return any(value is each for group in (trained, *arrays) for each in group)
+        return has_state(value)
 
     def _parts_of(self, objects: list[Any]) -> list[Part]:
         """Return the parts of the objects that are changed in place."""
@@ -85,11 +80,29 @@ class ObjectState(State):
         return {name: vars(self)[name] for name in self._names}
 
     def _objects(self) -> dict[str, Any]:
-        return {name: v for name, v in self._values().items() if self._is_changed_in_place(v)}
+        """Return the attributes that are changed in place, or whose members are."""
+        values = self._values()
+        members = {name: _members_of(value) for name, value in values.items()}
+        # A copy of an optimizer's parameters would no longer be trained.
+        trained = (_params_of(each) for found in members.values() for each in found)
+        arrays = {id(array) for params in trained for array in _members_of(params)}
+        for name, found in members.items():
+            kinds = {id(each) in arrays or self._is_changed_in_place(each) for each in found}
+            if len(kinds) > 1:
+                raise TypeError(
+                    f"{name} holds plain values beside things that are trained, which must keep "
+                    "their memory. Give each kind a keyword of its own."
+                )
+            if kinds != {True}:
+                del values[name]
+        return values
+
+    def _held(self) -> list[Any]:
+        return _members_of(self._objects())
 
     def _state_of(self, objects: dict[str, Any]) -> TrainingState:
         values = self._values_part([name for name in self._names if name not in objects])
-        return TrainingState([*self._parts_of(list(objects.values())), values])
+        return TrainingState([*self._parts_of(_members_of(objects)), values])
 
     def _snapshot(self, reusing: list[Any]) -> _Saved:
         for sampler in self._samplers():
@@ -118,9 +131,7 @@ class ObjectState(State):
     def _join(self) -> None:
         """Serve the ranks that have one more batch. Rank 0 is one, so all then take its state."""
         self._wait_for_work()
-        wrapped = (
-            each for each in self._objects().values() if hasattr(type(each), "skipped_steps")
-        )
+        wrapped = (each for each in self._held() if hasattr(type(each), "skipped_steps"))
         # An optimizer's own join also hands over the passes that it has accumulated.
         next((each.join for each in wrapped), join)()
         self._sync_only()
@@ -128,7 +139,7 @@ class ObjectState(State):
 
 class _Values(Part):
     def copy_of(self, state: Any, old: Any) -> Any:
-        for name, value in state.items():
+        for name, value in ((n, each) for n, held in state.items() for each in _members_of(held)):
             is_model = hasattr(value, "trainable_variables") or hasattr(value, "assign")
             if is_model and (front_end := front_end_of(value)):
                 raise TypeError(
@@ -136,6 +147,14 @@ class _Values(Part):
                     f"the states in {front_end}.elastic."
                 )
         return copy.deepcopy(state)
+
+
+def _members_of(value: Any) -> list[Any]:
+    """Return all but None that it holds in dicts, lists and tuples, or else the value itself."""
+    if has_state(value) or not isinstance(value, dict | list | tuple):
+        return [] if value is None else [value]
+    held = value.values() if isinstance(value, dict) else value
+    return [member for each in held for member in _members_of(each)]
 
 
 def _params_of(value: Any) -> Any:

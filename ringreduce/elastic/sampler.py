@@ -33,7 +33,9 @@ class ElasticSampler:
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
-        """Begin an epoch, with all of its samples. Call this at the end of the one before."""
+        """Begin an epoch, with all of its samples. It does not restart an epoch just restored."""
+        if self._is_restored and epoch == self.epoch:
+            return
         self._catch_up(must=True)
         if self._has_caught_up and len(set(gather_objects(world(), epoch, "set_epoch"))) > 1:
             raise MismatchError(
@@ -45,7 +47,7 @@ class ElasticSampler:
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
         """Count one batch on each rank as done. Every rank calls this for each of its batches."""
-        left = self._length - self._start
+        left, self._is_restored = self._length - self._start, False
         fewest, before = left // self.num_replicas, self._recorded
         self._recorded += whole_number(batch_size, "batch_size")
         self.processed_num = min(self._length, self._start + self._recorded * self.num_replicas)
@@ -64,6 +66,7 @@ class ElasticSampler:
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
         self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
         self.reset()
+        self._is_restored = True
 
     def reset(self) -> None:
         """Share what is left of the epoch among the present ranks."""
@@ -71,7 +74,7 @@ class ElasticSampler:
         is_count = isinstance(self.dataset, numbers.Integral)
         self._length = whole_number(self.dataset if is_count else len(self.dataset), "dataset")
         self._start, self._recorded = self.processed_num, 0
-        self._is_uneven = self._has_caught_up = False
+        self._is_uneven = self._has_caught_up = self._is_restored = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_join": type(None)}
@@ -84,7 +87,13 @@ class ElasticSampler:
         return len(range(self._start + rank, self._length, self.num_replicas))
 
     def __iter__(self) -> Iterator[int]:
-        if self._start and 0 < self._length - self._start < self.num_replicas:
+        if 0 < self._length < self.num_replicas:
+            raise ValueError(
+                f"the data set has {self._length} samples, too few for {self.num_replicas} "
+                "ranks. Lower --max-np."
+            )
+        self._is_restored = False
+        if 0 < self._length - self._start < self.num_replicas:
             self._is_uneven = self.processed_num < self._length
         entropy = [self.seed, self.epoch]
         order = shuffled(self._length, entropy) if self.shuffle else np.arange(self._length)
@@ -96,4 +105,4 @@ class ElasticSampler:
             self._is_uneven = False
             if join := self._join():
                 join()
-            self.processed_num, self._has_caught_up = self._length, True
+            self.processed_num, self._has_caught_up, self._is_restored = self._length, True, False

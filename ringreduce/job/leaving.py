@@ -19,8 +19,9 @@ def leave(groups: list[Group]) -> None:
             group.abandon("it was shut down")
             if ticket.status is Status.FAILED:  # The others have not heard that this rank leaves.
                 group.rendezvous.hang_up()
-        # A failure from before has been raised already.
-        if type(error) is not RingReduceError:
+        # A failure from before has been raised already, and in an elastic job ringrun reports it.
+        is_elastic = groups[0].roster.slot is not None and isinstance(error, RingReduceError)
+        if type(error) is not RingReduceError and not is_elastic:
             raise
     else:
         for group in groups:

@@ -84,6 +84,8 @@ def run(
     ranks = _ranks(num_proc, np)
     asked = {_ELASTIC[n]: v for n, v in horovod_only.items() if n in _ELASTIC and v is not None}
     elastic = elastic_options(asked, ranks)
+    if asked and not elastic:
+        raise ValueError("give min_num_proc too, which makes the job elastic, or drop its options")
     options = LaunchOptions(
         ranks=ranks or (elastic.least if elastic else None if listed else 1),
         elastic=elastic,

@@ -110,10 +110,12 @@ def _say(text: str) -> None:
 
 def _plan_report(plan: LaunchPlan, given: CommandLine) -> Iterator[str]:
     cluster = plan.cluster
-    yield f"hosts: {','.join(map(str, cluster.hosts))}{' from Slurm' * cluster.by_slurm}"
-    if elastic := given.options.elastic:
-        source = elastic.discovery_script or "these hosts"
-        yield f"elastic: {elastic.least} to {elastic.most or 'all'} workers, from {source}"
+    if (elastic := given.options.elastic) and elastic.discovery_script:
+        yield f"hosts: from {elastic.discovery_script}, which a dry run does not start"
+    else:
+        yield f"hosts: {','.join(map(str, cluster.hosts))}{' from Slurm' * cluster.by_slurm}"
+    if elastic:
+        yield f"elastic: {elastic.least} to {elastic.most or 'all'} workers"
     if cluster.ssh:
         yield f"ssh: {shlex.join(cluster.ssh.command)}"
     if cluster.network:

@@ -102,7 +102,7 @@ class TorchState(ObjectState):
 
     def on_reset(self) -> None:
         """The step that was under way is not completed."""
-        for each in self._objects().values():
+        for each in self._held():
             if isinstance(each, nn.Module | torch.optim.Optimizer):
                 each.zero_grad()
             elif isinstance(each, torch.amp.GradScaler):
@@ -111,10 +111,9 @@ class TorchState(ObjectState):
 
     def _is_changed_in_place(self, value: Any) -> bool:
         is_trained = isinstance(value, Tensor) and value.requires_grad and value.is_leaf
-        return is_trained or has_state(value) or bool(_members_of(value))
+        return is_trained or has_state(value)
 
     def _parts_of(self, objects: list[Any]) -> list[Part]:
-        objects = [member for each in objects for member in _members_of(each) or [each]]
         # A model's parameters are in its state_dict, so its optimizer need not copy them again.
         covered = {
             id(p) for each in objects if isinstance(each, nn.Module) for p in each.parameters()
@@ -125,10 +124,3 @@ class TorchState(ObjectState):
     def _values_part(self, names: list[str]) -> Part:
         plain = super()._values_part(names)
         return ValuesWithTensors(plain.read, plain.write)
-
-
-def _members_of(value: Any) -> list[Any]:
-    """Return the objects in a list or a dict of optimizers, for example."""
-    members = list(value.values()) if type(value) is dict else value
-    is_held = type(members) in (list, tuple) and all(map(has_state, members))
-    return list(members) if is_held else []

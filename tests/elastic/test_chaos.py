@@ -80,7 +80,9 @@ def test_the_weights_are_those_of_one_process_on_the_committed_batches(seed, tmp
             changing(tmp_path / "hosts", seed, "abc" if spans_hosts else ["localhost"])
         )
         env = environment(CHAOS_MARK=str(tmp_path), RINGREDUCE_REPLICA_CHECK="raise")
-        result = run([*before, BIN / "ringrun", *flags, *program], env, timeout=240).succeeded()
+        result = run([*before, BIN / "ringrun", *flags, *program], env, timeout=240)
+        if "was lost outside elastic.run" not in result.stderr:  # Rank 0 may die at the very end.
+            result.succeeded()
         print(result.stderr)
         assert eventually(lambda: not left_running(str(tmp_path)))
         for name in "abc" if hosts else ():

@@ -73,6 +73,16 @@ def test_workers_that_must_leave_first_hand_over_the_state():
     assert (job.ranks(), job.told[0][-1]) == ([1], wire.DISMISSED)
 
 
+def test_a_handover_stays_within_the_maximum():
+    job = Job("aa", most=2)
+    job.sync(1)
+    for old in list(job.workers):
+        old.must_leave = True
+        job.ask(old, [1, 0, 5])
+        job.ask(job.add("b"), wire.NO_COMMIT)
+    assert job.ranks() == [0, 2]
+
+
 def test_a_newcomer_that_cannot_connect_is_dropped_and_the_job_goes_on():
     job = Job("a")
     job.sync(1)

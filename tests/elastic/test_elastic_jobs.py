@@ -136,6 +136,33 @@ def test_a_job_that_cannot_go_on_says_why(flags, step, text):
     assert re.search(text, result.stderr.splitlines()[-1])
 
 
+def test_what_was_loaded_before_the_function_survives_a_loss_before_it():
+    source = f"""{SETUP}
+state.seen = ["loaded"]
+die(1, at=0)
+rr.elastic.run(lambda state: print(state.seen))(state)
+"""
+    result = run([BIN / "ringrun", "--no-tags", "-np", 2, "--min-np", 1, *python(source)])
+    assert (result.succeeded().stdout, result.stderr.count("\n")) == ("['loaded']\n", 1)
+
+
+@pytest.mark.parametrize(("worker", "status"), [(0, 1), (1, 0)])
+def test_after_training_only_the_loss_of_rank_0_fails_the_job(worker, status):
+    result = launch("-np 2 --min-np 1", "pass", f"die({worker}, at=0)")
+    assert result.status == status
+    assert "Traceback" not in result.stderr
+
+
+def test_failures_with_commits_between_them_do_not_add_up():
+    body = """
+        step()
+        rr.barrier()
+        if opt.global_step < 5:
+            raise rr.HorovodInternalError("a blip")
+    """
+    assert launch("-np 2 --min-np 1", body, "print(opt.global_step)").stdout == "5\n" * 2
+
+
 def test_below_the_minimum_it_waits_for_the_slot_to_cool_down():
     flags = "-np 2 --min-np 2 --blacklist-cooldown-range 0.5 1"
     result = launch(flags, LOOP.format(-1), "print(rr.size(), params['w'][0])").succeeded()

@@ -87,12 +87,23 @@ def test_a_sampler_goes_on_where_its_commit_was():
     sampler.record_batch(1, 4)
     assert list(sampler) == order != sorted(order) == list(range(10))
     state.restore()
+    sampler.set_epoch(0)  # A loop that begins each epoch with this must not repeat samples.
     assert (list(sampler), len(sampler)) == (order[4:], 6)
     sampler.set_epoch(1)
     assert list(sampler) != order
 
 
+def test_optimizers_in_containers_are_restored_in_place():
+    params, optimizer = training()
+    state = rr.elastic.ObjectState(held={"all": [optimizer], "unused": None})
+    optimizer.step({"w": np.ones(3)})
+    state.restore()
+    assert (state.held["all"][0] is optimizer, params["w"].tolist()) == (True, [0] * 3)
+
+
 def test_refusals():
+    with pytest.raises(TypeError, match="keyword of its own"):
+        rr.elastic.ObjectState(mixed=[training()[1], 3])
     with pytest.raises(ValueError, match="'commit' is a method"):
         rr.elastic.ObjectState(commit=1)
     with pytest.raises(TypeError, match="must be an elastic state"):

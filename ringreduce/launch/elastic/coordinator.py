@@ -76,13 +76,16 @@ class Coordinator:
         self._is_broken = self._has_asked_for_change = self._has_synced = False
         self._error = ""
         self._late_since = self._short_since = self._deadline = self._report_by = math.inf
-        self._has_warned = self._has_quitter = False
+        self._has_warned = self._has_quitter = self._is_news = self._has_stalled = False
+        self._last_commit: list[int] = []
         self._reported: list[Worker] = []  # These are the members that the user knows of.
         self._where = ""
 
     @property
     def wants_workers(self) -> bool:
         """Once members end, newcomers are needed only if the rest ask for another job."""
+        if self.members and self._is_at_reset_limit():
+            return False
         if self._in(Phase.WAITING, self.members):
             return True
         if not self.members:  # A command that never calls init() runs only once in each slot.
@@ -93,6 +96,10 @@ class Coordinator:
     def is_over(self) -> bool:
         has_begun = bool(self.members) or self._has_quitter
         return has_begun and not any(each.has_state for each in self.workers)
+
+    def will_report(self, worker: Worker) -> bool:
+        """Will the line about the next job say that this worker has gone?"""
+        return worker in self._reported and not self.has_finished
 
     def add(self, worker: Worker) -> None:
         worker.has_state = not self.members
@@ -130,7 +137,8 @@ class Coordinator:
                     member.tell(wire.FORMED, rank, entries, salt)
         elif word == wire.SYNCED and is_current:
             worker.has_state = self._has_synced = True
-            if worker is self.members[0] and self._resets:
+            if worker is self.members[0] and self._is_news:
+                self._is_news = False
                 self._where, self._report_by = details[1], self._now + _SECONDS_FOR_THE_CAUSE
         elif word == wire.FINISHED and is_current and not self._is_broken:
             worker.has_finished = True
@@ -178,6 +186,7 @@ class Coordinator:
         elif was_in_job and any(each.has_finished for each in self.members):
             self._break(f"{worker} has left the job")
         if was_in_job and is_stall:
+            self._has_stalled = True
             seconds = min(_SECONDS_AFTER_A_STALL, self._settings.timeout)
             self._deadline = min(self._deadline, self._now + seconds)
 
@@ -210,9 +219,11 @@ class Coordinator:
             self._has_warned = True
             self._say(f"the job has waited {waited:.0f} s for {some(late)} to get to {call}")
 
+    def _is_at_reset_limit(self) -> bool:
+        return self._options.reset_limit is not None and self._resets >= self._options.reset_limit
+
     def _is_change_due(self, newcomers: list[Worker]) -> bool:
-        limit = self._options.reset_limit
-        if not self._has_synced or (limit is not None and self._resets >= limit):
+        if not self._has_synced or self._is_at_reset_limit():
             return False
         if leaving := [each for each in self.members if each.must_leave]:
             return bool(newcomers) or len(leaving) < len(self.members)
@@ -231,6 +242,12 @@ class Coordinator:
             return
         ranks = {worker: rank for rank, worker in enumerate(self.members)}
         ready.sort(key=lambda each: (each not in holders, ranks.get(each, math.inf), each.number))
+        # While the state is handed over, one leaving worker is enough if room is short.
+        room = max(2, self._options.most or len(ready))
+        kept = [ready[0], *sorted(ready[1:], key=lambda each: each.must_leave)][:room]
+        for worker in [each for each in ready if each.must_leave and each not in kept]:
+            self._dismiss(worker)
+        ready = [each for each in ready if each in kept]
         hosts = list(dict.fromkeys(each.host for each in ready))
         ready.sort(key=lambda each: hosts.index(each.host))
         if self.members and not self._has_synced and ready[0] is not self.members[0]:
@@ -238,11 +255,12 @@ class Coordinator:
                 f"rank 0 was lost before it had shared its state, so training starts from that of "
                 f"{ready[0]}. If only rank 0 loads the checkpoint, start the job again."
             )
-        self._resets += bool(self.members)
+        self._is_news = bool(self.members)
+        self._resets += self._is_news
         self._reported, self.members = self._reported or ready, ready
         self._job_number += 1
         self._error = self._error if self._failures_without_loss else ""
-        self._is_broken = self._has_asked_for_change = False
+        self._is_broken = self._has_asked_for_change = self._has_stalled = False
         for worker in ready:
             worker.phase, worker.attendee, worker.has_finished = Phase.IN_JOB, None, False
             worker.has_state |= not self.is_training
@@ -267,20 +285,26 @@ class Coordinator:
 
     def _after_checks(self, ready: list[Worker]) -> list[Worker]:
         """Return the workers for another job, unless the jobs have failed too often."""
-        limit = self._options.reset_limit
-        if self.members and limit is not None and self._resets >= limit:
+        if self.members and self._is_at_reset_limit():
             raise LaunchError(
-                f"the job has been reset {limit} times, which is the --reset-limit, and needs "
-                f"another reset: {self._news(self._gone(), []) or self._error}"
+                f"the job has been reset {self._resets} times, which is the --reset-limit, and "
+                f"needs another: {self._news(self._gone(), []) or self._error}"
             )
         is_unexplained = self._is_broken and not self._in(Phase.GONE, self.members)
-        self._failures_without_loss = self._failures_without_loss + 1 if is_unexplained else 0
+        if is_unexplained and self._has_stalled:
+            raise LaunchError(
+                f"{self._error}\nEvery worker is alive, so another job would stall too. With an "
+                "ElasticSampler, call state.commit() right after the loop over the batches."
+            )
+        newest = max(each.commit or [] for each in ready)[1:]
+        earlier = self._failures_without_loss if newest == self._last_commit else 0
+        self._failures_without_loss, self._last_commit = (earlier + 1) * is_unexplained, newest
         if self._failures_without_loss < _MOST_FAILURES_WITHOUT_LOSS:
             return ready
         if all(each.has_state for each in self.members):
             raise LaunchError(
-                f"the job has failed {_MOST_FAILURES_WITHOUT_LOSS} times in a row although no "
-                f"worker was lost. The last time, {self._error}"
+                f"the job has failed {_MOST_FAILURES_WITHOUT_LOSS} times in a row with no commit "
+                f"between, although no worker was lost. The last time, {self._error}"
             )
         for worker in [each for each in self.members if not each.has_state]:
             self.remove(worker, why := f"could not join: {self._error}")

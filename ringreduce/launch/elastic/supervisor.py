@@ -26,7 +26,7 @@ from ringreduce.launch.supervise.ranks import Rank, Stage, how_it_ended
 from ringreduce.launch.supervise.supervisor import Outcome, Supervisor
 
 _SECONDS_TO_OBEY = 2
-_LAST_STATUS_OF_A_PROGRAM = 128  # A shell adds this to the number of a signal.
+_STATUSES_OF_SIGNALS = range(129, 129 + 64)  # A shell gives these for a command that was killed.
 
 
 class ElasticSupervisor(Supervisor):
@@ -112,9 +112,15 @@ class ElasticSupervisor(Supervisor):
             self._stop(self._final_outcome(last))
 
     def _final_outcome(self, last: list[Rank]) -> Outcome:
-        """Until training has finished, one worker's orderly exit does not speak for the others."""
-        if (all if self.coordinator.is_training else any)(each.has_ended_well for each in last):
+        """Once training has finished only rank 0 matters, which is the one that saves the model."""
+        needed = last[:1] if self.coordinator.has_finished else last
+        if all(each.has_ended_well for each in needed):
             return Outcome(0)
+        if not self.coordinator.is_training:
+            first = next(each for each in needed if not each.has_ended_well)
+            return Outcome(
+                1, f"{first} was lost outside elastic.run, where none can take its place."
+            )
         lost = "; ".join(f"{each} {each.why_gone}" for each in self.coordinator.members[:8])
         return Outcome(1, f"every worker that had the state has been lost: {lost}.")
 
@@ -204,7 +210,7 @@ class ElasticSupervisor(Supervisor):
         worker = self._workers[rank.number][0]
         if self._outcome:
             super()._take_end(rank, status, was_stopped)
-        elif 0 < status <= _LAST_STATUS_OF_A_PROGRAM and rank.stage is not Stage.JOINED:
+        elif status > 0 and status not in _STATUSES_OF_SIGNALS and rank.stage is not Stage.JOINED:
             self._note_status(rank, status)
         if self._outcome or rank.failure:
             return
@@ -218,7 +224,7 @@ class ElasticSupervisor(Supervisor):
     def _lose(self, rank: Rank, why: str) -> None:
         worker, coordinator = self._workers[rank.number][0], self.coordinator
         # The line for the next job names those that it has lost, but there may be no next job.
-        if not worker.why_gone and not (coordinator.is_training and worker.has_state):
+        if not worker.why_gone and not coordinator.will_report(worker):
             self._output.say(f"{worker} {why}")
         coordinator.remove(worker, why)
         self._evict(worker)

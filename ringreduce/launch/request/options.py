@@ -8,8 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ringreduce.core.checks import non_negative, whole_number
 from ringreduce.launch.request.hosts import Host
 
+_NAMES = {"least": "min_num_proc", "most": "max_num_proc", "slots_per_host": "slots"}
 # We tag the output ourselves, and mpiexec's tags would come without their lines.
 _TAGGING = ("tag-output", "timestamp-output", "prepend-rank", "l")
 
@@ -55,6 +57,10 @@ class LaunchOptions:
 def elastic_options(given: Mapping[str, Any], ranks: int | None) -> ElasticOptions | None:
     """`given` has fields of ElasticOptions. Return None if it does not ask for an elastic job."""
     options = ElasticOptions(**{name: value for name, value in given.items() if value is not None})
+    for name, least in (("least", 1), ("most", 1), ("slots_per_host", 1), ("reset_limit", 0)):
+        if (value := getattr(options, name)) is not None:
+            whole_number(value, _NAMES.get(name, name), least)
+    non_negative(options.timeout, "elastic_timeout")
     if (options.least, options.most, options.discovery_script) == (None, None, None):
         return None
     least, most = options.least or ranks or 1, options.most or math.inf
@@ -63,7 +69,8 @@ def elastic_options(given: Mapping[str, Any], ranks: int | None) -> ElasticOptio
             f"--min-np, -np and --max-np must be in that order, but are {least}, {ranks or least} "
             f"and {options.most or 'unlimited'}."
         )
-    if options.cooldown and not 0 <= options.cooldown[0] <= options.cooldown[1]:
+    waits = options.cooldown or (0, 0)
+    if not (isinstance(waits, Sequence) and len(waits) == 2 and 0 <= waits[0] <= waits[1]):
         raise ValueError("--blacklist-cooldown-range takes the shortest wait and then the longest.")
     return replace(options, least=least)
 

@@ -15,28 +15,12 @@
 #include "process/watchdog.h"
 #include "python/bound_engine.h"
 #include "python/gil.h"
+#include "python/shortcut.h"
 
 namespace nb = nanobind;
 
 namespace ringreduce {
 namespace {
-
-// Accepts an int or a member of an IntEnum, from 0 to `limit` - 1.
-std::optional<int> small_int(nb::handle value, int limit) {
-  if (!PyLong_Check(value.ptr()) || PyBool_Check(value.ptr())) return std::nullopt;
-  int overflow = 0;
-  const long number = PyLong_AsLongAndOverflow(value.ptr(), &overflow);
-  if (number < 0 || number >= limit) return std::nullopt;
-  return static_cast<int>(number);
-}
-
-std::optional<Op> op_of(nb::handle value) {
-  const std::optional<int> number = small_int(value, 256);
-  for (const Op op : kOps) {
-    if (number == static_cast<int>(op)) return op;
-  }
-  return std::nullopt;
-}
 
 nb::tuple describe(std::string_view encoded) {
   const Signature signature(encoded);
@@ -122,26 +106,7 @@ void bind_tickets(nb::module_& module) {
       });
 }
 
-// `argument` is a reduction's op, a broadcast's root, a send's or receive's peer, or an alltoall's
-// checked splits.
-std::optional<Request> request_of(BoundEngine& self, nb::handle kind, int mode, nb::handle argument,
-                                  std::string_view terms) {
-  Request request{static_cast<Kind>(small_int(kind, kKindCount).value())};
-  request.terms = terms;
-  request.joinable =
-      request.kind == Kind::kAllreduce || request.kind == Kind::kBarrier || (mode & kJoinable);
-  if (reduces(request.kind)) {
-    const std::optional<Op> op = op_of(argument);
-    if (!op) return std::nullopt;
-    request.op = *op;
-  } else if (request.kind == Kind::kBroadcast || is_for_two(request.kind)) {
-    const int choices = self.engine().size() + (request.kind == Kind::kReceive);
-    const std::optional<int> root = small_int(argument, choices);
-    if (!root) return std::nullopt;
-    request.root = *root;
-  }
-  return request;
-}
+Kind kind_of(nb::handle kind) { return static_cast<Kind>(small_int(kind, kKindCount).value()); }
 
 std::vector<size_t> splits_of(const Request& request, nb::handle argument) {
   if (request.kind != Kind::kAlltoall) return {};
@@ -151,7 +116,7 @@ std::vector<size_t> splits_of(const Request& request, nb::handle argument) {
 nb::object submit(BoundEngine& self, nb::handle kind, nb::handle arrays, int mode, nb::handle name,
                   nb::handle argument, const nb::tuple& terms, nb::handle group) {
   const std::string encoded = encoded_terms(terms);
-  const std::optional<Request> request = request_of(self, kind, mode, argument, encoded);
+  const std::optional<Request> request = self.request_of(kind_of(kind), mode, argument, encoded);
   if (!request) return nb::none();
   return self.submit(*request, splits_of(*request, argument), arrays, mode, name, group);
 }
@@ -160,7 +125,7 @@ Ticket submit_on_gpu(BoundEngine& self, nb::handle kind, nb::list tensors, int m
                      std::optional<std::string_view> name, nb::handle argument,
                      const nb::tuple& terms, uint64_t token) {
   const std::string encoded = encoded_terms(terms);
-  Request request = request_of(self, kind, mode, argument, encoded).value();
+  Request request = self.request_of(kind_of(kind), mode, argument, encoded).value();
   request.on_gpu = true;
   return self.submit_on_gpu(request, splits_of(request, argument), tensors, mode, name, token);
 }
@@ -239,10 +204,8 @@ void bind_engine(nb::module_& module) {
       .def(
           "refuse",
           [](BoundEngine& self, nb::handle kind, std::optional<std::string_view> name,
-             Refusal refusal, std::string_view reason) {
-            self.refuse(static_cast<Kind>(small_int(kind, kKindCount).value()), name, refusal,
-                        reason);
-          },
+             Refusal refusal,
+             std::string_view reason) { self.refuse(kind_of(kind), name, refusal, reason); },
           nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("wait", [](BoundEngine& self, Ticket& ticket,
                       double seconds) { return self.wait(*ticket.operation, seconds); })
@@ -360,6 +323,15 @@ NB_MODULE(_native, module) {
   bind_engine(module);
   bind_process(module);
   module.attr("LONGEST_NAME") = kLongestName;
+  module.def("model_allreduce",
+             [](size_t bytes, int ranks, int hosts, double step, double message, double byte) {
+               const Layout layout{ranks, hosts};
+               const Costs network{step, message, byte};
+               const double ring = cost_of(Algorithm::kTwoLevelRing, bytes, layout, network);
+               return nb::make_tuple(cost_of_allreduce(bytes, layout, network),
+                                     cost_of_round(0, layout, network) + ring);
+             });
+  module.def("shortcut", &make_shortcut);
   module.def("array_over", &array_over);
   module.def("checksum", &checksum_of);
   module.def("convert_floats", &convert_floats);

@@ -80,6 +80,8 @@ def public_lines():
         module = importlib.import_module(f"ringreduce{suffix}")
         for name in sorted(module.__all__):
             thing, full_name = getattr(module, name), f"{module.__name__}.{name}"
+            if type(thing).__name__ == "Shortcut":
+                thing = thing.__wrapped__
             # Two functions that share a body today need not for ever.
             key = (id(thing), name if inspect.isfunction(thing) else None)
             if key in seen and not isinstance(thing, int):

@@ -21,7 +21,11 @@ constexpr size_t kSmallestStreamed = 32 << 20;
 
 class Pairwise final : public Collective {
  public:
-  explicit Pairwise(Link& link) : link_(link), outgoing_(link.size()), incoming_(link.size()) {}
+  Pairwise(Link& link, size_t smallest_read)
+      : link_(link),
+        smallest_read_(smallest_read),
+        outgoing_(link.size()),
+        incoming_(link.size()) {}
 
   // The batch holds one operation with one tensor.
   void start(const Batch& batch) override;
@@ -42,13 +46,14 @@ class Pairwise final : public Collective {
     }
   };
 
-  bool is_read(size_t bytes) const { return bytes >= kSmallestRead && link_.can_read_peers(); }
+  bool is_read(size_t bytes) const { return bytes >= smallest_read_; }
   bool send();
   bool receive();
   bool copy_own();
   bool exchange_receipts();
 
   Link& link_;
+  const size_t smallest_read_;
   const InstructionSet& isa_ = best_instruction_set();
   std::vector<Block<const std::byte>> outgoing_;
   std::vector<Block<std::byte>> incoming_;
@@ -103,7 +108,7 @@ bool Pairwise::send() {
       std::memcpy(packet->data, &address, sizeof address);
     } else {
       packet->size = static_cast<uint32_t>(std::min(block.left, link_.packet_bytes()));
-      isa_.copy(block.take(packet->size), packet->data, packet->size);
+      isa_.hand_over(block.take(packet->size), packet->data, packet->size);
     }
     link_.send(peer, *packet);
     return true;
@@ -168,8 +173,8 @@ bool Pairwise::copy_own() {
 
 }  // namespace
 
-std::unique_ptr<Collective> make_pairwise(const Transport& transport) {
-  return std::make_unique<Pairwise>(*transport.data);
+std::unique_ptr<Collective> make_pairwise(const Transport& transport, size_t smallest_read) {
+  return std::make_unique<Pairwise>(*transport.data, smallest_read);
 }
 
 }  // namespace ringreduce

@@ -1,5 +1,7 @@
 #include "collectives/payloads.h"
 
+#include "collectives/choose.h"
+#include "operations/wire.h"
 #include "ring/reduction.h"
 
 namespace ringreduce {
@@ -23,29 +25,86 @@ void reduce_locally(const Reduction& reduction, const std::byte* const* inputs, 
 }  // namespace
 
 bool Payloads::try_finish(Operation& operation, const std::vector<Announcement>& by_rank) {
-  if (operation.kind == Kind::kReducescatter || operation.kind == Kind::kAlltoall) return false;
+  if (operation.kind == Kind::kAlltoall) return try_alltoall(operation, by_rank);
   for (int rank = 0; rank < hosts_.size(); ++rank) {
-    if (by_rank[rank].payload.size() != operation.bytes_from(rank)) return false;
+    const size_t given = reduces(operation.kind) ? operation.bytes : operation.bytes_from(rank);
+    if (by_rank[rank].payload.size() != given) return false;
     next_[rank] = reinterpret_cast<const std::byte*>(by_rank[rank].payload.data());
   }
-  const bool reducing = operation.kind == Kind::kAllreduce;
+  if (reduces(operation.kind)) {
+    operation.kind == Kind::kAllreduce ? reduce(operation) : scatter(operation);
+    return true;
+  }
   for (size_t index = 0; index < operation.tensors.size(); ++index) {
-    if (reducing) reduce(operation.tensors[index], operation.op);
+    const std::byte* input = operation.tensors[index].input;
     for (int rank = 0; rank < hosts_.size(); ++rank) {
       const auto [output, bytes] = operation.contribution_of(rank, index);
-      if (!reducing) std::copy_n(next_[rank], bytes, output);
+      // Reading its own note back would be slow, since other cores are reading that.
+      const std::byte* from = rank == rank_ ? input : next_[rank];
+      if (from != output) isa_.copy(from, output, bytes);
       next_[rank] += bytes;
     }
   }
   return true;
 }
 
-void Payloads::reduce(const Tensor& tensor, Op op) {
-  if (hosts_.count() > 1)
-    return reduce_in_two_levels(tensor.dtype, op, tensor.output, tensor.count);
-  const Reduction how(tensor.dtype, op, hosts_.size(), shared_memory_);
-  scratch_.resize(std::max(scratch_.size(), tensor.count * how.partial_bytes()));
-  reduce_locally(how, next_.data(), hosts_.size(), scratch_.data(), tensor.output, tensor.count);
+void Payloads::reduce(const Operation& operation) {
+  for (const Tensor& tensor : operation.tensors) {
+    if (hosts_.count() == 1) {
+      const Reduction how(tensor.dtype, operation.op, hosts_.size(), bulletin_ != nullptr);
+      posted_.add(how, tensor, {0, tensor.count});
+      continue;
+    }
+    reduce_in_two_levels(tensor.dtype, operation.op, tensor.output, tensor.count);
+    for (const std::byte*& next : next_) next += tensor.bytes();
+  }
+  if (operation.tensors.size() == 1) next_[rank_] = operation.tensors[0].input;
+  const bool shares = bulletin_ && !has_shared_ && shares_work(operation.bytes, hosts_.size());
+  has_shared_ |= shares;
+  posted_.run(next_, shares ? bulletin_ : nullptr);
+}
+
+// This adds in the order of flat_ring.cpp, in which a share ends at its owner.
+void Payloads::scatter(const Operation& operation) {
+  const StandardFloatMode float_mode;
+  const int size = hosts_.size(), first = (hosts_.place_of(rank_) + 1) % size;
+  for (size_t index = 0, offset = 0; index < operation.tensors.size(); ++index) {
+    const Tensor& tensor = operation.tensors[index];
+    const ResultRows& rows = operation.rows[index];
+    const Reduction how(tensor.dtype, operation.op, size, bulletin_ != nullptr);
+    const Range share = segment_of(rows.in_input, rank_, size);
+    const size_t count = share.count * rows.bytes_each / how.element_bytes();
+    scratch_.resize(std::max(scratch_.size(), count * how.partial_bytes()));
+    for (int position = 0; position < size && count > 0; ++position) {
+      const int rank = hosts_.in_order()[(first + position) % size];
+      const std::byte* input = rank == rank_ ? tensor.input : next_[rank] + offset;
+      how.apply(first, position, input + share.first * rows.bytes_each, scratch_.data(),
+                rows.start_of(0), count);
+    }
+    offset += tensor.bytes();
+  }
+}
+
+bool Payloads::try_alltoall(const Operation& operation, const std::vector<Announcement>& by_rank) {
+  const size_t bytes_each = operation.rows[0].bytes_each;
+  for (int sender = 0; sender < hosts_.size(); ++sender) {
+    const std::string_view payload = by_rank[sender].payload;
+    Reader splits(by_rank[sender].rows);
+    size_t sent = 0;
+    for (int receiver = 0; receiver < hosts_.size() && !splits.empty(); ++receiver) {
+      if (receiver == rank_ && sent <= payload.size()) {
+        const auto* posted = reinterpret_cast<const std::byte*>(payload.data());
+        next_[sender] = (sender == rank_ ? operation.tensors[0].input : posted) + sent;
+      }
+      sent += splits.number() * bytes_each;
+    }
+    if (sent != payload.size()) return false;
+  }
+  for (int sender = 0; sender < hosts_.size(); ++sender) {
+    const auto [output, bytes] = operation.contribution_of(sender, 0);
+    isa_.copy(next_[sender], output, bytes);
+  }
+  return true;
 }
 
 // This adds in the order of two_level_ring.cpp. A payload always fits into one of its blocks.

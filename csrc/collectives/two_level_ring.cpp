@@ -13,6 +13,7 @@
 #include "collectives/collective.h"
 #include "links/link_view.h"
 #include "ring/ring.h"
+#include "ring/two_steps.h"
 
 namespace ringreduce {
 namespace {
@@ -32,6 +33,8 @@ std::vector<int> owners_of_own_lane(const Hosts& hosts, int rank) {
   return owners;
 }
 
+// `Across` is Ring or TwoSteps, which give the same bits.
+template <class Across>
 class TwoLevelRing final : public Collective {
  public:
   explicit TwoLevelRing(const Transport& transport);
@@ -74,14 +77,16 @@ class TwoLevelRing final : public Collective {
   const int lanes_, local_rank_, local_size_;
   const size_t block_bytes_;
   LinkView lane_link_;
-  Ring within_host_, across_hosts_;
+  Ring within_host_;
+  Across across_hosts_;
   std::vector<Wave> waves_;
   size_t scattered_ = 0, crossed_ = 0, gathered_ = 0;  // These count waves.
   bool running_ = false;
   std::vector<std::unique_ptr<std::byte[]>> spare_copies_;  // Each has block_bytes_.
 };
 
-TwoLevelRing::TwoLevelRing(const Transport& transport)
+template <class Across>
+TwoLevelRing<Across>::TwoLevelRing(const Transport& transport)
     : hosts_(transport.hosts),
       lanes_(hosts_.fewest_ranks()),
       local_rank_(transport.within_host->rank()),
@@ -91,14 +96,16 @@ TwoLevelRing::TwoLevelRing(const Transport& transport)
       within_host_(*transport.within_host),
       across_hosts_(lane_link_) {}
 
-void TwoLevelRing::start(const Batch& batch) {
+template <class Across>
+void TwoLevelRing<Across>::start(const Batch& batch) {
   for (const OperationPtr& operation : batch) {
     for (const Tensor& tensor : operation->tensors) add(tensor, operation->op);
   }
   running_ = true;
 }
 
-void TwoLevelRing::add(const Tensor& tensor, Op op) {
+template <class Across>
+void TwoLevelRing<Across>::add(const Tensor& tensor, Op op) {
   const size_t element_bytes = info(tensor.dtype).bytes, full = block_bytes_ / element_bytes;
   for (size_t first = 0; first < tensor.count; first += full) {
     const size_t length = std::min(full, tensor.count - first), bytes = length * element_bytes;
@@ -111,7 +118,8 @@ void TwoLevelRing::add(const Tensor& tensor, Op op) {
   }
 }
 
-void TwoLevelRing::narrow(Wave& wave) {
+template <class Across>
+void TwoLevelRing<Across>::narrow(Wave& wave) {
   const StandardFloatMode float_mode;
   size_t used = 0;
   for (Block& block : wave.blocks) {
@@ -128,7 +136,8 @@ void TwoLevelRing::narrow(Wave& wave) {
   }
 }
 
-void TwoLevelRing::widen(Wave& wave) {
+template <class Across>
+void TwoLevelRing<Across>::widen(Wave& wave) {
   const StandardFloatMode float_mode;
   for (const Block& block : wave.blocks) {
     if (!block.wide_output) continue;
@@ -137,13 +146,15 @@ void TwoLevelRing::widen(Wave& wave) {
   if (wave.narrow_copies) spare_copies_.push_back(std::move(wave.narrow_copies));
 }
 
-TwoLevelRing::Block TwoLevelRing::lane_of(const Block& block, int lane) const {
+template <class Across>
+auto TwoLevelRing<Across>::lane_of(const Block& block, int lane) const -> Block {
   const Range range = segment_of(block.count, lane, lanes_);
   const size_t offset = range.first * info(block.dtype).bytes;
   return {block.dtype, block.op, block.input + offset, block.output + offset, range.count};
 }
 
-void TwoLevelRing::fill_scatter(const Wave& wave) {
+template <class Across>
+void TwoLevelRing<Across>::fill_scatter(const Wave& wave) {
   if (local_size_ == 1) return;
   for (const Block& block : wave.blocks) {
     const Reduction how = Reduction::within_host(block.dtype, block.op, local_size_);
@@ -154,7 +165,8 @@ void TwoLevelRing::fill_scatter(const Wave& wave) {
   }
 }
 
-void TwoLevelRing::fill_cross(const Wave& wave) {
+template <class Across>
+void TwoLevelRing<Across>::fill_cross(const Wave& wave) {
   if (local_rank_ >= lanes_) return;
   for (const Block& block : wave.blocks) {
     const Block lane = lane_of(block, local_rank_);
@@ -164,7 +176,8 @@ void TwoLevelRing::fill_cross(const Wave& wave) {
   }
 }
 
-void TwoLevelRing::fill_gather(const Wave& wave) {
+template <class Across>
+void TwoLevelRing<Across>::fill_gather(const Wave& wave) {
   if (local_size_ == 1) return;
   for (const Block& block : wave.blocks) {
     for (int owner = 0; owner < lanes_; ++owner) {
@@ -175,11 +188,13 @@ void TwoLevelRing::fill_gather(const Wave& wave) {
 }
 
 // Scatters and gathers share one ring, so a host's ranks must choose alike whatever their timing.
-bool TwoLevelRing::scatter_is_next() const {
+template <class Across>
+bool TwoLevelRing<Across>::scatter_is_next() const {
   return scattered_ < std::min(waves_.size(), gathered_ + kWavesUnderWay);
 }
 
-bool TwoLevelRing::advance_within_host() {
+template <class Across>
+bool TwoLevelRing<Across>::advance_within_host() {
   const bool scattering = scatter_is_next();
   if (within_host_.done()) {
     if (!scattering && gathered_ == crossed_) return false;
@@ -201,7 +216,8 @@ bool TwoLevelRing::advance_within_host() {
   return true;
 }
 
-bool TwoLevelRing::advance_across_hosts() {
+template <class Across>
+bool TwoLevelRing<Across>::advance_across_hosts() {
   if (across_hosts_.done()) {
     if (crossed_ == scattered_) return false;
     fill_cross(waves_[crossed_]);
@@ -212,7 +228,8 @@ bool TwoLevelRing::advance_across_hosts() {
   return moved;
 }
 
-bool TwoLevelRing::advance() {
+template <class Across>
+bool TwoLevelRing<Across>::advance() {
   bool moved = advance_within_host();
   moved |= advance_across_hosts();
   if (gathered_ < waves_.size()) return moved;
@@ -225,7 +242,11 @@ bool TwoLevelRing::advance() {
 }  // namespace
 
 std::unique_ptr<Collective> make_two_level_ring(const Transport& transport) {
-  return std::make_unique<TwoLevelRing>(transport);
+  return std::make_unique<TwoLevelRing<Ring>>(transport);
+}
+
+std::unique_ptr<Collective> make_two_level_steps(const Transport& transport) {
+  return std::make_unique<TwoLevelRing<TwoSteps>>(transport);
 }
 
 }  // namespace ringreduce

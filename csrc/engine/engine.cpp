@@ -24,6 +24,7 @@ constexpr auto kGatherTime = 1ms;
 // A caller who submits this many in that time is busy submitting, so the wait starts anew.
 constexpr size_t kBurst = 256;
 constexpr size_t kWorthStartingAlone = 256 << 10;
+constexpr int kQuickLooks = 24;
 constexpr size_t kOpenCallsShown = 8;
 
 // A message is these flags, any stamp, any posts, the timeline's events, and the announcements.
@@ -36,8 +37,8 @@ Engine::Engine(Transport transport, EngineOptions options)
       options_(std::move(options)),
       callers_patience_(Patience::of_caller(transport_.shared_memory, options_.crowded)),
       background_patience_(Patience::in_background(transport_.shared_memory, options_.crowded)),
-      exchange_(*transport_.control),
-      matcher_(transport_.control->rank(), size(), *this),
+      rounds_(make_rounds(transport_)),
+      matcher_(transport_.data->rank(), size(), *this),
       executor_(transport_, options_.crowded,
                 [this](Operation& operation) { finish(operation, Status::kDone); }),
       courier_(*transport_.pairs,
@@ -90,7 +91,14 @@ void Engine::kick() {
 
 bool Engine::wait(const Operation& operation, Clock::duration limit) {
   ++waiter_count_;
-  drive_until([&] { return !operation.pending(); }, Clock::now() + limit, false);
+  // A small operation is often done before the clock, which is slow to read, would be needed.
+  for (int looks = 0; looks < (options_.crowded ? 1 : kQuickLooks) && operation.pending();
+       ++looks) {
+    try_advance(true);
+  }
+  if (operation.pending()) {
+    drive_until([&] { return !operation.pending(); }, Clock::now() + limit, false);
+  }
   const bool finished = !operation.pending();
   if (--waiter_count_ == 0 && pending_count_ > (finished ? 0 : 1)) kick();
   return finished;
@@ -166,13 +174,13 @@ bool Engine::advance(bool take_inbox) {
   }
   if (take_inbox) empty_inbox();
   bool moved = advance_courier();
-  if (exchange_.done() && (has_news() || exchange_.requested())) {
+  if (rounds_->done() && (has_news() || rounds_->requested())) {
     start_round();
     moved = true;
   }
-  if (!exchange_.done()) {
-    moved |= exchange_.advance();
-    if (exchange_.done()) finish_round();
+  if (!rounds_->done()) {
+    moved |= rounds_->advance();
+    if (rounds_->done()) finish_round();
   }
   return executor_.advance() || moved;
 }
@@ -217,20 +225,22 @@ void Engine::start_round() {
   put_text(message_, has_events ? timeline.take_events() : std::string());
 
   // Only a lone operation gets a payload, since several are quicker when fused on the ring.
-  const bool alone = unannounced_.size() == 1;
+  const bool alone = unannounced_.size() == 1 && !matcher_.joining();
+  const Operation* payload =
+      alone && executor_.wants_payload(*unannounced_[0]) ? unannounced_[0].get() : nullptr;
   auto next = unannounced_.begin();
   for (; next != unannounced_.end() && !matcher_.joining(); ++next) {
-    matcher_.announce(*next, alone && executor_.wants_payload(**next), message_);
+    matcher_.announce(*next, payload != nullptr, message_);
   }
   unannounced_.erase(unannounced_.begin(), next);
-  exchange_.start(message_);
+  rounds_->start(message_, payload);
   probe_wanted_ = reporting_stall_ = false;
   round_is_new_ = true;
 }
 
 void Engine::finish_round() {
   for (int rank = 0; rank < size(); ++rank) {
-    Reader message(exchange_.message(rank));
+    Reader message(rounds_->message(rank));
     const uint64_t flags = message.number();
     if (flags & kLeaving) lost_ranks_.push_back(rank);
     if (flags & kReportingStall) ++stall_reports_;
@@ -272,7 +282,7 @@ void Engine::on_match(const OperationPtr& own, const std::vector<Announcement>& 
 
 void Engine::execute(const OperationPtr& operation, const std::vector<Announcement>& calls) {
   if (!operation->on_gpu) return executor_.add(operation, calls);
-  count_result_rows(*operation, calls, transport_.control->rank());
+  count_result_rows(*operation, calls, transport_.data->rank());
   gpu_queue_.add(operation);
   finish(*operation, Status::kDone);
 }
@@ -376,7 +386,7 @@ Holdup Engine::holdup(const Operation& operation) {
     holdup.lagging_ranks = gpu_queue_.lagging_ranks(operation);
   } else if (is_for_two(operation.kind)) {
     for (int rank = 0; rank < size() && !courier_.is_moving(operation); ++rank) {
-      const bool is_own = rank == transport_.control->rank();
+      const bool is_own = rank == transport_.data->rank();
       if (!is_own && operation.accepts(rank, size())) holdup.missing_ranks.push_back(rank);
     }
   } else if (!executor_.holds(operation)) {
@@ -385,8 +395,8 @@ Holdup Engine::holdup(const Operation& operation) {
   std::vector<int> shown = holdup.missing_ranks;
   shown.resize(std::min(shown.size(), kOpenCallsShown));
   holdup.open_calls = matcher_.open_calls(shown);
-  holdup.silent_rank = exchange_.awaited_peer();
-  holdup.silent_rank_relays = exchange_.awaited_peer_relays();
+  holdup.silent_rank = rounds_->awaited_peer();
+  holdup.silent_rank_relays = rounds_->awaited_peer_relays();
   if (!round_is_new_) {
     holdup.silent_seconds = std::chrono::duration<double>(Clock::now() - round_noticed_).count();
   }

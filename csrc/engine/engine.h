@@ -12,10 +12,10 @@
 
 #include "engine/backoff.h"
 #include "engine/courier.h"
-#include "engine/exchange.h"
 #include "engine/executor.h"
 #include "engine/matcher.h"
 #include "engine/posts.h"
+#include "engine/rounds.h"
 #include "gpu/gpu_queue.h"
 #include "operations/timeline.h"
 
@@ -47,7 +47,7 @@ class Engine final : private Matcher::Listener {
   Engine(Transport transport, EngineOptions options);
   ~Engine();
 
-  int size() const { return transport_.control->size(); }
+  int size() const { return transport_.data->size(); }
   size_t pending_count() const { return pending_count_; }
 
   // Queues an operation. Unless it is `left_running`, the caller must wait() for it next.
@@ -113,7 +113,7 @@ class Engine final : private Matcher::Listener {
 
   // The thread that drives holds this mutex, which guards the members in this block.
   std::mutex driver_mutex_;
-  Exchange exchange_;
+  const std::unique_ptr<Rounds> rounds_;
   Matcher matcher_;
   Executor executor_;
   Courier courier_;

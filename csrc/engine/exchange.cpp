@@ -11,9 +11,10 @@ constexpr uint32_t kMoreFollows = 0, kLastFragment = 1;
 
 }  // namespace
 
-void Exchange::start(std::string_view message) {
-  const uint64_t length = message.size();
-  known_.assign(reinterpret_cast<const char*>(&length), sizeof length).append(message);
+void Exchange::start(std::string_view words, const Operation* payload) {
+  const uint64_t length = words.size() + (payload ? payload->bytes : 0);
+  known_.assign(reinterpret_cast<const char*>(&length), sizeof length).append(words);
+  append_payload(known_, payload);
   offsets_.assign({0, known_.size()});
   wake_up_stride_ = kRadix;
   running_ = true;

@@ -1,4 +1,4 @@
-// Gives every rank one short message from every other, in few steps.
+// The rounds of ranks that do not all share memory, which take few steps.
 //
 // This is Bruck's allgather with radix 8. In each step a rank passes all that it knows to up to 7
 // peers, which multiplies what everyone knows by 8. Up to 8 ranks take one step, and 1,024 take 4.
@@ -8,29 +8,21 @@
 #include <string_view>
 #include <vector>
 
-#include "links/link.h"
+#include "engine/rounds.h"
 
 namespace ringreduce {
 
-class Exchange {
+class Exchange final : public Rounds {
  public:
   explicit Exchange(Link& link) : link_(link) {}
 
-  // Has another rank begun an exchange that this one has yet to start?
-  bool requested() { return link_.has_mail(); }
-  void start(std::string_view message);
-
-  // Does what it can without blocking, and says whether that was anything.
-  bool advance();
-  bool done() const { return !running_; }
-
-  // The view is valid from done() until the next start().
-  std::string_view message(int rank) const;
-
-  // The peer whose message this rank is waiting for, or -1.
-  int awaited_peer() const;
-  // Does that peer pass on other ranks' messages, for which it may itself be waiting?
-  bool awaited_peer_relays() const { return stride_ > 1; }
+  bool requested() override { return link_.has_mail(); }
+  void start(std::string_view words, const Operation* payload = nullptr) override;
+  bool advance() override;
+  bool done() const override { return !running_; }
+  std::string_view message(int rank) const override;
+  int awaited_peer() const override;
+  bool awaited_peer_relays() const override { return stride_ > 1; }
 
  private:
   bool send_wake_ups();

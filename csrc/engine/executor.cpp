@@ -10,19 +10,32 @@ namespace {
 
 // Fusing costs no memory, but an operation is not done until its whole batch is.
 constexpr size_t kBatchBytes = 4 << 20;
+constexpr size_t kLargestPayloadOfSharedArray = 8 << 10;  // A larger one is quicker where it lies.
 
-std::unique_ptr<Collective> make_collective(Algorithm algorithm, const Transport& transport) {
+std::unique_ptr<Collective> make_collective(Algorithm algorithm, const Transport& transport,
+                                            const Layout& layout) {
   switch (algorithm) {
     case Algorithm::kFlatRing:
       return make_flat_ring(transport);
     case Algorithm::kTwoLevelRing:
       return make_two_level_ring(transport);
+    case Algorithm::kTwoLevelSteps:
+      return make_two_level_steps(transport);
+    case Algorithm::kTwoLevelSpread:
+      return make_two_level_spread(transport);
+    case Algorithm::kStaged:
+      return make_staged(transport);
     case Algorithm::kPairwise:
-      return make_pairwise(transport);
+      return make_pairwise(transport, layout.smallest_read);
     case Algorithm::kDirect:
       return make_direct(transport);
   }
   return nullptr;
+}
+
+size_t smallest_read(const Transport& transport, bool crowded) {
+  if (!transport.data->can_read_peers()) return kNoReads;
+  return hands_over_quickly() && !crowded ? kSmallestReadIfQuick : kSmallestRead;
 }
 
 // Reads how many rows of the next tensor a source sends this rank. A joined rank sends none.
@@ -84,14 +97,15 @@ std::vector<size_t> find_bad_split(const std::vector<Announcement>& calls) {
 
 Executor::Executor(const Transport& transport, bool crowded, Listener on_done)
     : transport_(transport),
-      layout_{transport.hosts.size(), transport.hosts.count(), transport.shared_memory && !crowded,
-              transport.data->can_read_peers()},
+      layout_{transport.hosts.size(), transport.hosts.count(), transport.shared_memory,
+              transport.shared_memory && crowded, smallest_read(transport, crowded)},
       on_done_(std::move(on_done)),
       payloads_(transport) {}
 
 bool Executor::wants_payload(const Operation& operation) const {
   if (operation.on_gpu) return false;
   if (operation.kind == Kind::kBroadcast && operation.root != transport_.data->rank()) return false;
+  if (!operation.location.empty() && operation.bytes > kLargestPayloadOfSharedArray) return false;
   return travels_as_payload(operation.kind, operation.bytes, layout_);
 }
 
@@ -136,7 +150,7 @@ Collective& Executor::collective_for(const Queued& queued) {
   }
   const Algorithm algorithm = choose(first.kind, most, layout);
   std::unique_ptr<Collective>& collective = collectives_[static_cast<int>(algorithm)];
-  if (!collective) collective = make_collective(algorithm, transport_);
+  if (!collective) collective = make_collective(algorithm, transport_, layout_);
   return *collective;
 }
 

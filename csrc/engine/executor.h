@@ -30,7 +30,10 @@ class Executor {
   void add(const OperationPtr& operation, const std::vector<Announcement>& calls);
   // Keeps what was added so far from fusing with what follows. Ranks see rounds end at different
   // times, and must still build the same batches.
-  void end_round() { batch_open_ = false; }
+  void end_round() {
+    batch_open_ = false;
+    payloads_.end_round();
+  }
 
   // Does a bounded amount of work without blocking, and says whether there was any.
   bool advance();

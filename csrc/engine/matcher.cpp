@@ -37,10 +37,6 @@ void Matcher::announce(const OperationPtr& operation, bool with_payload, std::st
   put_text(message, rows);
 
   put_number(message, with_payload ? operation->bytes : 0);
-  if (!with_payload) return;
-  for (const Tensor& tensor : operation->tensors) {
-    message.append(reinterpret_cast<const char*>(tensor.input), tensor.bytes());
-  }
 }
 
 void Matcher::add_round(const std::vector<std::string_view>& messages) {

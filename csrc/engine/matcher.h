@@ -34,7 +34,7 @@ class Matcher {
   Matcher(int rank, int size, Listener& listener);
 
   // Appends an operation to this rank's next message. After a join, nothing more may be announced
-  // until that has ended.
+  // until that has ended. `with_payload`, the caller must send the operation's data next.
   void announce(const OperationPtr& operation, bool with_payload, std::string& message);
   bool joining() const { return own_join_ != nullptr; }
 

@@ -7,6 +7,7 @@ RINGREDUCE_BEGIN_TARGET("avx2,f16c")
 RINGREDUCE_END_TARGET
 
 namespace ringreduce {
-extern const InstructionSet kAvx2{"avx2", kernels, copy, stream, exchange, convert_floats};
+extern const InstructionSet kAvx2{"avx2", kernels,  copy,          hand_over,
+                                  stream, exchange, convert_floats};
 }
 #endif

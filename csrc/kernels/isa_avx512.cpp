@@ -7,6 +7,7 @@ RINGREDUCE_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl")
 RINGREDUCE_END_TARGET
 
 namespace ringreduce {
-extern const InstructionSet kAvx512{"avx512", kernels, copy, stream, exchange, convert_floats};
+extern const InstructionSet kAvx512{"avx512", kernels,  copy,          hand_over,
+                                    stream,   exchange, convert_floats};
 }
 #endif

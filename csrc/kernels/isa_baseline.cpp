@@ -4,10 +4,13 @@
 
 namespace ringreduce {
 #if defined(__x86_64__)
-extern const InstructionSet kBaseline{"sse2", kernels, copy, stream, exchange, convert_floats};
+extern const InstructionSet kBaseline{"sse2", kernels,  copy,          hand_over,
+                                      stream, exchange, convert_floats};
 #elif defined(__aarch64__)
-extern const InstructionSet kBaseline{"neon", kernels, copy, stream, exchange, convert_floats};
+extern const InstructionSet kBaseline{"neon", kernels,  copy,          hand_over,
+                                      stream, exchange, convert_floats};
 #else
-extern const InstructionSet kBaseline{"generic", kernels, copy, stream, exchange, convert_floats};
+extern const InstructionSet kBaseline{"generic", kernels,  copy,          hand_over,
+                                      stream,    exchange, convert_floats};
 #endif
 }  // namespace ringreduce

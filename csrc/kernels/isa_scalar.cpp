@@ -3,5 +3,6 @@
 #include "kernels/loops.h"
 
 namespace ringreduce {
-extern const InstructionSet kScalar{"scalar", kernels, copy, stream, exchange, convert_floats};
+extern const InstructionSet kScalar{"scalar", kernels,  copy,          hand_over,
+                                    stream,   exchange, convert_floats};
 }

@@ -1,5 +1,7 @@
 #include "kernels/kernels.h"
 
+#include <string_view>
+
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -25,6 +27,8 @@ const InstructionSet& best_instruction_set() {
   static const InstructionSet* const best = available_instruction_sets().back();
   return *best;
 }
+
+bool hands_over_quickly() { return best_instruction_set().name == std::string_view("avx512"); }
 
 bool can_reduce(DType dtype, Op op) { return kScalar.kernels(dtype, op, false).fold != nullptr; }
 

@@ -34,6 +34,8 @@ struct InstructionSet {
   Kernels (*kernels)(DType dtype, Op op, bool wide);
   // This is quicker than memcpy on cache lines that another core wrote last.
   void (*copy)(const std::byte* from, std::byte* to, size_t bytes);
+  // This copy is for memory that another core has read last, and is about to read again.
+  void (*hand_over)(const std::byte* from, std::byte* to, size_t bytes);
   // This copy bypasses the cache, and so need not read what it overwrites.
   void (*stream)(const std::byte* from, std::byte* to, size_t bytes);
   // Copies `packet` to `output`, and `input` to `packet`, in one pass.
@@ -46,6 +48,9 @@ struct InstructionSet {
 // Lists what this CPU can run, from the scalar reference to the widest. All give the same bits.
 std::vector<const InstructionSet*> available_instruction_sets();
 const InstructionSet& best_instruction_set();
+
+// Is hand_over() so quick that copying twice through shared memory beats a system call's one copy?
+bool hands_over_quickly();
 
 bool can_reduce(DType dtype, Op op);
 

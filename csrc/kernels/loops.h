@@ -80,6 +80,18 @@ void copy(const std::byte* from, std::byte* to, size_t bytes) {
   if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
 }
 
+void hand_over(const std::byte* from, std::byte* to, size_t bytes) {
+#if defined(__x86_64__) && RINGREDUCE_VECTOR_BYTES == 64
+  // On these CPUs a string move takes whole cache lines without first fetching them from the other
+  // core. On some older ones it is slow.
+  if (bytes >= 2048) {
+    asm volatile("rep movsb" : "+S"(from), "+D"(to), "+c"(bytes) : : "memory");
+    return;
+  }
+#endif
+  copy(from, to, bytes);
+}
+
 void stream(const std::byte* from, std::byte* to, size_t bytes) {
   size_t done = 0;
 #if defined(__x86_64__) && RINGREDUCE_VECTOR_BYTES > 0
@@ -147,7 +159,7 @@ struct Loops {
                     const Weights& weights) {
     count *= kParts;
     if constexpr (std::is_same_v<Element, Partial>) {
-      copy(input, partial, count * Element::kBytes);
+      hand_over(input, partial, count * Element::kBytes);
     } else {
       const auto weight = static_cast<Value>(weights.input);
       size_t i = 0;

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "links/bulletin.h"
 #include "links/doorbell.h"
 #include "links/hosts.h"
 
@@ -65,7 +66,7 @@ class Link {
 
 // Separate links, so that matching an operation never queues behind another's data.
 struct Transport {
-  std::unique_ptr<Link> control;
+  std::unique_ptr<Link> control;  // It is null if there are bulletins.
   std::shared_ptr<Link> data;
   std::unique_ptr<Link> pairs;  // This carries sends and receives, in packets of 16 KiB or more.
   std::shared_ptr<Doorbell> doorbell;
@@ -73,6 +74,8 @@ struct Transport {
   Hosts hosts;
   // The two-level ring uses these if there are several hosts. The first has only this host's ranks.
   std::shared_ptr<Link> within_host = nullptr, across_hosts = nullptr;
+  // Ranks that all share memory have one for the engine's rounds, and one for transfers.
+  std::unique_ptr<Bulletin> rounds = nullptr, staging = nullptr;
 };
 
 }  // namespace ringreduce

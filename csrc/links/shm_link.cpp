@@ -50,7 +50,6 @@ struct Layout {
   size_t inbox_offset, packets_offset, region_bytes;
 };
 
-Layout control_layout(int size) { return {size, 16, 8 << 10}; }
 // A data packet is large enough to be worth handing over, and small enough to stay in cache.
 Layout data_layout(int size) { return {size, 2, 256 << 10}; }
 Layout pairs_layout(int size) { return {size, 8, 16 << 10}; }
@@ -186,9 +185,8 @@ bool read_process(pid_t pid, uintptr_t address, void* to, size_t bytes) {
 }
 
 size_t shared_memory_bytes(int size) {
-  return doorbell_bytes(size) +
-         size * (control_layout(size).region_bytes + data_layout(size).region_bytes +
-                 pairs_layout(size).region_bytes);
+  return doorbell_bytes(size) + 2 * Bulletin::bytes_for(size) +
+         size * (data_layout(size).region_bytes + pairs_layout(size).region_bytes);
 }
 
 std::shared_ptr<std::byte> map_shared_memory(int fd, int size) {
@@ -201,17 +199,24 @@ std::shared_ptr<std::byte> map_shared_memory(int fd, int size) {
 
 Transport shared_memory_transport(std::shared_ptr<std::byte> memory, int rank, int size,
                                   std::vector<pid_t> pids) {
-  const Layout control = control_layout(size);
-  const size_t control_offset = doorbell_bytes(size);
-  const size_t data_offset = control_offset + size * control.region_bytes;
+  auto* doorbells = reinterpret_cast<Doorbell*>(memory.get());
+  const auto bulletin = [&](int index) {
+    std::byte* start = memory.get() + doorbell_bytes(size) + index * Bulletin::bytes_for(size);
+    return std::make_unique<Bulletin>(std::shared_ptr<std::byte>(memory, start), doorbells, rank,
+                                      size);
+  };
+  const size_t data_offset = doorbell_bytes(size) + 2 * Bulletin::bytes_for(size);
   const size_t pairs_offset = data_offset + size * data_layout(size).region_bytes;
-  return {
-      std::make_unique<ShmLink>(memory, control_offset, control, rank, size, std::vector<pid_t>()),
-      std::make_unique<ShmLink>(memory, data_offset, data_layout(size), rank, size, pids),
-      std::make_unique<ShmLink>(memory, pairs_offset, pairs_layout(size), rank, size, pids),
-      {memory, reinterpret_cast<Doorbell*>(memory.get()) + rank},
-      true,
-      Hosts(std::vector<int>(size))};
+  return {nullptr,
+          std::make_unique<ShmLink>(memory, data_offset, data_layout(size), rank, size, pids),
+          std::make_unique<ShmLink>(memory, pairs_offset, pairs_layout(size), rank, size, pids),
+          {memory, doorbells + rank},
+          true,
+          Hosts(std::vector<int>(size)),
+          nullptr,
+          nullptr,
+          bulletin(0),
+          bulletin(1)};
 }
 
 }  // namespace ringreduce

@@ -116,6 +116,11 @@ std::optional<DType> native_dtype(nb::handle dtype) {
   return dtype_of(reinterpret_cast<PyArray_Descr*>(dtype.ptr()));
 }
 
+size_t rows_in(nb::handle array) {
+  const bool has_rows = PyArray_CheckExact(array.ptr()) && PyArray_NDIM(as_array(array)) > 0;
+  return has_rows ? PyArray_DIM(as_array(array), 0) : 0;
+}
+
 void Arrays::reserve_block(const nb::tuple& inputs) {
   size_t bytes = 0;
   for (nb::handle array : inputs) {

@@ -57,4 +57,7 @@ class Arrays {
   DType float32_as_ = DType::kFloat32;  // Arrays of float32 travel in this type.
 };
 
+// Returns the length of a NumPy array's first dimension, and 0 for anything else.
+size_t rows_in(nanobind::handle array);
+
 }  // namespace ringreduce

@@ -24,6 +24,22 @@ DType dtype_named(nb::handle name) {
 
 }  // namespace
 
+std::optional<int> small_int(nb::handle value, int limit) {
+  if (!PyLong_Check(value.ptr()) || PyBool_Check(value.ptr())) return std::nullopt;
+  int overflow = 0;
+  const long number = PyLong_AsLongAndOverflow(value.ptr(), &overflow);
+  if (number < 0 || number >= limit) return std::nullopt;
+  return static_cast<int>(number);
+}
+
+std::optional<Op> op_of(nb::handle value) {
+  const std::optional<int> number = small_int(value, 256);
+  for (const Op op : kOps) {
+    if (number == static_cast<int>(op)) return op;
+  }
+  return std::nullopt;
+}
+
 Ticket::~Ticket() {
   if (operation && operation->pending())
     outstanding->orphans.emplace_back(operation, std::move(arrays));
@@ -54,6 +70,25 @@ BoundEngine::~BoundEngine() {
   // A forked child has no background thread to join.
   if (getpid() != pid_) static_cast<void>(engine_.release());
   engine_.reset();  // It must stop before the orphans' arrays are freed.
+}
+
+std::optional<Request> BoundEngine::request_of(Kind kind, int mode, nb::handle argument,
+                                               std::string_view terms) const {
+  Request request{kind};
+  request.terms = terms;
+  request.joinable =
+      request.kind == Kind::kAllreduce || request.kind == Kind::kBarrier || (mode & kJoinable);
+  if (reduces(request.kind)) {
+    const std::optional<Op> op = op_of(argument);
+    if (!op) return std::nullopt;
+    request.op = *op;
+  } else if (request.kind == Kind::kBroadcast || is_for_two(request.kind)) {
+    const int choices = engine_->size() + (request.kind == Kind::kReceive);
+    const std::optional<int> root = small_int(argument, choices);
+    if (!root) return std::nullopt;
+    request.root = *root;
+  }
+  return request;
 }
 
 nb::object BoundEngine::submit(const Request& request, std::vector<size_t> splits,

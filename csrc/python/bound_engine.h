@@ -25,6 +25,10 @@ enum Mode : int {
       64,  // The arrays are a pair: a list of inputs, and for each a list of places for its rows.
 };
 
+// Accepts an int or a member of an IntEnum, from 0 to `limit` - 1.
+std::optional<int> small_int(nanobind::handle value, int limit);
+std::optional<Op> op_of(nanobind::handle value);
+
 // What the engine keeps after a call has returned. Touch it only while holding the GIL.
 struct Outstanding {
   // A name is taken until its result is collected or, once it has finished, until a barrier.
@@ -59,6 +63,10 @@ class BoundEngine {
  public:
   BoundEngine(Transport transport, EngineOptions options);
   ~BoundEngine();
+
+  // `argument` is a reduction's op, a broadcast's root, or a send's or receive's peer.
+  std::optional<Request> request_of(Kind kind, int mode, nanobind::handle argument,
+                                    std::string_view terms) const;
 
   // Submits a call and, unless it is kAsync, waits briefly. Returns the result; or a Ticket, if it
   // is kAsync, late or failed; or None, having done nothing, if the arguments are not plain.

@@ -1,5 +1,7 @@
 #include "ring/ring.h"
 
+#include <cstring>
+
 namespace ringreduce {
 namespace {
 
@@ -146,8 +148,8 @@ uint32_t Ring::serve(int position, int origin, std::byte* packet) {
     } else if (position > first_position_) {
       isa_.copy(packet + used, output, count * element_bytes);
     } else {
-      isa_.copy(piece.input + offset, packet + used, count);
-      if (piece.input != piece.output) isa_.copy(piece.input + offset, output, count);
+      isa_.hand_over(piece.input + offset, packet + used, count);
+      if (piece.input != piece.output) std::memcpy(output, piece.input + offset, count);
     }
     used += (count * packed_bytes + kPieceAlignment - 1) / kPieceAlignment * kPieceAlignment;
     move_on(cursor, segment, count);

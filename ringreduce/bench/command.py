@@ -15,7 +15,7 @@ from types import ModuleType
 
 import ringreduce as rr
 from ringreduce import _native
-from ringreduce.bench import measurements, report, straggler
+from ringreduce.bench import measurements, model, report, straggler
 from ringreduce.bench.elastic import kills
 from ringreduce.bench.training import PERCEPTRONS
 from ringreduce.core.bootstrap.mpi import library
@@ -133,6 +133,12 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
     add(
         "network", "an allreduce across hosts, beside MPI's and with fp16; use ringrun", bytes="64M"
     )
+    guess = add("model", "a cost model's times for many hosts; under ringrun, beside measured ones")
+    guess.add_argument("--hosts", type=positive_integer, nargs="+", default=[64, 256, 1024])
+    for flag, default in (("--latency-us", 25), ("--gbit-s", 10)):
+        guess.add_argument(
+            flag, type=positive_integer, default=default, metavar="N", help=f"default: {default}"
+        )
     add("memory", "the peak memory that an in-place allreduce adds to a rank", bytes="1G")
 
 
@@ -148,6 +154,9 @@ def _run(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
         return _show(
             report.merge([_kill(arguments) for _ in range(arguments.jobs or 1)]), arguments
         )
+    if arguments.benchmark == "model" and not was_launched():
+        table = model.table(arguments.hosts, arguments.latency_us, arguments.gbit_s)
+        return _show({"benchmark": "a model, not a measurement", "rows": table}, arguments)
     setup, rows = _prepare(arguments)
     if not was_launched():
         result = report.merge([_launch(arguments, argv) for _ in range(arguments.jobs or 1)])
@@ -202,6 +211,8 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
         if not was_launched():
             raise ValueError("this one needs hosts, as in: ringrun -H a,b ringreduce bench network")
         return {}, measurements.network(arguments.bytes)
+    if arguments.benchmark == "model":
+        return {}, model.checked(arguments.latency_us, arguments.gbit_s)
     if arguments.benchmark == "memory":
         return {}, measurements.memory(arguments.bytes)
     if arguments.factor < 2 or arguments.min_bytes > arguments.max_bytes:

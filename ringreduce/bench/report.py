@@ -41,6 +41,8 @@ _HEADINGS = {  # A column that is not listed is headed by its own name.
     "goal_updates": "updates",
     "time_share": "time share",
     "dropped_share": "dropped",
+    "model_us": "model (us)",
+    "ring_us": "ring (us)",
     "step_s": "step (s)",
     "recovery_s": "back (s)",
     "worst_s": "worst (s)",

@@ -21,7 +21,9 @@ from pathlib import Path
 import psutil
 
 INTERFACES = {"a": "eth0", "b": "ens5", "c": "enp3s0"}
-ADDRESSES = {name: f"10.77.0.{number}" for number, name in enumerate([*INTERFACES, "absent"], 1)}
+MORE_HOSTS = dict.fromkeys("defgh", "eth0")
+_NAMES = [*INTERFACES, "absent", *MORE_HOSTS]
+ADDRESSES = {name: f"10.77.0.{number}" for number, name in enumerate(_NAMES, 1)}
 SUBNET = "10.77.0.0/24"
 PORT = 2222
 
@@ -62,8 +64,9 @@ def obstacle():
 
 
 class Hosts(contextlib.ExitStack):
-    def __init__(self):
+    def __init__(self, interfaces=INTERFACES):
         super().__init__()
+        self._interfaces = interfaces
         for tool in ("sshd", "ssh", "ip", "nsenter"):
             assert shutil.which(tool, path=_TOOLS), (
                 f"making hosts needs {tool}. Install openssh-server and iproute2."
@@ -76,7 +79,7 @@ class Hosts(contextlib.ExitStack):
             self._write_files()
             self._switch = self._start(["--net"], "echo ready; exec cat")
             self._on_switch("ip link add bridge0 type bridge; ip link set bridge0 up")
-            for name in INTERFACES:
+            for name in interfaces:
                 self._boot(name)
         except BaseException:
             self.close()
@@ -100,7 +103,7 @@ class Hosts(contextlib.ExitStack):
         self._inits[name].kill()
 
     def limit_rate(self, rate):
-        for name, interface in INTERFACES.items():
+        for name, interface in self._interfaces.items():
             self.shell(
                 name, f"tc qdisc add dev {interface} root tbf rate {rate} burst 256k latency 20ms"
             )
@@ -109,7 +112,7 @@ class Hosts(contextlib.ExitStack):
         """The command lines of what runs on those hosts, or on all, but their own services."""
         found = []
         for process in psutil.process_iter():
-            for name in names or INTERFACES:
+            for name in names or self._interfaces:
                 with contextlib.suppress(psutil.Error, OSError):
                     spaces = (f"/proc/{each.pid}/ns/pid" for each in (process, self._inits[name]))
                     if os.path.samefile(*spaces) and process.name() not in _SERVICES:
@@ -126,12 +129,12 @@ class Hosts(contextlib.ExitStack):
 
     def _boot(self, name):
         kinds = ["--net", "--uts", "--mount", "--ipc", "--pid", "--kill-child", "--mount-proc"]
-        variables = {"NAME": name, "ADDRESS": ADDRESSES[name], "INTERFACE": INTERFACES[name]}
+        variables = {"NAME": name, "ADDRESS": ADDRESSES[name], "INTERFACE": self._interfaces[name]}
         sshd = shutil.which("sshd", path=_TOOLS)
         host = self._start(kinds, _BOOT, PORT=str(PORT), SSHD=sshd, **variables)
         (self._inits[name],) = psutil.Process(host.pid).children()
         self._on_switch(
-            f"ip link add to-{name} type veth peer name {INTERFACES[name]} netns {host.pid};"
+            f"ip link add to-{name} type veth peer name {self._interfaces[name]} netns {host.pid};"
             f"ip link set to-{name} master bridge0 up"
         )
         host.stdin.write(b"\n")
@@ -167,11 +170,12 @@ def _check(command):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", help="of each host's link, as tc writes it")
+    parser.add_argument("--eight", action="store_true", help="make hosts a to h")
     parser.add_argument("command", nargs="+")
     given = parser.parse_args()
     if obstacle():
         sys.exit(obstacle())
-    with Hosts() as hosts:
+    with Hosts(INTERFACES | (MORE_HOSTS if given.eight else {})) as hosts:
         if given.rate:
             hosts.limit_rate(given.rate)
         command = [hosts.key if word == "KEY" else word for word in given.command]

@@ -180,6 +180,66 @@ TEST(engine_reduces_many_waves_on_uneven_hosts) {
   }
 }
 
+// Runs one algorithm on random floats of 16 and 32 bits, and returns every rank's results.
+std::vector<std::vector<uint16_t>> bits_from(
+    const std::vector<int>& labels, const std::vector<size_t>& counts,
+    std::unique_ptr<Collective> (*make)(const Transport&)) {
+  const Hosts hosts(labels);
+  FakeNetwork network(hosts.size());
+  const auto memory = map_shared_memory(-1, hosts.size());
+  std::vector<std::vector<uint16_t>> results(hosts.size());
+  std::vector<std::thread> threads;
+  for (int rank = 0; rank < hosts.size(); ++rank) {
+    threads.emplace_back([&, rank] {
+      const Transport transport =
+          hosts.count() == 1 ? shared_memory_transport(memory, rank, hosts.size(), {})
+                             : mpi_transport(network.communicator(rank), rank, hosts, 4 << 10);
+      std::mt19937 random(rank);
+      std::vector<uint16_t>& data = results[rank];
+      data.resize(2 * std::accumulate(counts.begin(), counts.end(), size_t{0}));
+      for (uint16_t& each : data) each = random() & 0xBFFF;
+      const auto mean = std::make_shared<Operation>(Request{Kind::kAllreduce, Op::kAverage}, "");
+      for (size_t index = 0, first = 0; index < counts.size(); first += 2 * counts[index++]) {
+        const DType dtype = index % 2 ? DType::kBFloat16 : DType::kFloat32;
+        const intptr_t length = counts[index];
+        mean->add_tensor(data.data() + first, data.data() + first, dtype, &length, 1);
+      }
+      const auto collective = make(transport);
+      for (collective->start({mean}); !collective->done();) {
+        if (!collective->advance()) std::this_thread::yield();
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  return results;
+}
+
+TEST(engine_gives_the_rings_bits_in_fewer_steps) {
+  const std::vector<size_t> counts{1, 7, 0, 1001, 70'001, 40'003, 2};
+  for (const int size : {2, 3, 11}) {
+    const std::vector<int> host(size);
+    CHECK(bits_from(host, counts, make_staged) == bits_from(host, counts, make_flat_ring));
+  }
+  for (const std::vector<int>& hosts : {std::vector{0, 1, 2}, {0, 0, 1, 1, 2, 2, 3, 3, 3}}) {
+    CHECK(bits_from(hosts, counts, make_two_level_steps) ==
+          bits_from(hosts, counts, make_two_level_ring));
+  }
+}
+
+TEST(engine_matches_a_round_that_is_longer_than_a_note) {
+  on_ranks({2, 3}, [](Rank self) {
+    std::vector data(100, self.input(3));
+    std::vector<OperationPtr> operations;
+    for (size_t index = 0; index < data.size(); ++index) {
+      operations.push_back(self.sum(data[index], std::string(4000, 'a') + std::to_string(index)));
+      if (self.rank == 1 && index == 0) self.engine.poll();
+    }
+    for (size_t index = 0; index < data.size(); ++index) {
+      CHECK(self.wait(operations[index]) == Status::kDone && self.is_sum(data[index]));
+    }
+  });
+}
+
 TEST(engine_reduces_shared_arrays_unless_a_rank_has_let_go) {
   constexpr size_t kCount = 100'003, kBytes = kCount * sizeof(int64_t);
   for (const int size : {2, 3, 9}) {

@@ -98,6 +98,18 @@ TEST(kernels_convert_like_the_scalar_ones) {
   }
 }
 
+TEST(kernels_hand_over_short_and_long_blocks) {
+  std::mt19937_64 random(5);
+  for (const InstructionSet* set : available_instruction_sets()) {
+    for (const size_t bytes : {1, 2047, 2048, 70'001}) {
+      Bytes from = random_elements(random, DType::kUInt8, bytes), to(bytes + 1);
+      set->hand_over(from.data(), to.data(), bytes);
+      from.emplace_back();
+      CHECK(to == from);
+    }
+  }
+}
+
 TEST(kernels_stream_any_length_to_any_address) {
   std::mt19937_64 random(4);
   const Bytes from = random_elements(random, DType::kUInt8, 200);

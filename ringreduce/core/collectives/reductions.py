@@ -7,7 +7,14 @@ leave its tensors alone.
 from typing import Any, Protocol
 
 from ringreduce._native import Ticket
-from ringreduce.core.collectives.submit import ASYNC, GROUPED, IN_PLACE, submit, submit_examined
+from ringreduce.core.collectives.submit import (
+    ASYNC,
+    GROUPED,
+    IN_PLACE,
+    submit,
+    submit_examined,
+    with_shortcut,
+)
 from ringreduce.core.groups.calls import Kind
 from ringreduce.core.groups.process_sets import ProcessSet, global_process_set, group_of
 from ringreduce.core.ops import Average, ReduceOp
@@ -62,7 +69,7 @@ def _form(kind: Kind, mode: int, doc: str) -> _Reduction:
     suffix = ("" if blocking else "_async") + ("_" if mode & IN_PLACE else "")
     call.__name__ = call.__qualname__ = f"{prefix}{kind.name.lower()}{suffix}"
     call.__doc__ = doc
-    return call
+    return call if mode & (ASYNC | GROUPED) else with_shortcut(kind, mode)(call)
 
 
 allreduce = _form(

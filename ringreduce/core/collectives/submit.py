@@ -4,13 +4,15 @@ The engine takes plain arrays and answers None to anything else. Only then are t
 examined, and converted or refused.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from ringreduce._native import Ticket
+from ringreduce._native import Ticket, shortcut
 from ringreduce.core.checks import whole_number
 from ringreduce.core.groups.calls import REDUCTIONS, Kind
 from ringreduce.core.groups.group import Group
+from ringreduce.core.groups.process_sets import global_process_set
 from ringreduce.core.ops import ReduceOp
 from ringreduce.core.tensors.devices import is_on_gpu
 from ringreduce.core.tensors.staging import Arithmetic, Staged, listed
@@ -23,7 +25,18 @@ ASYNC = 4
 JOINABLE = 8  # The call goes ahead without ranks that have joined, as an allreduce always does.
 INTO = 64  # The arrays are a list of inputs and, for each, a list of places for its result.
 _FLOAT32_AS = {None: 0, "float16": 16, "bfloat16": 32}
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _PLAIN = {op: Arithmetic(op) for op in ReduceOp}
+
+
+def with_shortcut(kind: Kind, mode: int) -> Callable[[_Function], _Function]:
+    """Let the native module make a blocking collective's plainest calls, with no Python frame."""
+
+    def decorate(function: _Function) -> _Function:
+        made = shortcut(function, global_process_set, kind, mode)
+        return cast(_Function, functools.update_wrapper(made, function))
+
+    return decorate
 
 
 def submit(

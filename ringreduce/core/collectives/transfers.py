@@ -18,6 +18,7 @@ from ringreduce.core.collectives.submit import (
     delivered,
     signal,
     submit,
+    with_shortcut,
 )
 from ringreduce.core.groups.calls import Kind
 from ringreduce.core.groups.group import Group
@@ -27,6 +28,7 @@ from ringreduce.core.tensors.devices import is_on_gpu
 from ringreduce.core.terms import NO_TERMS
 
 
+@with_shortcut(Kind.BROADCAST, 0)
 def broadcast(
     tensor: Any,
     root_rank: int,
@@ -41,6 +43,7 @@ def broadcast(
     return submit(group_of(process_set), Kind.BROADCAST, tensor, 0, name, root_rank)
 
 
+@with_shortcut(Kind.BROADCAST, IN_PLACE)
 def broadcast_(
     tensor: Any,
     root_rank: int,
@@ -74,6 +77,7 @@ def broadcast_async_(
     return submit(group_of(process_set), Kind.BROADCAST, tensor, ASYNC | IN_PLACE, name, root_rank)
 
 
+@with_shortcut(Kind.ALLGATHER, 0)
 def allgather(
     tensor: Any, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Any:
@@ -105,6 +109,7 @@ def grouped_allgather_async(
     return submit(group_of(process_set), Kind.ALLGATHER, tensors, GROUPED | ASYNC, name)
 
 
+@with_shortcut(Kind.ALLTOALL, 0)
 def alltoall(
     tensor: Any,
     splits: Iterable[int] | None = None,

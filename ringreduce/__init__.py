@@ -62,7 +62,7 @@ from ringreduce.core.groups.world import (
     rank,
     size,
 )
-from ringreduce.core.ops import Average, Max, Min, Product, Sum
+from ringreduce.core.ops import Adasum, Average, Max, Min, Product, Sum
 from ringreduce.core.tensors.compression import Compression
 from ringreduce.job.lifecycle import (
     add_process_set,
@@ -79,6 +79,7 @@ from ringreduce.training.distributed_optimizer import DistributedOptimizer
 from ringreduce.training.joining import join
 
 __all__ = [
+    "Adasum",
     "Average",
     "Compression",
     "DistributedOptimizer",

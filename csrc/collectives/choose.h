@@ -10,6 +10,7 @@ enum class Algorithm {
   kStaged,
   kPairwise,
   kDirect,
+  kAdasum,
   kTwoLevelRing,
   kTwoLevelSteps,
   kTwoLevelSpread,

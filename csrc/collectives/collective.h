@@ -28,6 +28,7 @@ std::unique_ptr<Collective> make_flat_ring(const Transport& transport);
 std::unique_ptr<Collective> make_two_level_ring(const Transport& transport);
 std::unique_ptr<Collective> make_two_level_steps(const Transport& transport);
 std::unique_ptr<Collective> make_two_level_spread(const Transport& transport);
+std::unique_ptr<Collective> make_adasum(const Transport& transport);
 std::unique_ptr<Collective> make_staged(const Transport& transport);
 std::unique_ptr<Collective> make_pairwise(const Transport& transport, size_t smallest_read);
 std::unique_ptr<Collective> make_direct(const Transport& transport);

@@ -23,6 +23,8 @@ std::unique_ptr<Collective> make_collective(Algorithm algorithm, const Transport
       return make_two_level_steps(transport);
     case Algorithm::kTwoLevelSpread:
       return make_two_level_spread(transport);
+    case Algorithm::kAdasum:
+      return make_adasum(transport);
     case Algorithm::kStaged:
       return make_staged(transport);
     case Algorithm::kPairwise:
@@ -103,7 +105,7 @@ Executor::Executor(const Transport& transport, bool crowded, Listener on_done)
       payloads_(transport) {}
 
 bool Executor::wants_payload(const Operation& operation) const {
-  if (operation.on_gpu) return false;
+  if (operation.on_gpu || operation.op == Op::kAdasum) return false;
   if (operation.kind == Kind::kBroadcast && operation.root != transport_.data->rank()) return false;
   if (!operation.location.empty() && operation.bytes > kLargestPayloadOfSharedArray) return false;
   return travels_as_payload(operation.kind, operation.bytes, layout_);
@@ -129,6 +131,7 @@ void Executor::add(const OperationPtr& operation, const std::vector<Announcement
 
 void Executor::enqueue(OperationPtr operation, bool in_shared_arrays) {
   if (!batch_open_ || queue_.back().batch[0]->kind != operation->kind ||
+      (queue_.back().batch[0]->op == Op::kAdasum) != (operation->op == Op::kAdasum) ||
       queue_.back().in_shared_arrays != in_shared_arrays ||
       queue_.back().bytes + operation->bytes > kBatchBytes) {
     queue_.emplace_back().in_shared_arrays = in_shared_arrays;
@@ -148,7 +151,8 @@ Collective& Executor::collective_for(const Queued& queued) {
   for (int rank = 0; first.kind == Kind::kAllgather && rank < layout.ranks; ++rank) {
     most = std::max(most, first.bytes_from(rank));
   }
-  const Algorithm algorithm = choose(first.kind, most, layout);
+  const Algorithm algorithm =
+      first.op == Op::kAdasum ? Algorithm::kAdasum : choose(first.kind, most, layout);
   std::unique_ptr<Collective>& collective = collectives_[static_cast<int>(algorithm)];
   if (!collective) collective = make_collective(algorithm, transport_, layout_);
   return *collective;

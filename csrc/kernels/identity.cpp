@@ -26,7 +26,7 @@ void fill(Op op, std::byte* data, size_t count) {
 }  // namespace
 
 void fill_identity(DType dtype, Op op, std::byte* data, size_t count) {
-  if (op == Op::kSum || op == Op::kAverage) {
+  if (op == Op::kSum || op == Op::kAverage || op == Op::kAdasum) {
     std::memset(data, 0, count * info(dtype).bytes);
     return;
   }

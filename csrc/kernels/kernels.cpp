@@ -30,7 +30,10 @@ const InstructionSet& best_instruction_set() {
 
 bool hands_over_quickly() { return best_instruction_set().name == std::string_view("avx512"); }
 
-bool can_reduce(DType dtype, Op op) { return kScalar.kernels(dtype, op, false).fold != nullptr; }
+bool can_reduce(DType dtype, Op op) {
+  if (op == Op::kAdasum) return kScalar.adasum(dtype).dots != nullptr;
+  return kScalar.kernels(dtype, op, false).fold != nullptr;
+}
 
 namespace {
 

@@ -27,6 +27,15 @@ struct Kernels {
   size_t partial_bytes = 0;  // for each element
 };
 
+// These compute in float64. They are null unless the dtype is a real float of at most 64 bits.
+struct AdasumKernels {
+  // Adds a.b, a.a and b.b to the three `sums`.
+  void (*dots)(const std::byte* a, const std::byte* b, size_t count, double* sums) = nullptr;
+  // `output` may equal `a` or `b`.
+  void (*mix)(const std::byte* a, double of_a, const std::byte* b, double of_b, std::byte* output,
+              size_t count) = nullptr;
+};
+
 struct InstructionSet {
   const char* name;
   // With `wide`, the partial result of a 16-bit float is a float32. The kernels are null if `op`
@@ -43,6 +52,7 @@ struct InstructionSet {
   // Converts float32 to a 16-bit float, or back.
   void (*convert)(DType from_type, const std::byte* from, DType to_type, std::byte* to,
                   size_t count);
+  AdasumKernels (*adasum)(DType dtype);
 };
 
 // Lists what this CPU can run, from the scalar reference to the widest. All give the same bits.

@@ -27,9 +27,9 @@ enum class DType : uint8_t {
 };
 constexpr int kDTypeCount = static_cast<int>(DType::kComplexLongDouble) + 1;
 
-// Horovod's numbering, in which 2 is Adasum.
-enum class Op : uint8_t { kAverage = 0, kSum = 1, kMin = 3, kMax = 4, kProduct = 5 };
-constexpr Op kOps[] = {Op::kAverage, Op::kSum, Op::kMin, Op::kMax, Op::kProduct};
+// Horovod's numbering.
+enum class Op : uint8_t { kAverage = 0, kSum = 1, kAdasum = 2, kMin = 3, kMax = 4, kProduct = 5 };
+constexpr Op kOps[] = {Op::kAverage, Op::kSum, Op::kAdasum, Op::kMin, Op::kMax, Op::kProduct};
 
 struct DTypeInfo {
   const char* name;  // as NumPy spells it

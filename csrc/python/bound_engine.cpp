@@ -80,7 +80,7 @@ std::optional<Request> BoundEngine::request_of(Kind kind, int mode, nb::handle a
       request.kind == Kind::kAllreduce || request.kind == Kind::kBarrier || (mode & kJoinable);
   if (reduces(request.kind)) {
     const std::optional<Op> op = op_of(argument);
-    if (!op) return std::nullopt;
+    if (!op || (op == Op::kAdasum && kind != Kind::kAllreduce)) return std::nullopt;
     request.op = *op;
   } else if (request.kind == Kind::kBroadcast || is_for_two(request.kind)) {
     const int choices = engine_->size() + (request.kind == Kind::kReceive);

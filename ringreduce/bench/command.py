@@ -86,6 +86,7 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
     calls.add_argument(
         "--call", choices=_BACKEND_CALLS, default="all_reduce", help="default: all_reduce"
     )
+    add_sweep("adasum", "of float32 in place, beside our average")
     add_sweep("empty", "a pass and an allreduce on an array from empty(), beside an ordinary one")
     many = add("async", "many asynchronous allreduces, beside as many of MPI's", bytes="4K")
     many.add_argument(
@@ -105,6 +106,9 @@ def add_parser(parser: argparse.ArgumentParser) -> None:
         default="torch",
         help="torch, beside DDP (the default); keras, beside MultiWorkerMirroredStrategy; or ddp "
         "or fsdp2 on our backend, beside the same on Gloo",
+    )
+    train.add_argument(
+        "--sharded", action="store_true", help="AdamW with sharded=True, beside torch's ZeRO"
     )
     train.add_argument("--model", choices=_MODELS["torch"], nargs="+", help="default: all")
     train.add_argument(
@@ -194,6 +198,13 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
         runs_without_mpi() if was_launched() else not find_mpiexec(os.environ)
     ):
         raise ValueError(f"this benchmark compares with MPI. {HOW_TO_GET_MPI}")
+    if arguments.benchmark == "train" and arguments.sharded:
+        if arguments.framework != "torch" or arguments.device != "cpu":
+            raise ValueError("--sharded is measured with torch on the CPU. Drop the other options.")
+        from ringreduce.bench import torch_training
+
+        rows = torch_training.sharded(arguments.model or ["wide"], arguments.batch_size)
+        return {"peer": "DDP with ZeroRedundancyOptimizer"}, rows
     if arguments.benchmark == "train":
         return _training(
             arguments.framework, arguments.model, arguments.batch_size, arguments.device == "cuda"
@@ -220,6 +231,8 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
     sizes = [arguments.min_bytes]
     while sizes[-1] * arguments.factor <= arguments.max_bytes:
         sizes.append(sizes[-1] * arguments.factor)
+    if arguments.benchmark == "adasum":
+        return {}, measurements.adasum(sizes)
     if arguments.benchmark == "empty":
         return {}, measurements.shared_arrays(sizes)
     if arguments.benchmark == "backend":

@@ -2,6 +2,7 @@
 
 import resource
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -52,6 +53,19 @@ def _allreduce_row(sample: Sample, op: ReduceOp, gloo: Callable[[], object] | No
         "pass_us": median_microseconds(seconds["pass"]),
         "passes": median_ratio(seconds["ours"], seconds["pass"]),
     }
+
+
+def adasum(sizes: list[int]) -> Iterator[Row]:
+    for size_bytes in sizes:
+        array = np.ones(max(1, size_bytes // 4), np.float32)  # Equal tensors stay as they are.
+        rivals = {op.name: partial(rr.allreduce_, array, op=op) for op in (rr.Adasum, rr.Average)}
+        seconds = interleave(rivals, lambda: None)
+        yield {
+            "bytes": array.nbytes,
+            "time_us": median_microseconds(seconds["Adasum"]),
+            "cost": median_ratio(seconds["Adasum"], seconds["Average"]),
+            "wrong": rr.allreduce(int((array != 1).sum()), op=rr.Sum),
+        }
 
 
 def shared_arrays(sizes: list[int]) -> Iterator[Row]:

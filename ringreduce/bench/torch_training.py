@@ -26,6 +26,42 @@ def train(names: list[str], batch_size: int | None, on_gpu: bool = False) -> Ite
             yield _row(name, batch_size or MODELS[name].batch_size, "cuda" if on_gpu else "cpu")
 
 
+def sharded(names: list[str], batch_size: int | None) -> Iterator[Row]:
+    with torch_peer.running("gloo"):
+        for name in names:
+            yield _sharded_row(name, batch_size or MODELS[name].batch_size)
+
+
+def _sharded_row(name: str, batch_size: int) -> Row:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    torch.manual_seed(0)
+    alone = MODELS[name].make().eval()
+    ours, theirs = copy.deepcopy(alone), copy.deepcopy(alone)
+    batch = torch.randn(batch_size, *MODELS[name].sample_shape)
+    plain = torch.optim.AdamW(alone.parameters(), LEARNING_RATE)
+    own = hvd.DistributedOptimizer(
+        torch.optim.AdamW(ours.parameters(), LEARNING_RATE), sharded=True
+    )
+    zero = ZeroRedundancyOptimizer(theirs.parameters(), torch.optim.AdamW, lr=LEARNING_RATE)
+    ddp = nn.parallel.DistributedDataParallel(theirs, gradient_as_bucket_view=True)
+    rivals = (alone, plain), (ours, own), (ddp, zero)
+    steps = [stepper_of(model, optimizer, batch) for model, optimizer in rivals]
+    for step in steps[:2] * 3:  # All ranks have the same batch, so the weights must stay equal.
+        step()
+    pairs = zip(ours.parameters(), alone.parameters(), strict=True)
+    wrong = sum(int((~torch.isclose(mine, other, 1e-5, 1e-7)).sum()) for mine, other in pairs)
+
+    def held(optimizer: torch.optim.Optimizer) -> int:
+        return sum(each.nbytes for slots in optimizer.state.values() for each in slots.values())
+
+    return {
+        **compare(name, batch_size, *steps),
+        "state": max(hvd.allgather_object(held(own) / held(plain))),
+        "wrong": sum(hvd.allgather_object(wrong)),
+    }
+
+
 def sgd_of(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM)
 

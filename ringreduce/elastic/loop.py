@@ -17,6 +17,7 @@ from ringreduce.core.terms import Terms
 from ringreduce.elastic.state import State, agree
 from ringreduce.job import lifecycle
 from ringreduce.training import joining
+from ringreduce.training.shards.shards import make_whole
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -82,8 +83,6 @@ class _Worker:
         try:
             if self._enrolment.is_newcomer:
                 self._reset(None)
-            else:  # The program may have changed it since it was made, as by loading a checkpoint.
-                self._state.save()
             return self._run_until_finished(call)
         finally:
             self._state._is_running = self._enrolment.rolls_back = False
@@ -111,6 +110,8 @@ class _Worker:
 
     def _begin(self, is_new_job: bool) -> None:
         state = self._state
+        if not is_new_job:  # The program may have changed it, as by loading a checkpoint.
+            state.save()
         own = self._name, [each._asked_for for each in self._sets], state._commits
         everyone = gather_objects(world(), own, "the start of elastic.run")
         self._check_alike([(name, len(sets)) for name, sets, _ in everyone])
@@ -148,10 +149,11 @@ class _Worker:
         state, enrolment = self._state, self._enrolment
         if error is None:
             try:
+                make_whole()
                 lifecycle.shutdown()
             except RingReduceError as failure:
                 error = failure
-        else:
+        if error is not None:
             self._job.abandon(str(error) or type(error).__name__)
             state._forget_work()
             lifecycle.give_up_job(error)

@@ -1,6 +1,7 @@
 """The names that every Horovod front end offers alike."""
 
 from ringreduce import (
+    Adasum,
     Average,
     HorovodInternalError,
     Max,
@@ -40,7 +41,6 @@ from ringreduce.horovod_api.builds import (
     nccl_built,
     rocm_built,
 )
-from ringreduce.horovod_api.options import Adasum
 
 __all__ = [
     "Adasum",

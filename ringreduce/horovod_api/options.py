@@ -6,17 +6,12 @@ from ringreduce.core.checks import finite
 from ringreduce.core.ops import Average, ReduceOp, Sum, checked_op
 from ringreduce.core.tensors.staging import Arithmetic
 
-# This exists so that a script can compare an op with it. Reducing with it raises.
-Adasum = 2
-
 
 def chosen_op(op: Any, average: bool | None = None) -> ReduceOp:
     if op is not None and average is not None:
         raise ValueError("The op parameter supersedes average. Pass only one of them.")
     if op is None:
         return Sum if average is not None and not average else Average
-    if op == Adasum:
-        raise NotImplementedError("ringreduce has no Adasum. Use op=Average, which is the default.")
     return checked_op(op)
 
 

@@ -11,6 +11,7 @@ except ImportError as _error:
 
 import ringreduce as _core
 from ringreduce import (
+    Adasum,
     Average,
     Compression,
     Max,
@@ -59,6 +60,7 @@ start_timeline = _in_order(_core.start_timeline)
 stop_timeline = _in_order(_core.stop_timeline)
 
 __all__ = [
+    "Adasum",
     "Average",
     "Compression",
     "DistributedOptimizer",

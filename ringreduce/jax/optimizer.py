@@ -11,7 +11,7 @@ import optax
 
 from ringreduce.core.groups.process_sets import ProcessSet, global_process_set
 from ringreduce.core.notices import logger
-from ringreduce.core.ops import Average, ReduceOp
+from ringreduce.core.ops import Adasum, Average, ReduceOp
 from ringreduce.core.tensors.arrays import working_dtype
 from ringreduce.core.tensors.compression import Compression, Compressor
 from ringreduce.core.tensors.staging import Arithmetic
@@ -27,7 +27,7 @@ from ringreduce.jax.bridge import (
     type_of,
     types_of,
 )
-from ringreduce.jax.collectives import broadcast_parameters
+from ringreduce.jax.collectives import allreduce, broadcast_parameters
 from ringreduce.training.averager import AveragerOptions
 from ringreduce.training.functional import NO_SAMPLES, Functional, Progress
 from ringreduce.training.relaxed.rule import refuse_rule
@@ -227,7 +227,18 @@ class _Wrapper:
         )
 
         def apply() -> Tree:
-            return self._inner.update(_with(model, combined), state.inner_state, params, **extra)
+            updates, inner = self._inner.update(
+                _with(model, combined), state.inner_state, params, **extra
+            )
+            if (options := self._shared.averager.options).how.op == Adasum:
+                changes = allreduce(
+                    _trained(updates),
+                    op=Adasum,
+                    compression=options.how.compression,
+                    process_set=options.process_set,
+                )
+                updates = _with(updates, changes)
+            return updates, inner
 
         def skip() -> Tree:
             if grads is None and not is_traced(applied):  # `apply` may lack its extra arguments.

@@ -62,7 +62,7 @@ def broadcast_optimizer_state(
     group = group_of(process_set)
     with group.refusing(Kind.ALLGATHER):
         check_has_state(optimizer)
-    _StateDict(optimizer).sync(group, root_rank)
+    _state_of(optimizer).sync(group, root_rank)
     restart_schedules()
 
 
@@ -73,7 +73,13 @@ def parts_of(thing: Any, covered: Container[int] = ()) -> list[Part]:
         return [_Tensors(thing)]
     groups = getattr(thing, "param_groups", None) or ()
     params = [p for each in groups for p in each["params"] if id(p) not in covered]
-    return [*[_Tensors(params)] * bool(params), _StateDict(thing)]
+    return [*[_Tensors(params)] * bool(params), _state_of(thing)]
+
+
+def _state_of(thing: Any) -> Part:
+    """A wrapped optimizer may have only a shard of its state."""
+    whole = _StateDict(thing)
+    return thing._sharded_part(whole) if hasattr(type(thing), "_sharded_part") else whole
 
 
 class _HoldsTensors(Part):

@@ -21,12 +21,16 @@ from ringreduce.torch.compression import Compression
 from ringreduce.torch.gradients.hooks import Hooks, run_ours_last
 from ringreduce.torch.gradients.passes import end_last_pass, is_in_backward
 from ringreduce.torch.relaxed import TorchMember
+from ringreduce.torch.shards import TorchShards, as_tensors
 from ringreduce.torch.stepping import Stepping
+from ringreduce.training.adasum import refuse_with_adasum
 from ringreduce.training.gradients.window import Window
 from ringreduce.training.passes.stepper import Stepper
 from ringreduce.training.relaxed.rule import checked_rule
+from ringreduce.training.shards.part import ShardedPart
+from ringreduce.training.shards.shards import SlotsByPlace, refuse_with_shards
 from ringreduce.training.state import seal, unseal
-from ringreduce.training.stateful import TrainingState
+from ringreduce.training.stateful import Part, TrainingState
 
 _KIND = "torch.DistributedOptimizer"
 # Our counts go under this key in the first parameter group, which plain optimizers save whole.
@@ -46,7 +50,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         named_parameters: names for messages, as from `model.named_parameters()`.
         compression: how gradients travel.
         backward_passes_per_step: reduce only in every so many passes.
-        op: `Average` or `Sum`, over ranks.
+        op: `Average` or `Sum` of the gradients, or `Adasum` of the changes that they make.
         gradient_predivide_factor: divide by this before averaging, and multiply afterwards.
         num_groups, groups: Horovod's way to fuse gradients. They have no effect.
         sparse_as_dense: send sparse gradients as dense ones.
@@ -56,6 +60,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         replicas_to_aggregate: make an update as soon as this many ranks have a gradient ready.
             Below the number of ranks, gradients are reduced in `step`.
         max_staleness: drop a gradient that was computed more than this many global steps ago.
+        sharded: have each rank keep and update only its share of the optimizer's state.
     """
 
     optimizer: torch.optim.Optimizer
@@ -79,6 +84,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         scheduler: Any = None,
         replicas_to_aggregate: int | None = None,
         max_staleness: int = 0,
+        sharded: bool = False,
     ) -> None:
         if isinstance(optimizer, DistributedOptimizer):
             raise TypeError("the optimizer is already a DistributedOptimizer. Wrap it only once.")
@@ -86,7 +92,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         how = op, gradient_predivide_factor, compression, sparse_as_dense, skip_nonfinite
         scheduler = checked_scheduler(scheduler, optimizer)
         rule = checked_rule(replicas_to_aggregate, max_staleness, process_set)
+        refuse_with_adasum(op, sharded=sharded, replicas_to_aggregate=rule)
+        refuse_with_shards(sharded, rule)
         self._wrap(optimizer, names, (*how, process_set), backward_passes_per_step, scheduler)
+        if sharded and process_set.included() is not False:
+            self._stepping.shards = TorchShards(optimizer, process_set)
         self._stepper.register()
         self._relaxed = rule and TorchMember(self._hooks, self._stepping, rule)
         _not_yet_stepped[optimizer] = self._hooks
@@ -127,6 +137,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_if_relaxed("copying or pickling the optimizer", "Save its state_dict().")
+        if self._stepping.shards:
+            self._stepping.shards.__reduce__()  # This raises.
         how = self._arguments, self.backward_passes_per_step, self._stepping.scheduler
         return self._sealed() | {"wrapped": (self.optimizer, self._hooks.names, *how)}
 
@@ -287,7 +299,34 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's, with the global step. A plain optimizer can load it too."""
+        shards = self._stepping.shards
+        return self._state_with(shards.saved() if shards and not shards.is_whole else None)
+
+    @eager
+    def consolidate_state_dict(self) -> dict[str, Any]:
+        """Return `state_dict()` with all shards in it. Every rank calls this, and gets it.
+
+        It loads on any number of ranks, and into an optimizer that is not sharded.
+        """
+        if self._stepping.shards:
+            self._stepping.shards.consolidate()
+        return self.state_dict()
+
+    def _sharded_part(self, whole: Part) -> Part:
+        if not (shards := self._stepping.shards):
+            return whole
+        options = Part(lambda: self._state_with({}), self._load_options)
+        return ShardedPart(shards, lambda: self._state_with(shards.gather()), whole, options)
+
+    def _load_options(self, state: dict[str, Any]) -> None:
+        for group, theirs in zip(self.optimizer.param_groups, state["param_groups"], strict=True):
+            group.update(theirs, params=group["params"])
+        self._load_counts(state["param_groups"][0][_STATE_KEY])
+
+    def _state_with(self, slots: SlotsByPlace | None) -> dict[str, Any]:
         state, ours = self.optimizer.state_dict(), {_STATE_KEY: self._sealed()}
+        if slots is not None:
+            state["state"] = as_tensors(slots)
         if "param_groups" not in state:
             return state | ours
         first, *others = state["param_groups"]
@@ -308,6 +347,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 group.update(loaded)
             self.optimizer.param_groups = groups
         self._load_counts(counts)
+        if self._stepping.shards:
+            self._stepping.shards.loaded()
 
     def _sealed(self) -> dict[str, Any]:
         state = seal(_KIND, self.global_step, skipped_steps=self.skipped_steps)

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from ringreduce.core.groups.calls import Kind
-from ringreduce.core.ops import Sum
+from ringreduce.core.groups.process_sets import group_of
+from ringreduce.core.ops import Adasum, Sum
 from ringreduce.core.terms import Terms
-from ringreduce.torch import internals
+from ringreduce.torch import bridge, internals
 from ringreduce.torch.collectives import operations
 from ringreduce.torch.collectives.operations import eager
+from ringreduce.torch.shards import TorchShards
+from ringreduce.training.adasum import combining_changes
 from ringreduce.training.passes.stepper import BYPASSED, Scaler, Stepper
 
 
@@ -26,6 +29,7 @@ class Stepping:
 
     def __init__(self, stepper: Stepper, optimizer: Any, scheduler: Any) -> None:
         self._stepper, self.optimizer, self.scheduler = stepper, optimizer, scheduler
+        self.shards: TorchShards | None = None
         if hasattr(optimizer, internals.STEP_HOOKS):
             hook = functools.partial(_notice_bypass, weakref.ref(stepper))
             weakref.finalize(stepper, optimizer.register_step_post_hook(hook).remove)
@@ -39,7 +43,14 @@ class Stepping:
     ) -> Any:
         """`scale` and `found_inf` come from GradScaler. torch.compile traces only the update."""
         try:
-            if closure:
+            if closure and self.shards:  # It must see the whole parameters.
+                with torch.enable_grad():
+                    loss = self._agreeing(closure)()
+                self.update(**options)
+            elif closure and self._stepper.how.op is Adasum:
+                self._admit(None, None)
+                loss = self.update(closure, **options)
+            elif closure:
                 loss = self.update(self._agreeing(closure), **options)
             else:
                 self._admit(scale, found_inf)
@@ -53,9 +64,29 @@ class Stepping:
     def update(self, *closure: Any, **options: Any) -> Any:
         Stepping._running += 1
         try:
+            if self.shards:
+                return self.shards.step(functools.partial(self.optimizer.step, **options))
+            if self._stepper.how.op is Adasum and self._stepper.peers:
+                return self._update_alone(
+                    functools.partial(self.optimizer.step, *closure, **options)
+                )
             return self.optimizer.step(*closure, **options)
         finally:
             Stepping._running -= 1
+
+    @eager
+    def _update_alone(self, update: Callable[[], Any]) -> Any:
+        params, stepper = [p for p in self._params() if p.requires_grad], self._stepper
+        with bridge.stream_of(params):
+            arrays, group = (
+                list(map(bridge.array_of, params)),
+                group_of(stepper.settings.process_set),
+            )
+            with combining_changes(group, arrays, stepper.how):
+                return update()
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
 
     @eager
     def _end(self, is_applied: bool) -> None:
@@ -73,7 +104,9 @@ class Stepping:
     def _admit(self, scale: Tensor | None, found_inf: Tensor | None, loss: Any = None) -> None:
         scaler = None
         if found_inf is not None:
-            scaler = Scaler(None if scale is None else float(scale), bool(found_inf))
+            # With Adasum no gradient leaves its rank, so the scales may differ.
+            is_compared = scale is not None and self._stepper.how.op is not Adasum
+            scaler = Scaler(float(scale) if is_compared else None, bool(found_inf))  # type: ignore[arg-type]
         if not self._stepper.admit(self.learning_rate(), scaler):
             raise _SkippedError(loss)
 
@@ -90,6 +123,9 @@ class Stepping:
             finally:
                 del optimizer.grad_scale, optimizer.found_inf
         self._stepper.unscale(1 / float(scale))
+        for param in self._params() if self._stepper.how.op is Adasum else ():
+            if param.grad is not None:
+                param.grad.div_(float(scale))
         return self.update(**options)
 
     def _agreeing(self, closure: Callable[[], Any]) -> Callable[[], Any]:

@@ -121,6 +121,9 @@ def broadcast_optimizer_state(
     group = group_of(process_set)
     with group.refusing(Kind.ALLGATHER):
         check_has_state(optimizer)
+    if getattr(optimizer, "_shards", None):  # No rank has all of its state to send.
+        optimizer._broadcast_state(group, root_rank)
+        return
     state = spread_object(group, optimizer.state_dict, root_rank, "optimizer state")
     # On the root too, so that all ranks drop their accumulated passes together.
     optimizer.load_state_dict(state)

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ringreduce.core.checks import whole_number
+from ringreduce.core.groups.group import Group
 from ringreduce.core.groups.process_sets import ProcessSet, global_process_set
-from ringreduce.core.ops import Average, ReduceOp
-from ringreduce.core.tensors.arrays import front_end_of
+from ringreduce.core.ops import Adasum, Average, ReduceOp
+from ringreduce.core.tensors.arrays import front_end_of, is_float
 from ringreduce.core.tensors.compression import Compression, Compressor
 from ringreduce.core.tensors.staging import Arithmetic
+from ringreduce.training.adasum import combining_changes, refuse_with_adasum
 from ringreduce.training.averager import Averager, AveragerOptions, Replica
 from ringreduce.training.broadcasts import ArraysInPlace, check_joinable, has_state
 from ringreduce.training.gradients.parameters import Arrays, Parameters
@@ -17,6 +19,8 @@ from ringreduce.training.gradients.window import Window
 from ringreduce.training.optimizer import Optimizer, OptimizerPart
 from ringreduce.training.relaxed.on_arrays import ArrayMember
 from ringreduce.training.relaxed.rule import checked_rule
+from ringreduce.training.shards.on_arrays import ArrayShards
+from ringreduce.training.shards.shards import refuse_with_shards
 from ringreduce.training.state import seal, unseal
 from ringreduce.training.stateful import Part, TrainingState
 from ringreduce.training.updates import Update
@@ -30,7 +34,7 @@ class DistributedOptimizer:
     `optimizer` is any object with `params`, a dict or a list of arrays, and `step(grads)`.
 
     Args:
-        op: `Average` or `Sum`, over ranks.
+        op: `Average` or `Sum` of the gradients, or `Adasum` of the changes that they make.
         compression: how gradients travel.
         backward_passes_per_step: how many calls of `step` are summed into one update.
         skip_nonfinite: skip an update on all ranks if a gradient on any has a NaN or an infinity.
@@ -38,10 +42,11 @@ class DistributedOptimizer:
         replicas_to_aggregate: make an update as soon as this many ranks have a gradient ready.
             Below the number of ranks, every rank must make the optimizer at the same point.
         max_staleness: drop a gradient that was computed more than this many global steps ago.
+        sharded: have each rank keep and update only its share of the optimizer's state.
     """
 
     # With slots, `opt.lr = 0.01` raises instead of doing nothing. Set it on `opt.optimizer`.
-    __slots__ = ("__weakref__", "_averager", "_optimizer", "_relaxed")
+    __slots__ = ("__weakref__", "_averager", "_optimizer", "_relaxed", "_shards")
 
     def __init__(
         self,
@@ -54,12 +59,16 @@ class DistributedOptimizer:
         process_set: ProcessSet = global_process_set,
         replicas_to_aggregate: int | None = None,
         max_staleness: int = 0,
+        sharded: bool = False,
     ) -> None:
         _check_wrappable(optimizer)
         how = Arithmetic(op, compression)
         options = AveragerOptions(how, backward_passes_per_step, skip_nonfinite, process_set)
         rule = checked_rule(replicas_to_aggregate, max_staleness, process_set)
+        refuse_with_adasum(op, sharded=sharded, replicas_to_aggregate=rule)
+        refuse_with_shards(sharded, rule)
         params = Parameters(optimizer.params)
+        self._shards = ArrayShards(optimizer, process_set) if sharded else None
         self._optimizer = optimizer
         self._averager = Averager(
             f"{params.summary()} {[array.shape for array in params.arrays]}",
@@ -68,6 +77,10 @@ class DistributedOptimizer:
             counter=optimizer if isinstance(optimizer, Optimizer) else None,
         )
         self._relaxed = rule and ArrayMember(optimizer, _learning_rate, self._averager, rule)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name, value in {"_shards": None, **state[1]}.items():  # Older pickles lack it.
+            setattr(self, name, value)
 
     @property
     def optimizer(self) -> Any:
@@ -128,12 +141,28 @@ class DistributedOptimizer:
 
         Accumulated passes belong to one rank and are left out: `flush` first to keep them.
         """
-        state = seal(_KIND, self.global_step, skipped_steps=self.skipped_steps, optimizer=None)
-        if has_state(self._optimizer):
+        state = self._sealed(None)
+        if self._shards:
+            state["optimizer"] = self._optimizer._state(dict) | {
+                "slots": self._shards.saved_slots()
+            }
+        elif has_state(self._optimizer):
             state["optimizer"] = self._optimizer.state_dict()
         elif (lr := _learning_rate(self._optimizer)) is not None:
             state["lr"] = lr
         return state
+
+    def consolidate_state_dict(self) -> dict[str, Any]:
+        """Return `state_dict()` with all shards in it. Every rank calls this, and gets it.
+
+        It loads on any number of ranks, and into an optimizer that is not sharded.
+        """
+        if self._shards:
+            self._shards.consolidate()
+        return self.state_dict()
+
+    def _sealed(self, wrapped: Any) -> dict[str, Any]:
+        return seal(_KIND, self.global_step, skipped_steps=self.skipped_steps, optimizer=wrapped)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore, on this rank, what `state_dict` returned. Accumulated passes are dropped."""
@@ -152,13 +181,26 @@ class DistributedOptimizer:
             self._set_learning_rate(state.get("lr"))
         self._averager.restart(global_step, skipped, Window())
         self._averager.policy.restart(skipped)
+        if self._shards:
+            self._shards.loaded()
 
     def _parts(self) -> list[Part]:
         """Unlike loading a state, writing these keeps the passes that are accumulating."""
         inner = self._optimizer
         rate = Part(lambda: _learning_rate(inner), self._set_learning_rate)
-        own = parts_of(inner) if has_state(inner) else [rate]
+        own = (
+            [self._shards.part()]
+            if self._shards
+            else parts_of(inner)
+            if has_state(inner)
+            else [rate]
+        )
         return [ArraysInPlace(lambda: inner.params), self._averager.counts_part(), *own]
+
+    def _broadcast_state(self, group: Group, root_rank: int) -> None:
+        for part in self._parts()[1:]:
+            part.sync(group, root_rank)
+        self._averager.take_window()
 
     def _look(self) -> Replica:
         return Replica(Parameters(self._optimizer.params), _learning_rate(self._optimizer))
@@ -168,10 +210,19 @@ class DistributedOptimizer:
             self._optimizer.lr = lr
 
     def _apply(self, update: Update | None) -> bool:
-        if update is not None:
+        if update is None:
+            return False
+        how = self._averager.policy.how
+        if self._shards:
+            self._shards.step(update)
+        elif how.op is Adasum:
+            trained = [each for each in update.params.arrays if is_float(each.dtype)]
+            with combining_changes(self._averager.group, trained, how):
+                self._optimizer.step(update.params.pack(update.grads))
+        else:
             self._optimizer.step(update.params.pack(update.grads))
-            self._averager.count(update)
-        return update is not None
+        self._averager.count(update)
+        return True
 
 
 def _learning_rate(optimizer: Any) -> float | None:

@@ -56,6 +56,10 @@ class Functional:
             return np.False_, unused, self._progress(progress)
         self.averager.count(update)
         combined: Any = update.params.pack(update.grads)
+        # With Adasum these are this rank's own, and in a flush it may have none.
+        combined = {
+            k: combined[k] if k in combined else np.zeros_like(v) for k, v in unused.items()
+        }
         result = {key: combined[key].astype(each.dtype, copy=False) for key, each in unused.items()}
         return np.True_, result, self._progress(progress)
 

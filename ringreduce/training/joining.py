@@ -11,9 +11,10 @@ from ringreduce.core.errors import RankLostError
 from ringreduce.core.groups.calls import Kind
 from ringreduce.core.groups.group import Group
 from ringreduce.core.groups.process_sets import ProcessSet, global_process_set, group_of
-from ringreduce.core.terms import Terms
+from ringreduce.core.terms import NO_TERMS, Terms
 from ringreduce.job.identities import OptimizerKey
 from ringreduce.job.lifecycle import identities
+from ringreduce.training.shards.shards import forget_owners, hand_over_shards, recall_for_shards
 from ringreduce.training.stateful import TrainingState
 
 # For each job in which an optimizer has stepped, this has the job's number and the optimizer's.
@@ -69,6 +70,7 @@ def register(optimizer: Joinable, model: str) -> OptimizerKey:
 
 
 def start_afresh() -> None:
+    forget_owners()
     for optimizer in list(_live.values()):
         optimizer._start_afresh()
 
@@ -108,14 +110,18 @@ def join_and_sync(
         serve: is called to take part in that operation, when the others begin it.
     """
     group = group_of(process_set)
-    while (last := _wait_for_all(group, recall_for())) is None:
-        serve()
+    while (last := _wait_for_all(group, terms := _next_call(group, recall_for()))) is None:
+        hand_over_shards(group) if terms == recall_for_shards(group) else serve()
     everyone = gather_objects(group, reached(), "the updates made")
     by_rank = dict(zip(group.roster.job_ranks, everyone, strict=True))
     source = max(by_rank, key=lambda rank: (by_rank[rank], rank == last))
     _equalize_steps(process_set, source)
     state.sync(group, source)
     return last
+
+
+def _next_call(group: Group, for_passes: Terms) -> Terms:
+    return recall_for_shards(group) if for_passes == NO_TERMS else for_passes
 
 
 def _wait_for_all(group: Group, recall_for: Terms) -> int | None:

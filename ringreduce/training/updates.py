@@ -10,9 +10,10 @@ from ringreduce.core.collectives.objects import gather_from_active
 from ringreduce.core.errors import MismatchError, RingReduceError
 from ringreduce.core.groups.group import Group
 from ringreduce.core.notices import logger
-from ringreduce.core.ops import Average, Sum
+from ringreduce.core.ops import Adasum, Average, Sum
 from ringreduce.core.tensors.staging import Arithmetic
 from ringreduce.core.terms import Terms
+from ringreduce.training.adasum import refuse_with_adasum
 from ringreduce.training.checks.findings import Diagnosis
 from ringreduce.training.checks.nonfinite import explain_nonfinite, is_finite
 from ringreduce.training.checks.replicas import Fingerprint, Schedule, explain_drift
@@ -35,8 +36,11 @@ class Update(NamedTuple):
 class UpdatePolicy:
     def __init__(self, how: Arithmetic, skip_nonfinite: bool, name: str | None = None) -> None:
         self.how = how.checked()
-        if self.how.op not in (Average, Sum):
-            raise ValueError(f"gradients are combined by Average or Sum, not by {self.how.op.name}")
+        if self.how.op not in (Average, Sum, Adasum):
+            raise ValueError(
+                f"gradients are combined by Average or Sum, or by Adasum, not by {self.how.op.name}"
+            )
+        refuse_with_adasum(self.how.op, skip_nonfinite=skip_nonfinite)
         self.skip_nonfinite = skip_nonfinite
         # It is lowered under a loss scale, which often overflows.
         self.skip_level = logging.WARNING
@@ -60,7 +64,7 @@ class UpdatePolicy:
         self.schedule.restart()
 
     def checked_samples(self, samples: object) -> int:
-        if self.how.op is Sum:
+        if self.how.op is not Average:
             raise ValueError("samples weights an average. Leave it out, or use op=Average.")
         return whole_number(samples, "samples")
 
@@ -79,7 +83,9 @@ class UpdatePolicy:
         if not census.dense and not census.sparse:
             return None
         combined: Sequence[Gradient | None] = window.grads
-        if not census.averaged:
+        if self.how.op is Adasum:  # The caller combines the changes that these make.
+            combined = window.grads or [None] * len(params.keys)
+        elif not census.averaged:
             combined = combine(group, params, window, census, self.how, self._name)
         combined = params.in_own_dtypes(combined)
         if self.skip_nonfinite:

@@ -8,6 +8,7 @@ RING = [
     "tests/core/ranks/test_reductions.py",
     "tests/core/ranks/test_spreading.py",
     "tests/core/ranks/test_empty.py",
+    "tests/core/ranks/test_adasum.py",
 ]
 OTHERS = [f"tests/core/ranks/test_{name}.py" for name in ("disagreement", "pairs", "process_sets")]
 OTHERS += ["tests/training/ranks/test_join.py"]

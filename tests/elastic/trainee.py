@@ -57,14 +57,23 @@ class Hazard:
 
 
 def with_numpy(wrap):
-    params = {"w": np.random.default_rng(max(WORKER, 0)).normal(size=3000) * IS_LATE}
-    optimizer = wrap(rr.optim.Adam(params, lr=0.01))
+    params = {
+        "idle": np.zeros(70_000),
+        "w": np.random.default_rng(max(WORKER, 0)).normal(size=3000) * IS_LATE,
+    }
+    optimizer = wrap(rr.optim.Adam(params, lr=0.01), sharded=SEED % 3 == 1)
 
     def step(batch):
         grads = {"w": 2 * X[batch].T @ (X[batch] @ params["w"] - Y[batch]) / len(batch)}
+        grads["idle"] = np.full(70_000, Y[batch].mean())  # It is large enough to be split.
         optimizer.step(grads, **{"samples": len(batch)} if WORKER >= 0 else {})
 
-    return rr.elastic.ObjectState, {"optimizer": optimizer}, step, lambda: params["w"].tolist()
+    return (
+        rr.elastic.ObjectState,
+        {"optimizer": optimizer},
+        step,
+        lambda: [*params["w"], *params["idle"][::999]],
+    )
 
 
 def with_torch(_):
@@ -79,7 +88,9 @@ def with_torch(_):
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     if WORKER >= 0:
-        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+        optimizer = hvd.DistributedOptimizer(
+            optimizer, model.named_parameters(), sharded=SEED % 3 == 1
+        )
 
     def step(batch):
         if WORKER >= 0:
@@ -118,7 +129,9 @@ def train(state):
 
 
 make = {"numpy": with_numpy, "torch": with_torch}[FRAMEWORK]
-kind, held, step, weights = make(rr.DistributedOptimizer if WORKER >= 0 else lambda plain: plain)
+kind, held, step, weights = make(
+    rr.DistributedOptimizer if WORKER >= 0 else lambda plain, **_: plain
+)
 if WORKER < 0:  # Replay a history in one process, with none of ringreduce's averaging.
     for _, *batch in json.load(sys.stdin):
         step(batch)

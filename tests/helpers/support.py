@@ -176,3 +176,15 @@ def for_all(strategy, check, examples):
         holds()
     finally:
         COMM.bcast(None)
+
+
+def adasum_of(tensors):
+    """The definition, in float64."""
+    level = [np.asarray(each).astype(np.float64) for each in tensors]
+
+    def pair(a, b):
+        return sum((1 - np.vdot(a, b) / (2 * np.vdot(x, x))) * x for x in (a, b) if x.any()) + 0 * a
+
+    while len(level) > 1:
+        level = [*map(pair, level[::2], level[1::2]), *level[len(level) // 2 * 2 :]]
+    return level[0]

@@ -13,8 +13,8 @@ from ringreduce.core.checks import whole_number
 from ringreduce.core.groups.calls import REDUCTIONS, Kind
 from ringreduce.core.groups.group import Group
 from ringreduce.core.groups.process_sets import global_process_set
-from ringreduce.core.ops import ReduceOp
-from ringreduce.core.tensors.devices import is_on_gpu
+from ringreduce.core.ops import Adasum, ReduceOp
+from ringreduce.core.tensors.devices import beside, is_on_gpu, on_gpu_of, to_host, wait_for_stream
 from ringreduce.core.tensors.staging import Arithmetic, Staged, listed
 from ringreduce.core.terms import NO_TERMS, Terms
 
@@ -73,7 +73,10 @@ def submit_examined(
             argument = arithmetic.op
         elif kind is Kind.BROADCAST:
             argument = place_of_root(group, argument)
-        if (first := next(filter(is_on_gpu, listed(tensors, grouped)), None)) is not None:
+        if (is_adasum := kind in REDUCTIONS and argument is Adasum) and kind is not Kind.ALLREDUCE:
+            raise ValueError("Adasum needs whole tensors, so only allreduce takes it.")
+        first = next(filter(is_on_gpu, listed(tensors, grouped)), None)
+        if first is not None and not is_adasum:
             call = group.gpu.prepare(group, kind, tensors, first, mode, arithmetic or argument)
         else:
             staged = Staged(
@@ -81,10 +84,12 @@ def submit_examined(
                 grouped=grouped,
                 in_place=bool(mode & IN_PLACE),
                 arithmetic=arithmetic,
-                may_narrow=kind is Kind.ALLREDUCE and group.roster.spans_hosts,
+                may_narrow=kind is Kind.ALLREDUCE and group.roster.spans_hosts and not is_adasum,
             )
             if kind is Kind.REDUCESCATTER:
                 check_has_rows(kind, [array.shape for array in staged.arrays])
+    if first is not None and is_adasum:
+        return _through_host(group, staged, mode, name, terms)
     if first is not None:
         return call.submit(name, terms)
     outcome = group.engine.submit(
@@ -97,6 +102,22 @@ def submit_examined(
         group,
     )
     return delivered(group, outcome, mode, staged.deliver)
+
+
+def _through_host(group: Group, staged: Staged, mode: int, name: str | None, terms: Terms) -> Any:
+    """Run an Adasum of GPU tensors, which NCCL lacks."""
+
+    def deliver(results: list[Any]) -> Any:
+        with on_gpu_of(staged.arrays):
+            given = staged.deliver(list(map(beside, results, staged.arrays)))
+            wait_for_stream(next(filter(is_on_gpu, staged.arrays)))
+        return given
+
+    arrays, terms = list(map(to_host, staged.arrays)), terms.plus(staged.terms)
+    outcome = group.engine.submit(
+        Kind.ALLREDUCE, arrays, mode | GROUPED, name, Adasum, terms, group
+    )
+    return delivered(group, outcome, mode, deliver)
 
 
 def submit_by_device(

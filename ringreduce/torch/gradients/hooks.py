@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from ringreduce.core.ops import Adasum
 from ringreduce.torch import internals
 from ringreduce.torch.collectives.operations import eager
 from ringreduce.torch.gradients.passes import before_accumulating
@@ -39,6 +40,7 @@ class Hooks:
         self._attributes: list[Any] = []
         self._forward_hook: RemovableHandle | None = None
         self._lazy: list[Tensor] = []
+        self.reduces = settings.how.op is not Adasum  # With that op, the gradients stay local.
         self.gradients = TorchGradients(_all_parameters)
         self.stepper = Stepper(self.gradients, settings, period)
         _live[next(_numbers)] = self
@@ -80,9 +82,11 @@ class Hooks:
         self._handles = [
             _hook(self.stepper, 1 << place, param)
             for place, param in enumerate(params)
-            if not is_lazy(param) and (param.is_floating_point() or param.is_complex())
+            if self.reduces
+            and not is_lazy(param)
+            and (param.is_floating_point() or param.is_complex())
         ]
-        self.own((1 << len(params)) - 1)
+        self.own((1 << len(params)) - 1 if self.reduces else 0)
         _assign_parameters()
 
     def own(self, mask: int) -> None:
@@ -127,7 +131,9 @@ def _hook(stepper: Stepper, bit: int, param: Tensor) -> RemovableHandle:
 def _assign_parameters(without: Hooks | None = None) -> None:
     """The newest optimizer over a parameter reduces its gradient, for all of them."""
     owners: dict[int, tuple[Stepper, int]] = {}  # by the parameter's id, with its bit there
-    for hooks in reversed([each for each in _live.values() if each is not without]):
+    for hooks in reversed(
+        [each for each in _live.values() if each is not without and each.reduces]
+    ):
         masks: defaultdict[Stepper, int] = defaultdict(int)
         for place, param in enumerate(hooks.params):
             owner, bit = owners.setdefault(id(param), (hooks.stepper, 1 << place))

@@ -100,7 +100,7 @@ def test_broadcast_parameters_leaves_tensors_resizable_and_objects_may_be_lambda
         (lambda: hvd.allreduce(torch.ones(1).to_sparse()), TypeError, "sparse_allreduce_async"),
         (lambda: hvd.allreduce(torch.ones(1, device="meta")), TypeError, "is on meta"),
         (lambda: hvd.allreduce(torch.ones(1).to(torch.float8_e5m2)), TypeError, "float8"),
-        (lambda: hvd.allreduce(torch.ones(1), op=hvd.Adasum), NotImplementedError, "no Adasum"),
+        (lambda: hvd.reducescatter(torch.ones(1), op=hvd.Adasum), ValueError, "only allreduce"),
         (lambda: hvd.allreduce(torch.ones(1), True, op=hvd.Sum), ValueError, "supersedes average"),
         (lambda: hvd.allreduce(torch.ones(1), compression="fp16"), TypeError, "compression must"),
         (lambda: hvd.alltoall(torch.ones(SIZE), torch.ones(SIZE)), ValueError, "32-bit integer"),

@@ -158,7 +158,7 @@ def test_bad_arguments():
         ({"named_parameters": [("w", w)]}, ValueError, "1 of .* were not named"),
         ({"named_parameters": [("w", w), ("w", v)]}, ValueError, "must be unique"),
         ({"named_parameters": [w, v]}, ValueError, "pairs"),
-        ({"op": hvd.Adasum}, NotImplementedError, "no Adasum"),
+        ({"op": hvd.Adasum, "sharded": True}, ValueError, "does not work with op=Adasum"),
         ({"op": hvd.Max}, ValueError, "Average or Sum"),
         ({"op": hvd.Sum, "gradient_predivide_factor": 2}, ValueError, "needs op=Average"),
         ({"backward_passes_per_step": 0}, ValueError, "at least 1"),

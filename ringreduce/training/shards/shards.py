@@ -1,0 +1,261 @@
+"""Keeps one optimizer's state divided among the ranks that train, and moves it when they change.
+
+The *owners* are the ranks that have a shard. One that has called join() cannot update its shard, so
+it waits to be recalled, and hands that over to the others at their next step.
+"""
+
+import abc
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ringreduce.core.collectives.objects import gather_objects
+from ringreduce.core.collectives.submit import (
+    GROUPED,
+    IN_PLACE,
+    INTO,
+    JOINABLE,
+    submit_by_device,
+)
+from ringreduce.core.errors import RingReduceError
+from ringreduce.core.groups.calls import Kind
+from ringreduce.core.groups.group import Group
+from ringreduce.core.groups.process_sets import ProcessSet, group_of
+from ringreduce.core.tensors.arrays import Array
+from ringreduce.core.tensors.devices import is_on_gpu
+from ringreduce.core.terms import NO_TERMS, Terms
+from ringreduce.job.identities import OptimizerKey
+from ringreduce.job.lifecycle import identities
+from ringreduce.training.shards.division import Extent, divide
+
+# This has what the optimizer remembers about each parameter, by place, with arrays in host memory.
+SlotsByPlace = dict[int, dict[str, Any]]
+
+_ROLL_CALL = "a sharded optimizer's step"
+_ELEMENTS_AT_ONCE = 1 << 22
+_NOT_WHOLE = (
+    "with sharded=True each rank has only a part of the optimizer's state. Have every rank call "
+    "consolidate_state_dict(), and save what that returns."
+)
+
+_live: "weakref.WeakValueDictionary[OptimizerKey, Shards]" = weakref.WeakValueDictionary()
+
+
+class Shards(abc.ABC):
+    """A parameter is known by its *place* among all of the optimizer's."""
+
+    def __init__(self, process_set: ProcessSet) -> None:
+        self.process_set = process_set
+        # Each rank has all of the state at first, and after a load, until the next step.
+        self.is_whole = True
+        self._owners: tuple[int, ...] = ()  # It is empty for all ranks.
+        self._moves = 0  # A rank that has handed over its shard misses later moves.
+        self._is_lost = False
+        self._consolidated: SlotsByPlace | None = None
+        self._known: tuple[object, list[dict[int, slice]]] = (None, [])
+        ranks = "" if process_set.process_set_id in (0, None) else process_set.ranks
+        self._key = identities().next_key(f"shards {ranks} {self.shapes()}")
+        _live[self._key] = self
+
+    @abc.abstractmethod
+    def extents(self) -> list[list[Extent]]:
+        """Describe the parameters, group by group."""
+
+    @abc.abstractmethod
+    def shapes(self) -> list[tuple[int, ...]]: ...
+
+    @abc.abstractmethod
+    def read(self) -> SlotsByPlace:
+        """The arrays may be the optimizer's own."""
+
+    @abc.abstractmethod
+    def write(self, slots: SlotsByPlace) -> None:
+        """Replace all of the state. The optimizer may keep the arrays."""
+
+    def own_pieces(self) -> list[slice | None]:
+        """Collective. Begins a step, and returns this rank's elements of each parameter.
+
+        A slice with no bounds stands for a whole parameter, in its own shape.
+        """
+        group, self._consolidated = self._group, None
+        _call_roll(group, is_active=True)
+        self._narrow(group)
+        pieces = zip(self._pieces(group), self._flat_extents(), strict=True)
+        rank = group.roster.rank
+        return [
+            None if rank not in by_rank else by_rank[rank] if extent.is_split else slice(None)
+            for by_rank, extent in pieces
+        ]
+
+    def spread(self, params: dict[int, Array]) -> None:
+        """Collective. Ends a step: gives all ranks the pieces of these contiguous parameters."""
+        group, terms, pieces = self._group, Terms("sharded parameters"), self._pieces(self._group)
+        flat = {place: array.reshape(-1) for place, array in params.items()}
+        if not any(map(is_on_gpu, flat.values())):
+            nothing, rank = slice(0), group.roster.rank
+            own = [array[pieces[place].get(rank, nothing)] for place, array in flat.items()]
+            given = own, [[array] for array in flat.values()]
+            mode = GROUPED | INTO | JOINABLE
+            group.finish(group.engine.submit(Kind.ALLGATHER, given, mode, None, None, terms, group))
+            return
+        for owner in self._owners_in(group):  # A gather on the GPU would need a second model.
+            theirs = [
+                a[pieces[place][owner]] for place, a in flat.items() if owner in pieces[place]
+            ]
+            root = group.roster.job_ranks[owner]
+            submit_by_device(group, Kind.BROADCAST, theirs, IN_PLACE | JOINABLE, root, terms)
+
+    def gather(self) -> SlotsByPlace:
+        """Collective, unless the state is whole. Returns a copy of all of it."""
+        if self.is_whole:
+            return {place: _cut(slots, slice(None), False) for place, slots in self.read().items()}
+        _call_roll(self._group, is_active=True)
+        return dict(self._gathered(self._group))
+
+    def consolidate(self) -> None:
+        """Collective. Until the next step, `saved` then works on any rank alone."""
+        self._consolidated = None if self.is_whole else self.gather()
+
+    def saved(self) -> SlotsByPlace:
+        if self.is_whole:
+            return self.gather()
+        if self._consolidated is None:
+            raise RuntimeError(_NOT_WHOLE)
+        return self._consolidated
+
+    def loaded(self) -> None:
+        self.is_whole, self._is_lost, self._consolidated = True, False, None
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"the optimizer cannot be copied or pickled: {_NOT_WHOLE}")
+
+    @property
+    def _group(self) -> Group:
+        if self._is_lost:
+            raise RingReduceError(
+                "this sharded optimizer's state was lost with a rank. Put it in the elastic state."
+            )
+        return group_of(self.process_set)
+
+    def _flat_extents(self) -> list[Extent]:
+        return [extent for group in self.extents() for extent in group]
+
+    def _owners_in(self, group: Group) -> tuple[int, ...]:
+        return self._owners or tuple(range(group.roster.size))
+
+    def _pieces(self, group: Group) -> list[dict[int, slice]]:
+        given = self.extents(), self._owners_in(group)
+        if given != self._known[0]:
+            self._known = given, divide(*given)
+        return self._known[1]
+
+    def _narrow(self, group: Group) -> None:
+        if self.is_whole:
+            self._keep(iter(self.read().items()), self._pieces(group), group.roster.rank)
+
+    def _keep(
+        self, whole: Iterator[tuple[int, dict[str, Any]]], pieces: list[dict[int, slice]], rank: int
+    ) -> None:
+        extents = self._flat_extents()
+        own = ((place, slots) for place, slots in whole if rank in pieces[place])
+        self.write({p: _cut(slots, pieces[p][rank], extents[p].is_split) for p, slots in own})
+        self.is_whole = False
+
+    def _move(self, group: Group, owners: tuple[int, ...]) -> None:
+        self._narrow(group)
+        self._keep(self._gathered(group), divide(self.extents(), owners), group.roster.rank)
+        self._owners, self._moves = owners, self._moves + 1
+
+    def _gathered(self, group: Group) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Collective. Yields each parameter's whole state, and holds only a few at a time."""
+        own, shapes, extents = self.read(), self.shapes(), self._flat_extents()
+        for places in _in_batches(extents):
+            given = {place: own[place] for place in places if place in own}
+            everyone = gather_objects(group, given, "sharded state", None, JOINABLE)
+            for place in places:
+                if parts := [each[place] for each in everyone if place in each]:
+                    is_split = extents[place].is_split
+                    yield place, _joined(parts, shapes[place]) if is_split else parts[0]
+
+
+def refuse_with_shards(sharded: bool, relaxed: object) -> None:
+    if sharded and relaxed:
+        raise ValueError(
+            "sharded=True needs every rank in every update, so it does not work with "
+            "replicas_to_aggregate. Leave out one of them."
+        )
+
+
+def recall_for_shards(group: Group) -> Terms:
+    """Return what a joined rank waits for, while it has a shard."""
+    has_one = any(group.roster.rank in each._owners_in(group) for each in _of(group).values())
+    return Terms(_ROLL_CALL) if has_one else NO_TERMS
+
+
+def hand_over_shards(group: Group) -> None:
+    _call_roll(group, is_active=False)
+
+
+def make_whole() -> None:
+    """Collective. Call this before ranks leave an elastic job in good order."""
+    for _, each in sorted(_live.items()):
+        if not each.is_whole and each.process_set.included():
+            each.write(each.gather())
+            each.loaded()
+
+
+def forget_owners() -> None:
+    """Call this in a new job."""
+    for each in _live.values():
+        each._owners, each._moves, each._is_lost = (), 0, not each.is_whole
+
+
+def _of(group: Group) -> dict[OptimizerKey, Shards]:
+    return {key: each for key, each in sorted(_live.items()) if each.process_set._group is group}
+
+
+def _call_roll(group: Group, is_active: bool) -> None:
+    """Collective. Afterwards every sharded optimizer of the group is owned by the active ranks."""
+    own = _of(group)
+    known = {key: (each._moves, each._owners_in(group)) for key, each in own.items()}
+    told = group.roster.rank, is_active, known
+    everyone = gather_objects(group, told, _ROLL_CALL, "shards", JOINABLE)
+    active = tuple(rank for rank, is_training, _ in everyone if is_training)
+    for key, each in own.items():
+        if all(key in theirs for *_, theirs in everyone):  # Others may have freed it.
+            each._moves, each._owners = max(theirs[key] for *_, theirs in everyone)
+            if each._owners != active:
+                each._move(group, active)
+
+
+def _in_batches(extents: Sequence[Extent]) -> Iterator[range]:
+    first = size = 0
+    for place, extent in enumerate(extents, 1):
+        size += extent.size
+        if size >= _ELEMENTS_AT_ONCE or place == len(extents):
+            yield range(first, place)
+            first, size = place, 0
+
+
+def _is_by_element(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim > 0
+
+
+def _cut(slots: dict[str, Any], piece: slice, is_split: bool) -> dict[str, Any]:
+    def own(value: Any) -> Any:
+        part = value.reshape(-1)[piece] if is_split and _is_by_element(value) else value
+        return part.copy("K") if isinstance(part, np.ndarray) else part
+
+    return {name: own(value) for name, value in slots.items()}
+
+
+def _joined(parts: list[dict[str, Any]], shape: tuple[int, ...]) -> dict[str, Any]:
+    """Every piece has its own copy of counts such as the step, and they are equal."""
+    return {
+        name: np.concatenate([each[name] for each in parts]).reshape(shape)
+        if _is_by_element(value)
+        else value
+        for name, value in parts[0].items()
+    }

@@ -1,0 +1,89 @@
+"""Sharded optimizers and Adasum, over arrays."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import ringreduce as rr
+
+from support import RANK, SIZE, adasum_of
+
+
+def make(**options):
+    params = {
+        "big": np.ones((300, 301)),
+        "odd": np.ones((300, 301)).T,
+        "a": np.ones(7),
+        "b": np.ones(()),
+    }
+    return params, rr.DistributedOptimizer(rr.optim.Adam(params, lr=0.1), **options)
+
+
+def grads(params, step, rank=RANK):
+    luck = np.random.default_rng([step, rank])
+    return {k: luck.normal(size=p.shape) for k, p in params.items() if (k, step) != ("a", 1)}
+
+
+def as_bytes(params):
+    return {key: each.tobytes() for key, each in params.items()}
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_it_equals_an_unsharded_one_through_joins_and_broadcasts(passes):
+    results = []
+    for sharded in (False, True):
+        params, optimizer = make(sharded=sharded, backward_passes_per_step=passes)
+        for epoch in range(3):
+            for step in range((RANK + epoch) % SIZE * 3 + epoch):
+                optimizer.step(grads(params, step))
+            optimizer.join()
+            rr.broadcast_optimizer_state(optimizer, SIZE - 1)
+        slots = optimizer.consolidate_state_dict()["optimizer"]["slots"]
+        means = {key: each["mean"] for key, each in slots.items()}
+        results.append((as_bytes(params), as_bytes(means), optimizer.global_step))
+    assert results[0] == results[1]
+
+
+def test_a_rank_holds_its_share_and_the_consolidated_state_loads_anywhere():
+    params, optimizer = make(sharded=True)
+    optimizer.step(grads(params, 0))
+    assert optimizer.optimizer._slots["big"]["mean"].size == 300 * 301 // SIZE
+    with pytest.raises(RuntimeError, match="consolidate_state_dict"):
+        optimizer.state_dict()
+    with pytest.raises(TypeError, match="consolidate_state_dict"):
+        pickle.dumps(optimizer)
+    state, twins = optimizer.consolidate_state_dict(), [make(sharded=True), make()]
+    for their_params, twin in twins:
+        for key, value in params.items():
+            their_params[key][...] = value
+        if RANK == 0:
+            twin.load_state_dict(state)
+        rr.broadcast_optimizer_state(twin)
+    for own, each in [(params, optimizer), *twins]:
+        each.step(grads(own, 2))
+        assert (as_bytes(own), each.global_step) == (as_bytes(params), 2)
+
+
+def test_an_unknown_optimizer_is_not_sharded():
+    class Mine(rr.optim.SGD):
+        def step(self, grads):
+            super().step(grads)
+
+    with pytest.raises(TypeError, match="Mine cannot be sharded"):
+        rr.DistributedOptimizer(Mine([np.ones(2)], lr=1), sharded=True)
+
+
+def test_adasum_combines_the_changes_of_each_ranks_own_optimizer():
+    params, optimizer = make(op=rr.Adasum)
+    expected = {key: each.copy() for key, each in params.items()}
+    alone = [rr.optim.Adam(make()[0], lr=0.1) for _ in range(SIZE)]
+    for step in range(3):
+        optimizer.step(grads(params, step))
+        for rank, each in enumerate(alone):
+            each.params = {key: value.copy() for key, value in expected.items()}
+            each.step(grads(params, step, rank))
+        for key, value in expected.items():
+            value += adasum_of([each.params[key] - value for each in alone])
+            np.testing.assert_allclose(params[key], value, atol=1e-12)
+    assert optimizer.global_step == 3

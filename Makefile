@@ -102,7 +102,7 @@ clean:
 	@touch $@
 
 .venv/.trainers: .venv/.created pyproject.toml
-	$(PIP) --group trainers
+	$(PIP) --group trainers --group engines
 	@touch $@
 
 .venv/.plots: .venv/.created

@@ -7,9 +7,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "kernels/kernels.h"
-#include "links/mpi_link.h"
 #include "links/shm_link.h"
-#include "links/tcp_link.h"
+#include "network/mpi_link.h"
+#include "network/tcp_link.h"
 #include "operations/wire.h"
 #include "process/exit.h"
 #include "process/watchdog.h"

@@ -7,7 +7,9 @@ import importlib
 import inspect
 import pkgutil
 import re
+import sys
 from pathlib import Path
+from unittest import mock
 
 import ringreduce
 from ringreduce.bench import command as bench
@@ -17,12 +19,13 @@ from ringreduce.launch.request import flags
 
 MODULES = ["", ".optim", ".torch", ".tensorflow", ".keras", ".keras.callbacks", ".jax"]
 MODULES += [f"{each}.elastic" for each in ("", ".torch", ".keras", ".tensorflow", ".jax")]
+MODULES += [".ray", ".ray.ray_logger", ".spark"]
 ALIASES = {".tensorflow.keras": ".keras", ".tensorflow.keras.callbacks": ".keras.callbacks"}
 ALIASES[".tensorflow.keras.elastic"] = ".keras.elastic"
 # Classes with no public name, of which functions return instances.
 RETURNED = {
     "a Keras optimizer": "ringreduce.keras.optimizer:_Distributed",
-    "a tf.compat.v1 optimizer": "ringreduce.tensorflow.v1_optimizer:V1Optimizer",
+    "a tf.compat.v1 optimizer": "ringreduce.tensorflow.v1.optimizer:V1Optimizer",
 }
 
 
@@ -76,6 +79,14 @@ def flags_of(command, parser):
 
 def public_lines():
     seen = {}
+    for engine in (
+        "pyspark",
+        "ray",
+        "ray.exceptions",
+        "ray.util.queue",
+        "ray.util.scheduling_strategies",
+    ):
+        sys.modules[engine] = mock.MagicMock()  # Only `make test-all` installs them.
     for suffix in MODULES:
         module = importlib.import_module(f"ringreduce{suffix}")
         for name in sorted(module.__all__):

@@ -10,7 +10,6 @@
 #include <mutex>
 #include <thread>
 
-#include "engine/backoff.h"
 #include "engine/courier.h"
 #include "engine/executor.h"
 #include "engine/matcher.h"
@@ -18,6 +17,7 @@
 #include "engine/rounds.h"
 #include "gpu/gpu_queue.h"
 #include "operations/timeline.h"
+#include "process/backoff.h"
 
 namespace ringreduce {
 

@@ -12,6 +12,7 @@ from ringreduce.core.collectives.objects import gather_objects
 from ringreduce.core.groups.process_sets import group_of
 from ringreduce.core.notices import logger
 from ringreduce.core.process import ending
+from ringreduce.keras import keras_2
 from ringreduce.keras.backends import backend
 from ringreduce.keras.fitting import Fit, Team
 from ringreduce.keras.optimizer import join_all, wrapper_of, wrappers_in
@@ -32,7 +33,7 @@ _Logs = dict[str, Any] | None
 _UNTIL_BROADCAST = 1 << 30
 
 
-class _Collective(keras.callbacks.Callback):  # type: ignore[misc]
+class _Collective(keras_2.EitherCallback):
     """A callback that every rank has. The first of them in a `fit` keeps the ranks together."""
 
     def set_model(self, model: Any) -> None:
@@ -40,7 +41,7 @@ class _Collective(keras.callbacks.Callback):  # type: ignore[misc]
         if not all(wrapper.has_stepped for wrapper in wrappers_in(model)):
             model.train_function = None  # One that was compiled before wrapping would not average.
         if self._needs_other_ranks() and (
-            held := next(callers(keras.callbacks.CallbackList), None)
+            held := next(callers(keras_2.in_either("callbacks.CallbackList")), None)
         ):
             self._enlist(Fit.around(held, self.model))
 
@@ -164,7 +165,7 @@ def _is_numeric(value: object) -> bool:
     return isinstance(value, numbers.Real | np.ndarray) or keras.ops.is_tensor(value)
 
 
-class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[misc]
+class LearningRateScheduleCallback(keras_2.EitherCallback):
     """From `start_epoch` until before `end_epoch`, sets the learning rate to `initial_lr` times
     `multiplier(epoch)`. A number as the multiplier is a factor for each epoch.
 
@@ -249,6 +250,8 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
         if self.momentum_correction and getattr(optimizer, "momentum", None) and before:
             factor = _rate_of(optimizer) / before
             velocities = getattr(optimizer, "momentums", getattr(optimizer, "_momentums", []))
+            if keras_2.is_legacy(optimizer):
+                velocities = keras_2.velocities_of(optimizer)
             for velocity in velocities if factor != 1 else ():
                 if velocity is not None:
                     velocity.assign(velocity * factor)

@@ -14,7 +14,7 @@ from ringreduce.core.tensors.compression import Compression
 from ringreduce.horovod_api.options import chosen_op
 from ringreduce.keras.backends import backend
 from ringreduce.keras.optimizer import wrapper_of
-from ringreduce.keras.wrapper import build, state_without
+from ringreduce.keras.wrapper import build, is_built, state_without, trained_by
 from ringreduce.training.wrapper import spread_variables, variables_in
 
 allgather_object = backend.in_order(rr.allgather_object)
@@ -98,11 +98,11 @@ def spread_state(
     # The optimizer may train only a part of the model, such as a GAN's critic.
     weights = [] if model is None else model.weights
     places = {backend.key_of(weight): place for place, weight in enumerate(weights)}
-    own = [places.get(backend.key_of(variable)) for variable in optimizer._trainable_variables]
-    everyone = gather_objects(group, own if optimizer.built else None, "optimizer state")
+    own = [places.get(backend.key_of(variable)) for variable in trained_by(optimizer, weights)]
+    everyone = gather_objects(group, own if is_built(optimizer) else None, "optimizer state")
     theirs = next((each for each in everyone if each is not None), None)
     with group.refusing(Kind.BROADCAST):
-        if theirs is not None and not optimizer.built:
+        if theirs is not None and not is_built(optimizer):
             if model is None:
                 raise ValueError("only other ranks have built the optimizer. Pass the model too.")
             is_known = None not in theirs and max(theirs, default=0) < len(weights)

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import keras
-
 from ringreduce.core.checks import whole_number
 from ringreduce.elastic import ElasticSampler, HostsUpdatedInterrupt, ObjectState, State, run
+from ringreduce.keras import keras_2
 from ringreduce.keras.backends import backend
 from ringreduce.keras.optimizer import wrapper_of, wrappers_in
-from ringreduce.keras.wrapper import build, callers, parts_of
+from ringreduce.keras.wrapper import build, callers, is_built, is_optimizer, parts_of, state_without
 from ringreduce.training.stateful import Part
 from ringreduce.training.wrapper import VariablesPart, variables_in
 
@@ -25,7 +24,6 @@ __all__ = [
 ]
 
 _Logs = dict[str, Any] | None
-_KINDS = (keras.layers.Layer, keras.optimizers.Optimizer, keras.Variable)
 
 
 class KerasState(ObjectState):
@@ -38,7 +36,7 @@ class KerasState(ObjectState):
         if not model.built:
             raise ValueError("Model must be built first. Run `model.build(input_shape)`.")
         optimizer = optimizer or getattr(model, "optimizer", None)
-        if optimizer is not None and not optimizer.built:
+        if optimizer is not None and not is_built(optimizer):
             build(optimizer, model.trainable_variables)
         super().__init__(model=model, optimizer=optimizer, **kwargs)
 
@@ -48,22 +46,23 @@ class KerasState(ObjectState):
 
     def _is_changed_in_place(self, value: Any) -> bool:
         is_variable = hasattr(value, "assign") and hasattr(value, "shape")
-        return isinstance(value, _KINDS) or is_variable or super()._is_changed_in_place(value)
+        return _has_variables(value) or is_variable or super()._is_changed_in_place(value)
 
     def _parts_of(self, objects: list[Any]) -> list[Part]:
-        ours = [each for each in objects if isinstance(each, _KINDS) or hasattr(each, "assign")]
+        ours = [each for each in objects if _has_variables(each) or hasattr(each, "assign")]
         others = [each for each in objects if not any(each is own for own in ours)]
         wrappers = wrappers_in(*ours)
-        if plain := [e for e in ours if isinstance(e, _KINDS[1]) and not e.built]:
+        optimizers = list(filter(is_optimizer, ours))
+        if unbuilt := [e for e in optimizers if not is_built(e) and not keras_2.is_legacy(e)]:
             raise ValueError(
-                f"the optimizer {plain[0].name} has no variables yet. Call its build()."
+                f"the optimizer {unbuilt[0].name} has no variables yet. Call its build()."
             )
         # Each wrapper has the variables that it trains and its optimizer's, local ones too.
         for wrapper in wrappers:
             wrapper.see_variables()
-        wrapped = [each for each in ours if isinstance(each, _KINDS[1]) and _is_wrapped(each)]
         known = {backend.key_of(v) for each in wrappers for v in each.variables}
-        rest = variables_in([each for each in ours if not any(each is own for own in wrapped)])
+        rest = variables_in([each for each in ours if not is_optimizer(each)])
+        rest += [v for each in optimizers if not _is_wrapped(each) for v in state_without(each, [])]
         rest = list({backend.key_of(v): v for v in rest if backend.key_of(v) not in known}.values())
         parts = [part for each in wrappers for part in each.state([]).parts]
         return [*parts, VariablesPart(backend, rest), *super()._parts_of(others)]
@@ -84,11 +83,15 @@ class TensorFlowKerasState(KerasState):
         super().__init__(model, optimizer, **kwargs)
 
 
+def _has_variables(thing: Any) -> bool:
+    return is_optimizer(thing) or isinstance(thing, keras_2.in_either("layers.Layer"))
+
+
 def _is_wrapped(optimizer: Any) -> bool:
     return wrapper_of(parts_of(optimizer)[0]) is not None
 
 
-class _StateCallback(keras.callbacks.Callback):  # type: ignore[misc]
+class _StateCallback(keras_2.EitherCallback):
     def __init__(self, state: Any) -> None:
         super().__init__()
         self.state = state
@@ -98,7 +101,7 @@ class _Counting(_StateCallback):
     def set_model(self, model: Any) -> None:
         """It goes before the other callbacks, so that a commit has counted what it holds."""
         super().set_model(model)
-        if held := next(callers(keras.callbacks.CallbackList), None):
+        if held := next(callers(keras_2.in_either("callbacks.CallbackList")), None):
             held.callbacks = sorted(
                 held.callbacks, key=lambda each: not isinstance(each, _Counting)
             )

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
 from ringreduce.core.collectives.objects import gather_from_active, gather_objects
@@ -13,6 +12,7 @@ from ringreduce.core.groups.group import Group
 from ringreduce.core.groups.process_sets import global_process_set, group_of
 from ringreduce.core.ops import Sum
 from ringreduce.core.terms import Terms
+from ringreduce.keras import keras_2
 from ringreduce.keras.backends import backend
 from ringreduce.keras.collectives import broadcast_variables, spread_state
 from ringreduce.keras.optimizer import wrapper_of, wrappers_in
@@ -90,7 +90,7 @@ class _Outcome(NamedTuple):
     is_replica: bool  # The model is meant to be equal on all ranks.
 
 
-class Fit(keras.callbacks.Callback):  # type: ignore[misc]
+class Fit(keras_2.EitherCallback):
     """Runs after all other callbacks, while its `_Opening` runs before them.
 
     It *follows* the callbacks in between: what they decide or change on one rank reaches all ranks.
@@ -126,7 +126,9 @@ class Fit(keras.callbacks.Callback):  # type: ignore[misc]
         self._votes = self._checks = False
         if not team.has_one_set or team.process_set.included() is False:
             return
-        passive = keras.callbacks.History | keras.callbacks.ProgbarLogger
+        passive = keras_2.in_either("callbacks.History") + keras_2.in_either(
+            "callbacks.ProgbarLogger"
+        )
         others = [
             each
             for each in self._held.callbacks
@@ -239,7 +241,7 @@ class Fit(keras.callbacks.Callback):  # type: ignore[misc]
         first.averager.policy.check_replicas(team.group, params, first.read_step() or 0, None)
 
 
-class _Opening(keras.callbacks.Callback):  # type: ignore[misc]
+class _Opening(keras_2.EitherCallback):
     def __init__(self, fit: Fit) -> None:
         super().__init__()
         self._fit = fit
@@ -261,8 +263,9 @@ class _Opening(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 def _acts_on_batches(callback: Any) -> bool:
-    plain = keras.callbacks.Callback
+    plain = keras_2.in_either("callbacks.Callback")
     return any(
-        getattr(getattr(callback, hook, None), "__func__", None) is not getattr(plain, hook)
+        getattr(getattr(callback, hook, None), "__func__", None)
+        not in [getattr(each, hook) for each in plain]
         for hook in _BATCH_HOOKS
     )

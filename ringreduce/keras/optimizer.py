@@ -13,8 +13,9 @@ from ringreduce.core.notices import logger
 from ringreduce.core.ops import Average
 from ringreduce.core.tensors.compression import Compression
 from ringreduce.horovod_api.options import gradient_arithmetic, weights_in
+from ringreduce.keras import keras_2
 from ringreduce.keras.backends import backend
-from ringreduce.keras.wrapper import KerasWrapper, build, callers, innermost, parts_of
+from ringreduce.keras.wrapper import KerasWrapper, build, callers, innermost, is_optimizer, parts_of
 from ringreduce.training.averager import AveragerOptions
 from ringreduce.training.checks.replicas import restart_schedules
 from ringreduce.training.relaxed.rule import refuse_rule
@@ -85,14 +86,16 @@ def PartialDistributedOptimizer(
 def distribute(
     optimizer: Any, options: AveragerOptions, sparse_as_dense: bool, scale_local: bool
 ) -> Any:
-    if not isinstance(optimizer, keras.optimizers.Optimizer):
+    if not is_optimizer(optimizer):
         raise TypeError(
-            "the optimizer must be one of Keras 3 or, in ringreduce.tensorflow, of "
+            "the optimizer must be one of Keras or, in ringreduce.tensorflow, of "
             f"tf.compat.v1.train, not {type(optimizer).__module__}.{type(optimizer).__name__}. "
             "With any other, use a DistributedGradientTape."
         )
     if wrapper_of(optimizer):
         raise TypeError("the optimizer is already a DistributedOptimizer. Wrap it only once.")
+    if keras_2.owns(optimizer) and keras.config.backend() != "tensorflow":
+        raise TypeError("this optimizer is tf_keras's. Set KERAS_BACKEND to tensorflow.")
     wrapper = KerasWrapper(optimizer, options, sparse_as_dense, scale_local)
     for each in (optimizer, innermost(optimizer)):
         _attach(each, wrapper)
@@ -100,7 +103,7 @@ def distribute(
 
 
 def wrapper_of(optimizer: Any) -> KerasWrapper | None:
-    return optimizer._wrapper if isinstance(optimizer, _Distributed) else None
+    return optimizer._wrapper if isinstance(optimizer, _Averaging) else None
 
 
 def wrappers_in(*things: Any) -> list[KerasWrapper]:
@@ -115,18 +118,20 @@ def wrappers_in(*things: Any) -> list[KerasWrapper]:
 
 
 def _optimizers_in(thing: Any, seen: set[int]) -> Iterator[Any]:
-    if isinstance(thing, keras.optimizers.Optimizer):
+    if is_optimizer(thing):
         yield thing
-    if id(thing) in seen or not isinstance(thing, keras.layers.Layer | Mapping | list | tuple):
+    layers = keras_2.in_either("layers.Layer")
+    if id(thing) in seen or not isinstance(thing, (*layers, Mapping, list, tuple)):
         return
     seen.add(id(thing))
-    held = thing
-    if isinstance(thing, keras.layers.Layer):
+    held: Any = thing
+    if isinstance(thing, layers):
         # Sort by name, since the order of creation differs on a rank that has loaded its model.
         own = [
             value for name, value in sorted(vars(thing).items()) if not name.startswith("_self_")
         ]
-        held = [getattr(thing, "optimizer", None), *own, *thing._layers]
+        inner = thing._flatten_layers(include_self=False, recursive=False)  # type: ignore[attr-defined]
+        held = [getattr(thing, "optimizer", None), *own, *inner]
     elif isinstance(thing, Mapping):
         held = [thing[key] for key in sorted(thing, key=str)]
     for each in held:
@@ -153,7 +158,7 @@ def _follow_loss_scale(outer: Any) -> None:
 
 
 def _attach(optimizer: Any, wrapper: KerasWrapper) -> None:
-    if not isinstance(optimizer, _Distributed):
+    if not isinstance(optimizer, _Averaging):
         vars(optimizer)["_wrapper"] = wrapper
         plain: type = type(optimizer)
         object.__setattr__(optimizer, "__class__", _distributed_form(plain))
@@ -166,18 +171,15 @@ def _distributed_form(plain: type) -> type:
         "__class__": property(lambda _: plain),
         "__new__": lambda _, *args, **kwargs: plain(*args, **kwargs),
     }
-    return type(f"Distributed{plain.__name__}", (_Distributed, plain), members)
+    ours = _Distributed if issubclass(plain, keras.optimizers.Optimizer) else _DistributedKeras2
+    return type(f"Distributed{plain.__name__}", (ours, plain), members)
 
 
-class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
+class _Averaging:
+    """What a wrapped optimizer gains, in either version of Keras."""
+
     _wrapper: KerasWrapper
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # A LossScaleOptimizer, which `compile` may add unasked, clears this on its inner optimizer.
-        if name == "loss_scale_factor":
-            for outer in callers(keras.optimizers.LossScaleOptimizer):
-                _follow_loss_scale(outer)
+    iterations: Any
 
     @property
     def global_step(self) -> int:
@@ -192,6 +194,52 @@ class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
     def register_local_var(self, var: Any) -> None:
         """Each rank has its own `var`, so its gradient is not averaged."""
         self._wrapper.make_local(var)
+
+    @backend.in_order
+    def flush(self) -> bool:
+        """Apply the passes accumulated so far, if any rank has some. Every rank must call this."""
+        self._wrapper.see_variables()
+        return self._wrapper.flush()
+
+    def join(self, *stateful: Any) -> int:
+        """Call this on every rank after its last batch. Returns the last rank to do so.
+
+        Until then this rank serves the others' updates. Then the trained variables, the optimizer's
+        state and the weights of `stateful`, such as the model, are copied from that rank. So is
+        the state of their other wrapped optimizers.
+        """
+        ranks = self._wrapper.averager.options.process_set
+        found = wrappers_in(*stateful, self)
+        return join_all([w for w in found if w.averager.options.process_set is ranks], stateful)
+
+    def _begin_pass(self) -> None:
+        self._wrapper.use(self)
+        if not self._wrapper.has_stepped and not all(
+            map(wrapper_of, callers(keras_2.loss_scalers()))
+        ):
+            self._notify_once(
+                "a LossScaleOptimizer skips updates by each rank's own gradients, before they are "
+                "averaged. Wrap the LossScaleOptimizer itself, and no optimizer within it."
+            )
+        self._wrapper.has_stepped = True
+
+    def _notify_once(self, text: str) -> None:
+        if text not in self._wrapper.notices and is_initialized():
+            self._wrapper.notices.add(text)
+            if self._wrapper.averager.options.process_set.rank() == 0:
+                logger.warning("%s", text)
+
+    def _averages(self) -> bool:
+        return self._wrapper.takes_part and not self._wrapper.is_passing_through
+
+
+class _Distributed(_Averaging, keras.optimizers.Optimizer):  # type: ignore[misc]
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # A LossScaleOptimizer, which `compile` may add unasked, clears this on its inner optimizer.
+        if name == "loss_scale_factor":
+            for outer in callers(keras.optimizers.LossScaleOptimizer):
+                _follow_loss_scale(outer)
 
     def build(self, *args: Any, **kwargs: Any) -> None:
         with backend.making_variables():
@@ -252,34 +300,6 @@ class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
             self._wrapper, optimizer_variables, grads, trainable_variables, samples
         )
 
-    @backend.in_order
-    def flush(self) -> bool:
-        """Apply the passes accumulated so far, if any rank has some. Every rank must call this."""
-        self._wrapper.see_variables()
-        return self._wrapper.flush()
-
-    def join(self, *stateful: Any) -> int:
-        """Call this on every rank after its last batch. Returns the last rank to do so.
-
-        Until then this rank serves the others' updates. Then the trained variables, the optimizer's
-        state and the weights of `stateful`, such as the model, are copied from that rank. So is
-        the state of their other wrapped optimizers.
-        """
-        ranks = self._wrapper.averager.options.process_set
-        found = wrappers_in(*stateful, self)
-        return join_all([w for w in found if w.averager.options.process_set is ranks], stateful)
-
-    def _begin_pass(self) -> None:
-        self._wrapper.use(self)
-        if not self._wrapper.has_stepped and not all(
-            map(wrapper_of, callers(keras.optimizers.LossScaleOptimizer))
-        ):
-            self._notify_once(
-                "a LossScaleOptimizer skips updates by each rank's own gradients, before they are "
-                "averaged. Wrap the LossScaleOptimizer itself, and no optimizer within it."
-            )
-        self._wrapper.has_stepped = True
-
     def _notice_bypass(self) -> None:
         if self._averages():
             self._notify_once(
@@ -287,11 +307,23 @@ class _Distributed(keras.optimizers.Optimizer):  # type: ignore[misc]
                 "gradients are not averaged. Call optimizer.apply or optimizer.apply_gradients."
             )
 
-    def _notify_once(self, text: str) -> None:
-        if text not in self._wrapper.notices and is_initialized():
-            self._wrapper.notices.add(text)
-            if self._wrapper.averager.options.process_set.rank() == 0:
-                logger.warning("%s", text)
 
-    def _averages(self) -> bool:
-        return self._wrapper.takes_part and not self._wrapper.is_passing_through
+class _DistributedKeras2(_Averaging):
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # A LossScaleOptimizer, which `compile` may add unasked, sets this on its inner optimizer.
+        if name == "_is_wrapped_by_loss_scale_optimizer":
+            _follow_loss_scale(next(callers(keras_2.loss_scalers())))
+
+    @backend.untraced
+    def apply_gradients(
+        self, grads_and_vars: Any, *args: Any, samples: Any = None, **kwargs: Any
+    ) -> Any:
+        """`samples` is the size of this rank's batch, by which the average is then weighted."""
+        pairs = list(grads_and_vars)
+        if not self._averages() or not pairs:
+            return super().apply_gradients(pairs, *args, **kwargs)  # type: ignore[misc]
+        build(self, (variable for _, variable in pairs))
+        self._begin_pass()
+        backend.step(self._wrapper, pairs, samples)
+        return self._wrapper.step_variable

@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from ringreduce.keras import keras_2
 from ringreduce.keras.backends import backend
 from ringreduce.keras.backends.base import OptimizerAccess
 from ringreduce.training.averager import AveragerOptions
@@ -31,12 +32,15 @@ class KerasWrapper(OptimizerAccess):
     def use(self, optimizer: Any) -> None:
         """Send all later updates through `optimizer`."""
         self.optimizer = optimizer
-        self.step_variable = innermost(optimizer).variables[0]
-        self.averager.expect_loss_scale(innermost(optimizer) is not optimizer)
+        inner, self.is_keras_2 = innermost(optimizer), keras_2.owns(optimizer)
+        with backend.making_variables():
+            self.step_variable = inner.iterations if self.is_keras_2 else inner.variables[0]
+        self._is_scaled = inner is not optimizer and keras_2.skips_overflows(optimizer)
+        self.averager.expect_loss_scale(self._is_scaled)
         self.see_variables()
 
     def see_variables(self) -> None:
-        if self.optimizer.built and not self.variables:
+        if not self.is_keras_2 and self.optimizer.built and not self.variables:
             self.places_of(self.optimizer._trainable_variables)
 
     @contextmanager
@@ -49,13 +53,18 @@ class KerasWrapper(OptimizerAccess):
 
     def apply(self, pairs: Pairs) -> None:
         with self.passing_through():
-            backend.update(self, pairs)
+            if self.is_keras_2:
+                keras_2.update(self.optimizer, pairs, self._is_scaled)
+            else:
+                backend.update(self, pairs)
 
     def learning_rate(self) -> Any:
         rate = self.rate_as_tensor()
         return None if rate is None else backend.array_of(rate)
 
     def rate_as_tensor(self) -> Any:
+        if self.is_keras_2:
+            return keras_2.rate_of(innermost(self.optimizer))
         # A MultiOptimizer has no rate, and may have no parts until it is built.
         known = (getattr(each, "learning_rate", None) for each in leaves(self.optimizer))
         rates = [keras.ops.convert_to_tensor(rate) for rate in known if rate is not None]
@@ -64,12 +73,12 @@ class KerasWrapper(OptimizerAccess):
         return keras.ops.stack([keras.ops.cast(rate, "float32") for rate in rates])
 
     def optimizer_state(self, without: Collection[Any]) -> list[Any]:
-        if self.variables and not self.optimizer.built:
+        if self.variables and not is_built(self.optimizer):
             build(self.optimizer, self.variables)
         return state_without(self.optimizer, without)
 
 
-def callers(kind: type) -> Iterator[Any]:
+def callers(kind: type | tuple[type, ...]) -> Iterator[Any]:
     """Yield the objects of that kind whose methods have led to this call, the nearest first.
 
     An optimizer or a callback has no other way to learn what Keras has put it into.
@@ -93,17 +102,38 @@ def leaves(optimizer: Any) -> list[Any]:
 
 
 def innermost(optimizer: Any) -> Any:
-    scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    scales = isinstance(optimizer, keras_2.loss_scalers())
     return optimizer.inner_optimizer if scales else optimizer
 
 
+def is_optimizer(thing: Any) -> bool:
+    return isinstance(thing, keras.optimizers.Optimizer) or keras_2.owns(thing)
+
+
+def is_built(optimizer: Any) -> bool:
+    return keras_2.is_built(innermost(optimizer)) if keras_2.owns(optimizer) else optimizer.built
+
+
+def trained_by(optimizer: Any, weights: Iterable[Any]) -> list[Any]:
+    """Keras 2 keeps no list of them, so there it returns only those among `weights`."""
+    if keras_2.owns(optimizer):
+        return [each for each in weights if keras_2.trains(innermost(optimizer), each)]
+    return list(optimizer._trainable_variables)
+
+
 def build(optimizer: Any, variables: Iterable[Any]) -> None:
+    if keras_2.owns(optimizer):
+        keras_2.build(innermost(optimizer), list(variables))
+        return
     with keras.name_scope(optimizer.name, caller=optimizer):
         optimizer.build(list(variables))
     optimizer.built = True
 
 
 def state_without(optimizer: Any, local: Iterable[Any]) -> list[Any]:
+    if keras_2.owns(optimizer):
+        left_out = set(map(id, keras_2.state_for(inner := innermost(optimizer), local)))
+        return [each for each in keras_2.state_of(optimizer, inner) if id(each) not in left_out]
     own = {backend.key_of(variable) for variable in local}
     theirs = {
         id(state)

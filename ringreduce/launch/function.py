@@ -1,6 +1,5 @@
-"""`ringreduce.run`, which calls a function on each rank. rank/worker.py is the other end."""
+"""`ringreduce.run`, which calls a function on each rank."""
 
-import base64
 import os
 import pickle
 import sys
@@ -8,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ringreduce.core import notices
-from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.own_module import as_main
 from ringreduce.launch.rank import protocol
 from ringreduce.launch.request.hosts import given_hosts
@@ -41,10 +39,6 @@ _ELASTIC = {
 }
 
 
-class RankTraceback(Exception):
-    """Holds a rank's traceback, as the cause of the exception that `run` raises again."""
-
-
 def run(
     func: Callable[..., _T],
     args: Iterable[Any] = (),
@@ -74,6 +68,7 @@ def run(
     """
     # These are imported late, since every rank imports this module and few call this function.
     from ringreduce.launch.elastic.supervisor import ElasticSupervisor
+    from ringreduce.launch.exchange import CallExchange, pickled_call
     from ringreduce.launch.plan import plan_job
     from ringreduce.launch.supervise.supervisor import Supervisor
 
@@ -100,10 +95,12 @@ def run(
         output_folder=os.fspath(output_filename) if output_filename else None,
         verbose=bool(verbose),
     )
-    call = _pickled_call(func, tuple(args), dict(kwargs or {}))
+    # The call may need modules that only this path leads to.
+    call = pickle.dumps((sys.path, pickled_call(func, args, kwargs)))
     command = [executable or sys.executable, *as_main("ringreduce.launch.rank.worker")]
     if elastic:
-        exchange = _Exchange(b"", 0)
+        exchange = CallExchange()
+        command.append(protocol.HAS_OWN_CALL)  # Workers start at different times.
         supervisor = ElasticSupervisor(options, command, os.environ, exchange.on_report, None, call)
         outcome = supervisor.run()
         last = [each.number for each in supervisor.coordinator.members] or sorted(exchange.results)
@@ -111,59 +108,10 @@ def run(
     else:
         plan = plan_job(options, command, os.environ)
         is_here = plan.cluster.hosts[0].name not in plan.cluster.remote_names
-        exchange = _Exchange(call, _CHUNK_BYTES if is_here else _REMOTE_CHUNK_BYTES)
+        exchange = CallExchange(call, _CHUNK_BYTES if is_here else _REMOTE_CHUNK_BYTES)
         outcome = Supervisor(plan, options, exchange.on_report).run()
         numbers = list(range(plan.cluster.ranks))
-    if outcome.failed_rank in exchange.errors:
-        where, pickled = exchange.errors[outcome.failed_rank]
-        try:
-            error = pickle.loads(pickled)
-        except Exception:
-            error = LaunchError(outcome.explanation)
-        raise error from RankTraceback(where)
-    if outcome.status:
-        raise LaunchError(outcome.explanation)
-    if silent := sorted(set(numbers) - set(exchange.results)):
-        raise LaunchError(f"rank {silent[0]} exited before its function returned")
-    return [pickle.loads(exchange.results.pop(number)) for number in numbers]
-
-
-class _Exchange:
-    """Hosts need not share files: the call goes out on stdin, and results come back as reports."""
-
-    def __init__(self, call: bytes, chunk_bytes: int) -> None:
-        self._chunk_bytes = chunk_bytes
-        self._unsent = memoryview(call)
-        self.results: dict[int, bytes] = {}
-        self.errors: dict[int | None, tuple[str, bytes]] = {}
-
-    def on_report(self, rank: int, line: bytes) -> bytes:
-        word, _, text = line.partition(b" ")
-        if word == protocol.WANTS_MORE:
-            chunk = self._unsent[: self._chunk_bytes]
-            self._unsent = self._unsent[len(chunk) :]
-            return b"%d\n%b" % (len(chunk), bytes(chunk))
-        if word == protocol.RETURNED:
-            self.results[rank] = base64.b64decode(text)
-        elif word == protocol.RAISED:
-            self.errors[rank] = pickle.loads(base64.b64decode(text))
-        return b""
-
-
-def _pickled_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-    import cloudpickle
-
-    if not callable(func):
-        raise TypeError(f"func must be a function, not {func!r}")
-    try:
-        call = cloudpickle.dumps((func, args, kwargs))
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise TypeError(
-            f"the function or its arguments cannot be pickled ({error}). Make such objects inside "
-            "the function."
-        ) from error
-    # The call may need modules that only this path leads to.
-    return pickle.dumps((sys.path, call))
+    return exchange.results_of(numbers, outcome)
 
 
 def _ranks(num_proc: int | None, np: int | None) -> int | None:

@@ -145,7 +145,7 @@ def _briefing(
     defaults = {name: variables.pop(name) for name in [*variables] if name.startswith(_MPIS_OWN)}
     by_address = cluster.variables_by_address()
     first = "127.0.0.1" if cluster.is_local else next(iter(by_address), cluster.hosts[0].name)
-    defaults |= {"MASTER_ADDR": first, "MASTER_PORT": str(_unused_port())}
+    defaults |= {"MASTER_ADDR": first, "MASTER_PORT": str(unused_port())}
     named = zip(cluster.machines, by_address, strict=True)
     variables[ADDRESSES_VARIABLE] = " ".join(f"{each.name}={address}" for each, address in named)
     # Open MPI refuses to be given interfaces both to include and to exclude.
@@ -163,7 +163,7 @@ def _briefing(
     )
 
 
-def _unused_port() -> int:
+def unused_port() -> int:
     """Pick one below those that Linux hands out, so that it is likely to be free on any host."""
     for port in random.SystemRandom().sample(range(10_000, 30_000), 20):
         with socket.socket() as probe, contextlib.suppress(OSError):

@@ -88,6 +88,6 @@ __all__ += _horovod_api.__all__
 def __getattr__(name: str) -> object:
     if name != "SyncBatchNormalization":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ringreduce import keras  # It is imported late because it imports this package.
+    from ringreduce.tensorflow import keras  # It is imported late because it imports this package.
 
     return keras.SyncBatchNormalization

@@ -9,7 +9,7 @@ from ringreduce.core.groups import world
 from ringreduce.core.groups.process_sets import set_with_id
 from ringreduce.core.tensors.arrays import Array
 from ringreduce.tensorflow import graph
-from ringreduce.tensorflow.session import sites_with_step
+from ringreduce.tensorflow.v1.session import sites_with_step
 from ringreduce.training import joining
 
 

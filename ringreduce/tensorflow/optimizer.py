@@ -10,7 +10,7 @@ from ringreduce.core.ops import Average
 from ringreduce.horovod_api.options import gradient_arithmetic
 from ringreduce.tensorflow.compression import Compression, array_compressor
 from ringreduce.tensorflow.tape import TapeAveraging
-from ringreduce.tensorflow.v1_optimizer import V1Optimizer
+from ringreduce.tensorflow.v1.optimizer import V1Optimizer
 from ringreduce.training.averager import AveragerOptions
 from ringreduce.training.relaxed.rule import refuse_rule
 

@@ -5,7 +5,7 @@ import pytest
 from ringreduce.core.bootstrap.tcp import wire
 from ringreduce.core.settings import Settings
 from ringreduce.launch.elastic.coordinator import Coordinator, Worker
-from ringreduce.launch.elastic.slots import Slot, Slots
+from ringreduce.launch.elastic.slots import Slot, SlotPlanner
 from ringreduce.launch.request.hosts import Host
 from ringreduce.launch.request.options import ElasticOptions
 
@@ -104,7 +104,7 @@ def test_it_says_so_if_rank_0_is_lost_before_the_first_sync():
 
 @pytest.mark.parametrize(("cooldown", "waits"), [(None, [None]), ((10, 25), [10, 20, 25, 25])])
 def test_only_the_lost_slot_is_barred(cooldown, waits):
-    slots, lost, now = Slots(None, cooldown), Slot("a", 1), 0
+    slots, lost, now = SlotPlanner(None, cooldown), Slot("a", 1), 0
     slots.follow([Host("a", 2)])
     for wait in waits:
         slots.lose(lost, now)

@@ -40,6 +40,13 @@ def test_the_suite(backend, ranks, selection):
     run_suite(ranks, selection, env)
 
 
+@pytest.mark.thorough
+def test_keras_2():
+    env = environment(KERAS_BACKEND="tensorflow", TF_USE_LEGACY_KERAS="1", **QUIET)
+    suites = ["tests/front_ends/ranks/test_shared_cases.py", "tests/keras_2/ranks"]
+    run([*ringrun(2), "python", *PYTEST, *suites], env).succeeded().passed_on(2)
+
+
 @pytest.mark.parametrize(
     ("backend", "selection"),
     [

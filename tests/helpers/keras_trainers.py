@@ -1,11 +1,13 @@
 """The trainers of front_ends.py for Keras, and a model for `fit`."""
 
 import contextlib
+from operator import attrgetter
 
 import keras
 import numpy as np
 
 import ringreduce.keras as hvd
+from ringreduce.keras.wrapper import build
 
 ONES = np.ones((8, 1), np.float32)
 QUIETLY = {"verbose": 0, "shuffle": False}
@@ -84,6 +86,30 @@ class KerasFunction(Keras):
 
         super().__init__(*args, **options)
         self._apply = tf.function(self._apply, autograph=False)
+
+
+class Keras2(Keras):
+    optimizers = "optimizers"
+
+    def __init__(self, w=0.0, lr=1.0, momentum=None, distributed=True, **options):
+        import tensorflow as tf
+        import tf_keras
+
+        self._layer = tf_keras.layers.Layer()
+        self._w = self._layer.add_weight("w", shape=np.shape(w), initializer="zeros")
+        self._w.assign(np.float32(w))
+        self._sgd = attrgetter(self.optimizers)(tf_keras).SGD(lr, momentum or 0.0)
+        if distributed:
+            self._sgd = hvd.DistributedOptimizer(self._sgd, **options)
+        self._apply = tf.function(self._apply, autograph=False)
+
+    def restore_step(self, step):
+        build(self._sgd, [self._w])
+        self._sgd.iterations.assign(step)
+
+
+class Keras2Legacy(Keras2):
+    optimizers = "optimizers.legacy"
 
 
 class KerasStateless(Keras):

@@ -12,7 +12,9 @@ import keras_trainers
 BACKEND = os.environ["KERAS_BACKEND"]
 TRAINERS = [keras_trainers.Keras]
 
-if BACKEND == "jax":
+if "TF_USE_LEGACY_KERAS" in os.environ:
+    TRAINERS = [keras_trainers.Keras2, keras_trainers.Keras2Legacy]
+elif BACKEND == "jax":
     import jax_trainers
 
     TRAINERS += [keras_trainers.KerasStateless, *jax_trainers.TRAINERS]

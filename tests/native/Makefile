@@ -2,7 +2,7 @@
 
 ROOT := ../..
 TESTS ?= $(patsubst %_test.cpp,%,$(wildcard *_test.cpp))
-PARTS ?= kernels links operations ring collectives gpu engine
+PARTS ?= kernels links network operations ring collectives gpu engine process
 SOURCES := main.cpp $(TESTS:=_test.cpp) $(wildcard $(PARTS:%=$(ROOT)/csrc/%/*.cpp))
 OBJECTS := $(addprefix $(OUT)/,$(notdir $(SOURCES:.cpp=.o)))
 FLAGS := -std=c++17 -O1 -g1 -pthread -ffp-contract=off -I$(ROOT)/csrc -MMD

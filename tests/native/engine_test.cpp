@@ -10,9 +10,9 @@
 
 #include "check.h"
 #include "fake_mpi.h"
-#include "links/mpi_link.h"
 #include "links/shm_link.h"
 #include "loopback.h"
+#include "network/mpi_link.h"
 #include "operations/shared_arrays.h"
 #include "ring/reduction.h"
 

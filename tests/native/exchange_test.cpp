@@ -4,7 +4,7 @@
 
 #include "check.h"
 #include "fake_mpi.h"
-#include "links/mpi_link.h"
+#include "network/mpi_link.h"
 
 using namespace ringreduce;
 

@@ -10,7 +10,7 @@
 #include <array>
 
 #include "check.h"
-#include "links/tcp_link.h"
+#include "network/tcp_link.h"
 
 inline std::array<int, 2> connected_pair() {
   sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};

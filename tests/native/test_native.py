@@ -7,7 +7,7 @@ import pytest
 
 from jobs import ROOT, run, thorough
 
-ENGINE = "kernels links operations ring collectives gpu engine"
+ENGINE = "kernels links network operations ring collectives gpu engine process"
 # Real jobs test the optimized engine, and only engines have threads.
 BUILDS = {
     "optimized": ("", "kernels", "kernels"),

@@ -29,7 +29,7 @@ class _TensorFlow(Backend):
     def step(self, wrapper: OptimizerAccess, pairs: Pairs, samples: Any) -> None:
         if graph.is_for_session():
             raise ValueError(
-                "Keras 3 does not run in a session. Use a tf.compat.v1.train optimizer."
+                "a Keras optimizer cannot average in a session. Use one of tf.compat.v1.train."
             )
         if wrapper.sparse_as_dense:
             pairs = [(bridge.densified(grad), variable) for grad, variable in pairs]

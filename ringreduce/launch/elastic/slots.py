@@ -13,7 +13,7 @@ class Slot(NamedTuple):
     place: int
 
 
-class Slots:
+class SlotPlanner:
     def __init__(self, most: int | None, cooldown: tuple[float, float] | None) -> None:
         self._most, self._cooldown = most or math.inf, cooldown
         self._listed: dict[Slot, None] = {}

@@ -13,7 +13,7 @@ from ringreduce.launch.elastic.calls import WorkerCalls
 from ringreduce.launch.elastic.coordinator import Coordinator, Phase, Worker
 from ringreduce.launch.elastic.discovery import Discovery
 from ringreduce.launch.elastic.sites import Sites
-from ringreduce.launch.elastic.slots import Slot, Slots
+from ringreduce.launch.elastic.slots import Slot, SlotPlanner
 from ringreduce.launch.elastic.spawner import WorkerSpawner
 from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.plan import LaunchPlan, prepare
@@ -50,7 +50,7 @@ class ElasticSupervisor(Supervisor):
         spawner.feeds_input = False
         self._notices: queue.SimpleQueue[str] = queue.SimpleQueue()  # Other threads add to these.
         self._sites = Sites(prepared, self._output.say)
-        self._slots = Slots(self._elastic.most, self._elastic.cooldown)
+        self._slots = SlotPlanner(self._elastic.most, self._elastic.cooldown)
         self.coordinator = Coordinator(
             self._elastic, prepared.settings, self._output.say, self._sites.address_of, self._evict
         )

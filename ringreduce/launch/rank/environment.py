@@ -38,11 +38,11 @@ def rank_environment(briefing: Briefing, place: dict[str, int]) -> dict[bytes, b
     is_free = b"RANK" not in environment or b"WORLD_SIZE" in environment
     # A single rank may start workers itself, which Lightning does only without these.
     if is_free and place["HOROVOD_SIZE"] > 1:
-        place = place | _as_torch_has_it(*place.values())
+        place = place | as_torch_has_it(*place.values())
     return environment | {name.encode(): b"%d" % value for name, value in place.items()}
 
 
-def _as_torch_has_it(rank: int, size: int, local_rank: int, local_size: int) -> dict[str, int]:
+def as_torch_has_it(rank: int, size: int, local_rank: int, local_size: int) -> dict[str, int]:
     return {
         "RANK": rank,
         "WORLD_SIZE": size,

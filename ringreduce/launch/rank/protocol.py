@@ -41,6 +41,7 @@ EXITING = b"exiting"  # The status follows.
 # And worker.py writes these, for `ringreduce.run`:
 WANTS_MORE = b"more"  # It asks for the next chunk of the pickled call on stdin.
 RETURNED, RAISED = b"result", b"error"  # A pickle follows, in base 64.
+HAS_OWN_CALL = "--own-call"  # With this argument, every worker finds the whole call on its stdin.
 
 # Launchers read pipes in multiples of this, so they never split a record and mix it with another.
 _RECORD_BYTES = 512

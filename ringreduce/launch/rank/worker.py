@@ -15,7 +15,6 @@ import cloudpickle
 from ringreduce.core.bootstrap.start import meet_everyone
 from ringreduce.core.process.ending import deadline
 from ringreduce.core.process.environment import report_pipe
-from ringreduce.core.process.invitation import is_elastic
 from ringreduce.core.settings import read_settings
 from ringreduce.job.lifecycle import shutdown
 from ringreduce.launch.rank import protocol
@@ -38,7 +37,8 @@ def _read_call(pipe: BinaryIO) -> bytes:
 
 
 def _receive_call(pipe: BinaryIO, rank: int) -> bytes:
-    if is_elastic():  # Workers start at different times, so each is sent its own.
+    if protocol.HAS_OWN_CALL in sys.argv:
+        sys.argv.remove(protocol.HAS_OWN_CALL)
         return sys.stdin.buffer.read()
     settings, pieces = read_settings(os.environ), list[bytes]()
     everyone = meet_everyone("run()", settings, shutdown)

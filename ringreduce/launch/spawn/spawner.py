@@ -31,14 +31,15 @@ class Spawner(contextlib.ExitStack, abc.ABC):
         self.feeds_input = False  # If this is set, rank 0 reads from `feed`, and not our stdin.
         self._cluster, self._environ = cluster, environ
         self._inlet = -1
-        self._processes: dict[
-            Process, contextlib.ExitStack
-        ] = {}  # Each has what to close after it.
+        self._processes: dict[Process, contextlib.ExitStack] = {}  # with what to close after each
         self._unread: dict[int, bytes] = {}  # This is each descriptor's unfinished line.
 
-    @abc.abstractmethod
     def command_for(self, rank: int) -> list[str]:
-        """Return the command that starts this rank, perhaps along with others."""
+        """Return the command that starts this rank, perhaps along with others, if one does."""
+        return []
+
+    def launchers_address(self) -> str:
+        return self._cluster.launchers_address
 
     @abc.abstractmethod
     def start(self, rank: int) -> None:
@@ -56,7 +57,7 @@ class Spawner(contextlib.ExitStack, abc.ABC):
         return False
 
     def __enter__(self) -> "Spawner":
-        self._lines = self.enter_context(contextlib.closing(Lines(self._cluster.launchers_address)))
+        self._lines = self.enter_context(contextlib.closing(Lines(self.launchers_address())))
         self._lines.expect(range(self._cluster.ranks))
         return self
 

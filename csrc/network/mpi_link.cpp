@@ -1,4 +1,4 @@
-#include "links/mpi_link.h"
+#include "network/mpi_link.h"
 
 #include <algorithm>
 #include <cstring>

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ringreduce.core.tensors.arrays import Array
 from ringreduce.tensorflow import bridge, graph, stepping
-from ringreduce.tensorflow.v1_wrapper import V1Wrapper
+from ringreduce.tensorflow.v1.wrapper import V1Wrapper
 from ringreduce.training.variables import Verdict
 from ringreduce.training.wrapper import Pairs
 

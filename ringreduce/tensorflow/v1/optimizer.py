@@ -10,9 +10,9 @@ from ringreduce.core.notices import logger
 from ringreduce.tensorflow import bridge, graph, stepping
 from ringreduce.tensorflow.collectives import placed_on
 from ringreduce.tensorflow.graph import unconverted
-from ringreduce.tensorflow.session import Site, sites_for
 from ringreduce.tensorflow.tape import TapeAveraging
-from ringreduce.tensorflow.v1_wrapper import V1Wrapper
+from ringreduce.tensorflow.v1.session import Site, sites_for
+from ringreduce.tensorflow.v1.wrapper import V1Wrapper
 from ringreduce.training.averager import AveragerOptions
 from ringreduce.training.wrapper import variables_in
 

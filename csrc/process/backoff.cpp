@@ -1,4 +1,4 @@
-#include "engine/backoff.h"
+#include "process/backoff.h"
 
 #include <sched.h>
 

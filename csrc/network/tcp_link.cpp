@@ -1,4 +1,4 @@
-#include "links/tcp_link.h"
+#include "network/tcp_link.h"
 
 #include <linux/sockios.h>
 #include <sys/epoll.h>

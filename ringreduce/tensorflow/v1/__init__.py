@@ -1,0 +1,1 @@
+"""The optimizers and sessions of tf.compat.v1."""

@@ -13,6 +13,7 @@ from ringreduce.core.ops import Average
 from ringreduce.core.tensors.compression import Compression
 from ringreduce.horovod_api.options import chosen_op
 from ringreduce.keras.backends import backend
+from ringreduce.keras.keras_2 import weights_of
 from ringreduce.keras.optimizer import wrapper_of
 from ringreduce.keras.wrapper import build, is_built, state_without, trained_by
 from ringreduce.training.wrapper import spread_variables, variables_in
@@ -96,7 +97,7 @@ def spread_state(
 ) -> None:
     group = group_of(process_set)
     # The optimizer may train only a part of the model, such as a GAN's critic.
-    weights = [] if model is None else model.weights
+    weights = weights_of(model)
     places = {backend.key_of(weight): place for place, weight in enumerate(weights)}
     own = [places.get(backend.key_of(variable)) for variable in trained_by(optimizer, weights)]
     everyone = gather_objects(group, own if is_built(optimizer) else None, "optimizer state")

@@ -54,7 +54,7 @@ class Team:
         """Return checksums of the trained weights, and then of each optimizer's state."""
         states = [state_without(optimizer, self.local) for optimizer in self.optimizers]
         # Weights that are not trained differ between ranks anyway.
-        parts = [self.shared(self.model.trainable_weights), *states]
+        parts = [self.shared(keras_2.weights_of(self.model, "trainable_weights")), *states]
         return [checksums(backend.read(part)) for part in parts]
 
     def spread(self, root_rank: int) -> None:
@@ -64,7 +64,7 @@ class Team:
     def spread_part(self, part: int, root_rank: int) -> None:
         """Broadcast the weights (part 0) or an optimizer's state. Every rank must call this."""
         if part == 0:
-            broadcast_variables(self.shared(self.model.weights), root_rank, self.process_set)
+            broadcast_variables(self.shared(keras_2.weights_of(self.model)), root_rank, self.process_set)
             return
         wrapper = wrapper_of(optimizer := self.optimizers[part - 1])
         ranks = wrapper.averager.options.process_set if wrapper else self.process_set

@@ -40,6 +40,12 @@ def owns(optimizer: Any) -> bool:
     return isinstance(optimizer, _classes("optimizers.Optimizer", "optimizers.legacy.Optimizer"))
 
 
+def weights_of(model: Any, kind: str = "weights") -> list[Any]:
+    """Keras 2 raises if a model that is not built is asked for them."""
+    is_unbuilt = isinstance(model, _classes("Model")) and not model.built
+    return [] if model is None or is_unbuilt else list(getattr(model, kind))
+
+
 def is_legacy(optimizer: Any) -> bool:
     return isinstance(optimizer, _classes("optimizers.legacy.Optimizer"))
 

@@ -68,6 +68,15 @@ def test_a_saved_model_goes_on_from_its_step(kinds, name, folder):
 
 
 @both_kinds
+def test_a_model_that_is_built_by_its_first_batch(kinds):
+    keras.utils.set_random_seed(RANK)
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile(hvd.DistributedOptimizer(kinds.Adam(0.1)), "mse")
+    fit(model, hvd.callbacks.BroadcastGlobalVariablesCallback(0), keras.callbacks.TerminateOnNaN())
+    assert_same_bits_everywhere(flat(model))
+
+
+@both_kinds
 def test_state_that_only_rank_0_has_reaches_all(kinds):
     model = model_with(optimizer := kinds.Adam(0.1), RANK)
     if RANK == 0:

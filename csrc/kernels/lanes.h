@@ -42,6 +42,14 @@ To same_bits(From value) {
 
 template <class To, size_t N, class From>
 Lanes<To, N> convert(From value) {
+  // GCC would widen a vector in two halves, at three times the cost.
+  [[maybe_unused]] constexpr bool kWidens =
+      std::is_same_v<To, double> && std::is_same_v<From, Lanes<float, N>>;
+#if RINGREDUCE_VECTOR_BYTES == 64
+  if constexpr (kWidens && N == 8) return _mm512_maskz_cvtps_pd(0xFF, value);
+#elif RINGREDUCE_VECTOR_BYTES == 32
+  if constexpr (kWidens && N == 4) return _mm256_cvtps_pd(value);
+#endif
   if constexpr (N == 1) {
     return static_cast<To>(value);
   } else {
@@ -95,8 +103,10 @@ struct Float16 {
   static Lanes<float, N> load(const std::byte* from) {
 #if RINGREDUCE_VECTOR_BYTES == 64
     if constexpr (N == 16) return _mm512_maskz_cvtph_ps(0xFFFF, read<__m256i>(from));
+    if constexpr (N == 8) return _mm256_maskz_cvtph_ps(0xFF, read<__m128i>(from));
 #elif RINGREDUCE_VECTOR_BYTES == 32
     if constexpr (N == 8) return _mm256_cvtph_ps(read<__m128i>(from));
+    if constexpr (N == 4) return _mm_cvtph_ps(_mm_cvtsi64_si128(read<int64_t>(from)));
 #elif defined(__aarch64__)
     if constexpr (N == 4) return vcvt_f32_f16(read<float16x4_t>(from));
 #endif

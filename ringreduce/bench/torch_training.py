@@ -14,6 +14,7 @@ from ringreduce.bench import torch_peer
 from ringreduce.bench.measurements import Row
 from ringreduce.bench.torch_models import MODELS
 from ringreduce.bench.training import LEARNING_RATE, MOMENTUM, Step, compare
+from ringreduce.training.gradients.same_data import same_data
 
 PEER = "DDP"
 
@@ -47,6 +48,7 @@ def _sharded_row(name: str, batch_size: int) -> Row:
     ddp = nn.parallel.DistributedDataParallel(theirs, gradient_as_bucket_view=True)
     rivals = (alone, plain), (ours, own), (ddp, zero)
     steps = [stepper_of(model, optimizer, batch) for model, optimizer in rivals]
+    same_data.calls_left = 0
     for step in steps[:2] * 3:  # All ranks have the same batch, so the weights must stay equal.
         step()
     pairs = zip(ours.parameters(), alone.parameters(), strict=True)

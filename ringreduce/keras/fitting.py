@@ -64,7 +64,9 @@ class Team:
     def spread_part(self, part: int, root_rank: int) -> None:
         """Broadcast the weights (part 0) or an optimizer's state. Every rank must call this."""
         if part == 0:
-            broadcast_variables(self.shared(keras_2.weights_of(self.model)), root_rank, self.process_set)
+            broadcast_variables(
+                self.shared(keras_2.weights_of(self.model)), root_rank, self.process_set
+            )
             return
         wrapper = wrapper_of(optimizer := self.optimizers[part - 1])
         ranks = wrapper.averager.options.process_set if wrapper else self.process_set

@@ -1,5 +1,6 @@
 """One pass of a wrapped optimizer, whose gradients cross into Python in one call."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from ringreduce.tensorflow import bridge, errors, graph, tape
 from ringreduce.training.gradients.rows import Rows, dense
 from ringreduce.training.variables import Gradients, Verdict
 from ringreduce.training.wrapper import Pairs, Wrapper
+
+_LARGEST_PACKED = 1 << 14  # elements
 
 
 def step(wrapper: Wrapper, pairs: Pairs, samples: Any) -> None:
@@ -72,7 +75,12 @@ class Crossing:
         self._variables = {place: wrapper.variables[place] for place in given}
         self._sparse = {p for p, grad in given.items() if isinstance(grad, tf.IndexedSlices)}
         self._tensors: list[tf.Tensor] = []
-        for place, grad in given.items():
+        self._packed = _small_ones(given, self._variables)
+        self._others = {p: v for p, v in self._variables.items() if p not in self._packed}
+        if self._packed:
+            self._tensors.append(tf.concat([tf.reshape(given[p], [-1]) for p in self._packed], 0))
+        for place in self._others:
+            grad = given[place]
             if place in self._sparse:
                 self._tensors.append(tf.cast(grad.indices, tf.int64))
             dtype = tf.as_dtype(self._variables[place].dtype).base_dtype
@@ -103,7 +111,9 @@ class Crossing:
         flat = [np.array(bool(verdict.grads)), np.array(verdict.check_replicas)]
         if not verdict.grads:
             return flat + [np.empty(0, dtype.as_numpy_dtype) for dtype in self._dtypes]
-        for place in self._variables:
+        if self._packed:
+            flat.append(np.concatenate([dense(verdict.grads[p]).ravel() for p in self._packed]))
+        for place in self._others:
             if place in self._sparse:
                 rows = Rows.of(verdict.grads[place])
                 flat += [rows.indices, rows.values]
@@ -113,23 +123,40 @@ class Crossing:
 
     def pairs(self, results: Sequence[tf.Tensor]) -> Pairs:
         """Pair results with variables. Use it only if an update is due, or they are empty."""
-        flat, pairs = iter(results), []
-        for place, variable in self._variables.items():
+        flat, grads = iter(results), {}
+        if self._packed:
+            sizes = [piece.stop - piece.start for piece, _ in self._packed.values()]
+            parts = zip(self._packed.items(), tf.split(next(flat), sizes), strict=True)
+            grads = {place: tf.reshape(part, shape) for (place, (_, shape)), part in parts}
+        for place, variable in self._others.items():
             shape = list(variable.shape)
             if place in self._sparse:
                 indices = tf.ensure_shape(next(flat), [None])
                 values = tf.ensure_shape(next(flat), [None, *shape[1:]])
-                pairs.append(
-                    (tf.IndexedSlices(values, indices, tf.constant(shape, tf.int64)), variable)
-                )
+                grads[place] = tf.IndexedSlices(values, indices, tf.constant(shape, tf.int64))
             else:
-                pairs.append((tf.ensure_shape(next(flat), shape), variable))
-        return pairs
+                grads[place] = tf.ensure_shape(next(flat), shape)
+        return [(grads[place], variable) for place, variable in self._variables.items()]
 
     def _gradients(self, flat: Iterator[Array]) -> Gradients:
-        return {
+        pack: Any = next(flat) if self._packed else None
+        return {p: pack[piece].reshape(shape) for p, (piece, shape) in self._packed.items()} | {
             place: bridge.rows_of(next(flat), next(flat), v)
             if place in self._sparse
             else next(flat)
-            for place, v in self._variables.items()
+            for place, v in self._others.items()
         }
+
+
+def _small_ones(
+    given: dict[int, Any], variables: dict[int, Any]
+) -> dict[int, tuple[slice, tuple[int, ...]]]:
+    """Choose the gradients that cross as one tensor, since each tensor costs more than its copy."""
+    found, first = {}, 0
+    for place, grad in given.items():
+        shape = tuple(variables[place].shape)
+        is_plain = isinstance(grad, tf.Tensor) and grad.shape.is_fully_defined()
+        fits = is_plain and grad.dtype == tf.float32 == variables[place].dtype
+        if fits and tuple(grad.shape) == shape and math.prod(shape) <= _LARGEST_PACKED:
+            found[place] = slice(first, first := first + math.prod(shape)), shape
+    return found if len(found) > 1 else {}

@@ -16,9 +16,11 @@ BENCH = [BIN / "ringreduce", "bench"]
     [
         *(f"backend --max-bytes 16 --call {call}" for call in ("all_gather", "reduce_scatter")),
         *(f"train --model deep --framework {name}" for name in ("ddp", "fsdp2")),
+        "train --model deep --sharded",
+        "adasum --max-bytes 1K",
     ],
 )
-def test_the_backend_beside_gloo(words):
+def test_those_with_a_peer_of_their_own(words):
     command = [BIN / "ringreduce", "bench", *words.split(), "--json"]
     rows = json.loads(run(command).succeeded().stdout)["rows"]
     assert {row["wrong"] for row in rows} == {0}

@@ -140,3 +140,23 @@ TEST(kernels_copy_and_exchange_any_length) {
     }
   }
 }
+
+TEST(kernels_of_adasum_give_the_scalar_ones_bits) {
+  std::mt19937_64 random(6);
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+    for (const size_t count : {0, 1, 15, 16, 17, 1000}) {
+      Bytes a = random_elements(random, dtype, count), b = random_elements(random, dtype, count);
+      // A small exponent keeps the sums finite, so that their bits can be compared.
+      for (size_t top = info(dtype).bytes - 1; top < a.size(); top += info(dtype).bytes) {
+        a[top] &= std::byte{0xBF}, b[top] &= std::byte{0xBF};
+      }
+      std::vector<std::pair<std::vector<double>, Bytes>> results;
+      for (const InstructionSet* set : available_instruction_sets()) {
+        auto& [sums, mixed] = results.emplace_back(std::vector<double>(3), Bytes(a.size()));
+        set->adasum(dtype).dots(a.data(), b.data(), count, sums.data());
+        set->adasum(dtype).mix(a.data(), 0.3, b.data(), 0.9, mixed.data(), count);
+        CHECK(results.back() == results.front());
+      }
+    }
+  }
+}

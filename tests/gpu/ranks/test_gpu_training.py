@@ -119,3 +119,18 @@ def test_asynchronous_updates_go_through_the_host():
         assert (host(params["w"]).tolist(), params["on the cpu"]) == ([-3, -6, -9], -3)
         opt.join()
     assert (opt.global_step, logged) == (3, [])
+
+
+@pytest.mark.parametrize("options", [{"op": rr.Adasum}, {"sharded": True}], ids=str)
+def test_adasum_and_shards_equal_the_cpus(options):
+    def train(place):
+        params = model(place)
+        optimizer = rr.DistributedOptimizer(OPTIMIZERS["SGD"](params), **options)
+        for step in range(3):
+            grads = {"w": np.float32([1, RANK, step]), "b": np.array(RANK + 1, np.float32)}
+            optimizer.step({name: place(grad) for name, grad in grads.items()})
+        return params
+
+    on_gpu, on_cpu = train(gpu), train(np.array)
+    for name, expected in on_cpu.items():
+        np.testing.assert_allclose(host(on_gpu[name]), expected, rtol=1e-5)

@@ -12,6 +12,7 @@ import ringreduce.jax as rj
 from support import (
     RANK,
     SIZE,
+    adasum_of,
     assert_job_still_works,
     assert_same_bits_everywhere,
     notices,
@@ -255,3 +256,13 @@ def test_a_leaf_takes_the_roots_shape_or_is_named():
     assert jax.jit(rj.allreduce)(1.0) == 1
     with pytest.raises(rj.MismatchError, match=r"'extra'.* but missing on root rank 0"):
         rj.broadcast_parameters({"a": 1.0, "extra": 1.0} if RANK else {"a": 1.0})
+
+
+@BOTH_WAYS
+def test_adasum_combines_the_updates(compiled):
+    optimizer = rj.DistributedOptimizer(optax.adam(0.5, eps=0), op=rj.Adasum)
+    params = jnp.zeros(2)
+    grads = [np.float32([7, rank - 0.5]) for rank in range(SIZE)]
+    updates, state = compiled(optimizer.update)(grads[RANK], optimizer.init(params), params)
+    np.testing.assert_allclose(updates, adasum_of([-0.5 * np.sign(g) for g in grads]), atol=1e-4)
+    assert state.global_step == 1

@@ -8,7 +8,15 @@ import ringreduce.tensorflow as hvd
 from ringreduce.tensorflow import graph
 from ringreduce.training.gradients import averaging
 
-from support import RANK, SIZE, assert_same_bits_everywhere, notices, only_on, several_ranks
+from support import (
+    RANK,
+    SIZE,
+    adasum_of,
+    assert_same_bits_everywhere,
+    notices,
+    only_on,
+    several_ranks,
+)
 
 v1 = tf.compat.v1
 BOTH_WAYS = pytest.mark.parametrize("compiled", [lambda f: f, tf.function], ids=["eager", "graph"])
@@ -338,3 +346,15 @@ def test_training_with_the_plain_optimizer_gets_a_notice():
             plain.minimize(lambda: 1.0 * w, var_list=[w])
     (notice,) = said
     assert "the optimizer that DistributedOptimizer returns" in notice
+
+
+@BOTH_WAYS
+def test_a_tape_takes_adasum(compiled):
+    w, slopes = tf.Variable([0.0, 0.0]), [np.float32([1, rank]) for rank in range(SIZE)]
+
+    def gradient():
+        with tf.GradientTape() as tape:
+            loss = w * slopes[RANK]
+        return hvd.DistributedGradientTape(tape, op=hvd.Adasum).gradient(loss, [w])[0]
+
+    np.testing.assert_allclose(compiled(gradient)(), adasum_of(slopes), rtol=1e-6)

@@ -5,12 +5,10 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 CORE := $(wildcard csrc/*.cpp csrc/*/*.cpp csrc/*/*.h)
 NATIVE := $(CORE) $(wildcard tests/*/*.cpp tests/*/*.h tests/gpu/*/*.cpp ringreduce/gpu/*.cu)
-BENCH := $(BIN)/ringreduce bench
-TRAIN := OMP_NUM_THREADS=1 $(BENCH) train --json
-REPORTS := build/bench
+MPIS := build/mpi/mpich/.installed build/mpi/impi-rt/.installed
 CUPYS := build/cupy13/.installed build/cupy14/.installed
 
-.PHONY: demo test test-all test-gpu lint format public-api bench bench-hosts bench-host-time clean
+.PHONY: demo test test-all test-gpu lint format public-api bench docs dist clean
 
 demo: .venv/.installed
 	$(BIN)/ringrun -np 2 python examples/digits.py
@@ -43,44 +41,29 @@ public-api: .venv/.installed .venv/.tools
 	$(BIN)/python tests/public_api.py > .venv/public_api.txt
 	mv .venv/public_api.txt tests/public_api.txt
 
-# The figures and plots in docs/performance.md. Intel MPI is for x86-64 only.
-bench: .venv/.installed .venv/.tools .venv/.plots build/mpi/mpich/.installed build/mpi/impi-rt/.installed
-	rm -rf $(REPORTS) && mkdir -p $(REPORTS)
-	$(BENCH) allreduce --jobs 5 --json > $(REPORTS)/allreduce-openmpi.json
-	for mpi in mpich impi-rt; do MPI4PY_LIBMPI=$(CURDIR)/build/mpi/$$mpi/lib \
-		$(BENCH) allreduce --jobs 5 --json > $(REPORTS)/allreduce-$$mpi.json || exit; done
-	$(BENCH) allreduce --jobs 5 --gloo --json > $(REPORTS)/allreduce-gloo.json
-	$(BENCH) allreduce --jobs 5 -np 4 --json > $(REPORTS)/allreduce-4-ranks.json
-	for name in broadcast allgather reducescatter alltoall; do \
-		$(BENCH) $$name --jobs 5 --min-bytes 1M --json > $(REPORTS)/$$name.json || exit; done
-	$(BENCH) empty --jobs 5 --min-bytes 16K --json > $(REPORTS)/empty.json
-	for name in async grouped memory; do \
-		$(BENCH) $$name --jobs 5 --json > $(REPORTS)/$$name.json || exit; done
-	for call in all_reduce all_gather reduce_scatter broadcast; do OMP_NUM_THREADS=1 \
-		$(BENCH) backend --call $$call --jobs 3 --json > $(REPORTS)/backend-$$call.json || exit; done
-	for name in ddp fsdp2; do $(TRAIN) --framework $$name --jobs 3 --model wide deep transformer \
-		> $(REPORTS)/backend-$$name.json || exit; done
-	$(TRAIN) --jobs 3 --model wide transformer resnet50 > $(REPORTS)/train-torch.json
-	$(TRAIN) --jobs 9 --model deep > $(REPORTS)/train-torch-deep.json
-	$(TRAIN) --jobs 3 --framework keras > $(REPORTS)/train-keras.json
-	$(BENCH) straggler --jobs 3 --json > $(REPORTS)/straggler.json
-	$(BENCH) elastic --jobs 3 --json > $(REPORTS)/elastic.json
-	$(BIN)/python tools/plots.py $(REPORTS)
+# Measures again, and rewrites the tables and plots in the docs. ONLY="train-*" picks some reports.
+# The hosts are namespaces, which need root and OpenSSH's server. Intel MPI is for x86-64 only.
+ONLY ?= *
+bench: .venv/.installed .venv/.tools .venv/.docs $(MPIS) $(CUPYS)
+	$(BIN)/python tools/measure.py build/bench "$(ONLY)"
+	$(BIN)/python tools/figures.py build/bench
 
-# The same for two hosts, made of namespaces. It needs root and OpenSSH's server. The hosts share
-# their cores, so Open MPI is told not to spin.
-bench-hosts: .venv/.installed .venv/.tools build/mpi/mpich/.installed
-	for mpi in .venv build/mpi/mpich; do for hosts in a,b a:2,b:2; do \
-		MPI4PY_LIBMPI=$(CURDIR)/$$mpi/lib $(BIN)/python tests/helpers/namespaces.py --rate 1gbit -- \
-		$(BIN)/ringrun -x OMPI_MCA_mpi_yield_when_idle=1 --no-tags --tcp -p 2222 -i KEY -H $$hosts ringreduce bench network || exit; \
-	done; done
-	for rate in --rate=1gbit ""; do $(BIN)/python tests/helpers/namespaces.py $$rate -- \
-		$(BIN)/python tools/links.py hosts -p 2222 -i KEY -H a,b || exit; done
-	$(BIN)/python tools/links.py start
+# The site goes to build/site. It holds the examples too, since the manual links to them.
+docs: .venv/.installed .venv/.trainers .venv/.tools .venv/.docs
+	$(BIN)/python tools/reference.py docs/reference
+	rm -rf build/pages && mkdir -p build/pages
+	cp -r README.md CHANGELOG.md LICENSE docs examples build/pages
+	$(BIN)/mkdocs build --quiet --strict
 
-# The host's time for each GPU call, with no GPU. See docs/gpu.md.
-bench-host-time: .venv/.installed .venv/.tools $(CUPYS)
-	PYTHONPATH=tests/helpers $(BIN)/python tests/gpu/host_time.py
+# Zig's compiler can build for an old C library, and auditwheel checks that it has.
+ARCH := $(shell uname -m)
+dist: ZIG := $(CURDIR)/$(BIN)/python -m ziglang c++ -target $(ARCH)-linux-gnu.2.17
+dist: .venv/.dist
+	rm -rf dist build/dist
+	CXX="$(ZIG)" LDCXXSHARED="$(ZIG) -shared -s" $(BIN)/python -m build --outdir build/dist
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --plat manylinux_2_17_$(ARCH) --only-plat \
+		--wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
 
 clean:
 	rm -rf .venv build dist *.egg-info ringreduce/*.so
@@ -105,8 +88,8 @@ clean:
 	$(PIP) --group trainers --group engines
 	@touch $@
 
-.venv/.plots: .venv/.created
-	$(PIP) --group plots
+.venv/.docs .venv/.dist: .venv/.%: .venv/.created pyproject.toml
+	$(PIP) --group $*
 	@touch $@
 
 # The tests run against both, each with its CUDA's compiler, and neither with NCCL or a driver.

@@ -1,6 +1,26 @@
 """Fast, checked allreduce and data-parallel training, with or without MPI.
 
 Public are the names in `__all__` here, in `optim`, in `elastic` and in each framework's front end.
+
+Every rank makes each collective call. One whose name ends in `_` writes the result into its
+argument. A `grouped_` one takes a list, whose dtypes may be mixed, and makes one transfer. An
+`_async` one returns a handle for `poll` and `synchronize`.
+
+A tensor is a NumPy array of any shape, strides or byte order, a scalar, anything that NumPy can
+convert, or a CUDA tensor. One that is not C-contiguous costs a temporary copy.
+
+Calls with a `name` are matched by kind and name, in any order. Others are matched in the order in
+which each rank makes them, so several threads need names. A name has at most 4,096 bytes, a process
+set at most 250,000 operations in flight, and a job at most 256 process sets.
+
+A call that a rank refuses with a `ValueError` or `TypeError` still counts: the other ranks get a
+`MismatchError`, and the job can go on. It cannot if the fault is the `name` and not all ranks made
+it, since calls might then pair up wrongly. If a signal's handler raises during a blocking call, the
+call still takes place for the other ranks. Your arrays are then no longer touched, except those
+from `empty`.
+
+A process that a rank starts, such as a data loader, is not a rank. There `rank`, `size` and `shard`
+answer as in its parent, after an `init()` if it was spawned, and a collective raises.
 """
 
 import importlib.util as _util

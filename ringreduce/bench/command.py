@@ -211,7 +211,7 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
         )
     if arguments.benchmark == "straggler":
         if not importlib.util.find_spec("sklearn"):
-            raise ValueError('this benchmark needs `pip install ".[examples]"`.')
+            raise ValueError('this benchmark needs `pip install "ringreduce[examples]"`.')
         return {}, straggler.measure(arguments.step_ms / 1e3, arguments.slowdown, arguments.rounds)
     on_device = _gpu_measurements() if vars(arguments).get("device") == "cuda" else measurements
     if arguments.benchmark == "grouped":
@@ -237,7 +237,7 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
         return {}, measurements.shared_arrays(sizes)
     if arguments.benchmark == "backend":
         if not importlib.util.find_spec("torch"):
-            raise ValueError('this benchmark needs `pip install ".[torch]"`.')
+            raise ValueError('this benchmark needs `pip install "ringreduce[torch]"`.')
         from ringreduce.bench import backend
 
         return {"call": arguments.call}, backend.collective(arguments.call, sizes)
@@ -250,7 +250,7 @@ def _prepare(arguments: argparse.Namespace) -> tuple[dict[str, str], Iterator[me
     if not _native.can_reduce(dtype, op):
         raise ValueError(f"{dtype} cannot be averaged in place. Choose a float type or --op sum.")
     if arguments.gloo and (arguments.device != "cpu" or not importlib.util.find_spec("torch")):
-        raise ValueError('--gloo is for the CPU, and needs `pip install ".[torch]"`.')
+        raise ValueError('--gloo is for the CPU, and needs `pip install "ringreduce[torch]"`.')
     measure = measurements.allreduce_beside_gloo if arguments.gloo else on_device.allreduce
     return {"dtype": arguments.dtype, "op": arguments.op}, measure(sizes, dtype, op)
 
@@ -263,7 +263,7 @@ def _training(
     if not set(models or known) <= set(known):
         raise ValueError(f"the models for {framework} are {' and '.join(known)}.")
     if not all(map(importlib.util.find_spec, needs)):
-        raise ValueError(f'this benchmark needs `pip install ".[{",".join(needs)}]"`.')
+        raise ValueError(f'this benchmark needs `pip install "ringreduce[{",".join(needs)}]"`.')
     if on_gpu:
         if framework != "torch" or "PyTorch" not in [f.name for f in cuda_packages.frameworks()]:
             raise ValueError("--device cuda trains with PyTorch, and needs a build of it for CUDA.")

@@ -14,7 +14,15 @@ class RankLostError(RingReduceError):
 
 
 class StallError(RingReduceError):
-    """An operation made no progress until its deadline. The job cannot carry on."""
+    """An operation made no progress until its deadline. The job cannot carry on.
+
+    A tensor that was reduced in place may be partly written, and the job fails when this rank
+    exits. After `shutdown()` on all ranks, `init()` opens a new job, which can end well.
+
+    Blocking calls, `synchronize` and `poll` keep the deadline, and a rank in `join` starts afresh
+    with each operation. In `init` and `add_process_set` the warning takes at least 20 s and the
+    deadline 60 s, and there it may end the process instead of raising.
+    """
 
 
 class HostsUpdatedInterrupt(RuntimeError):

@@ -1,4 +1,23 @@
-"""Every environment variable that ringreduce reads, in one table."""
+"""The variables that `init()` reads. Ours wins over Horovod's, which is in brackets.
+
+- `RINGREDUCE_STALL_WARNING` (`HOROVOD_STALL_CHECK_TIME_SECONDS`): the seconds without progress
+  before a warning. The default is 60, and 0 is never.
+- `RINGREDUCE_TIMEOUT` (`HOROVOD_STALL_SHUTDOWN_TIME_SECONDS`): the same before a `StallError`.
+  The default is 1800. `HOROVOD_STALL_CHECK_DISABLE=1` makes 0 the default of both.
+- `RINGREDUCE_LOG_LEVEL` (`HOROVOD_LOG_LEVEL`): `trace`, `debug`, `info`, `warning`, `error` or
+  `fatal`. `info` shows the link, the kernels and each rank's GPU.
+- `RINGREDUCE_TIMELINE` (`HOROVOD_TIMELINE`): the file for a timeline of the whole job.
+- `RINGREDUCE_TIMELINE_MARK_CYCLES` (`HOROVOD_TIMELINE_MARK_CYCLES`): its `mark_cycles`.
+- `RINGREDUCE_SHARED_MEMORY`: `off` sends data through MPI or TCP within a host too.
+- `RINGREDUCE_INTERFACE` (`HOROVOD_GLOO_IFACE`): the name or address of the interface on which a
+  rank without MPI listens. The default is the one that leads to rank 0.
+- `RINGREDUCE_SECRET`: a text that keeps strangers out of a job without MPI.
+- `RINGREDUCE_CHOOSE_GPU`: `off` keeps `init()` from choosing a GPU if CuPy has been imported.
+- `RINGREDUCE_REPLICA_CHECK`: `warn`, `raise` or `off`, for replicas that differ.
+- `RINGREDUCE_DATA_CHECK`: `off` drops the notice about ranks with equal gradients.
+- `RINGREDUCE_BACKLOG_MB`: the MiB of updates that a late rank keeps under
+  `replicas_to_aggregate`. The default is 1024.
+"""
 
 import logging
 import math

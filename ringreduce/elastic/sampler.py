@@ -23,6 +23,9 @@ class ElasticSampler:
     `dataset` is anything with a length, or a number of samples. No index is repeated to make the
     shares equal, so some ranks may have one batch more. The others serve that update from their
     next `commit` or `set_epoch`.
+
+    Do not use `drop_last`. A loop that makes a collective call for each batch but does not call
+    `record_batch`, such as a validation, must end with `join()`.
     """
 
     def __init__(self, dataset: Any, shuffle: bool = True, seed: int = 0) -> None:

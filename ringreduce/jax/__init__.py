@@ -1,12 +1,23 @@
-"""The front end for JAX and Optax. Only the names listed here are public."""
+"""The front end for JAX and Optax. Only the names listed here are public.
+
+The collectives take and return pytrees, inside and outside `jit` and `lax.scan`, but not under
+`vmap`, `jvp` or `jax.checkpoint`. An error in a compiled function arrives as a `JaxRuntimeError`
+with our message.
+
+- Under `jit` or `grad`, `allgather` needs the same number of rows on every rank. `alltoall` always
+  does.
+- Outside `jit`, the broadcasts of parameters and state give each leaf the root's shape.
+- Only the broadcasts take typed PRNG keys. For the others, pass `jax.random.key_data(key)`.
+- Gradients are those of the sum of all ranks' losses. `Min`, `Max` and `Product` have none.
+- The average of integers has JAX's default float type.
+"""
 
 try:
     import jax as _jax  # noqa: F401
     import optax as _optax  # noqa: F401
 except ImportError as _error:
     raise ImportError(
-        f"ringreduce.jax needs JAX and Optax ({_error}). In the ringreduce source, run "
-        '`pip install ".[jax]"`.'
+        f'ringreduce.jax needs JAX and Optax ({_error}). Run `pip install "ringreduce[jax]"`.'
     ) from _error
 
 import ringreduce as _core

@@ -54,6 +54,23 @@ class DistributedOptimizer(optax.GradientTransformationExtraArgs):  # type: igno
     `update(grads, state, params=None, samples=None)` works inside and outside `jit`. Where no
     update is due, it returns zeros and leaves the wrapped optimizer's state alone. The options are
     those of `ringreduce.DistributedOptimizer`.
+
+    `update(grads, state, params=None, samples=None)` gives zeros if the pass only accumulates or is
+    skipped. Without `params`, replicas are not compared, and the check sees a learning rate only
+    under `optax.inject_hyperparams`. Make one for each model. `params` must have the structure of
+    `grads`, which rules out `optax.lookahead`.
+
+    Other keywords reach the wrapped optimizer without being averaged. So for `optax.lbfgs` or
+    `reduce_on_plateau`, take them from a loss that `allreduce` has averaged. Optax's wrappers
+    belong inside this one. Around it, they behave so:
+
+    - `MultiSteps` communicates at every batch, and weights a whole update by its last batch's
+      `samples`. Give the outer state to `join`, which drops what a rank has accumulated at an
+      earlier batch than the last rank's, with a notice.
+    - `apply_if_finite` and `should_skip_update_fn` skip our call on one rank only, and get a
+      notice. `skip_nonfinite=True` can replace them, but not under a `MultiSteps`.
+    - With `apply_every` earlier in a chain, `join` drops what a rank has accumulated there, and
+      cannot tell. Use `backward_passes_per_step`.
     """
 
     _wrapper: "_Wrapper"

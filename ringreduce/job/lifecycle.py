@@ -37,6 +37,14 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
 
     Without a launcher the job has one rank, and needs no MPI.
 
+    Under plain `python` it does not load MPI. A program may use mpi4py beside ringreduce, at
+    mpi4py's default thread level. Ranks that are left out of `comm` make a job of their own, as
+    with `init(comm=[own_rank])`; with MPI, importing `mpi4py.MPI` is enough for them.
+
+    A process that `mpirun` started is an MPI rank, whatever torch's variables say, but a `torchrun`
+    that `mpirun` started counts as torchrun. Notices go to the `ringreduce` logger, and to stderr
+    while the program has no logging handler.
+
     Args:
         comm: an mpi4py communicator, or a list of the launcher's ranks, to make the job of.
         process_sets: sets to register, the same on every rank. More can be added at any time.
@@ -80,7 +88,13 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """Record all operations in a Chrome trace, which rank 0 writes. Every rank calls this."""
+    """Record all operations in a Chrome trace, which rank 0 writes. Every rank calls this.
+
+    Each operation is a `wait` slice, until all ranks have made the call, and then a `transfer`
+    slice. `mark_cycles` adds a mark each time a rank announces calls. The file is valid JSON after
+    every write, but a crash can lose a rank's last 0.1 s. Once any rank has left, only rank 0 is
+    recorded.
+    """
     current_job().recording.start(file_path, mark_cycles)
 
 

@@ -8,8 +8,8 @@ try:
     import keras as _keras  # noqa: F401
 except ImportError as _error:
     raise ImportError(
-        f"ringreduce.keras needs Keras 3 and a back end ({_error}). In the ringreduce source, run "
-        '`pip install ".[keras,tensorflow]"`, or set KERAS_BACKEND to torch or jax.'
+        f"ringreduce.keras needs Keras 3 and a back end ({_error}). Run "
+        '`pip install "ringreduce[keras,tensorflow]"`, or set KERAS_BACKEND to torch or jax.'
     ) from _error
 
 from ringreduce import Compression

@@ -1,4 +1,16 @@
-"""Horovod's callbacks for `fit`, and one for ranks with different numbers of batches."""
+"""Horovod's callbacks for `fit`, and one for ranks with different numbers of batches.
+
+They find every wrapped optimizer that the model or its layers hold, also in lists and dicts. If
+`model.optimizer` is not one of them, the learning-rate callbacks set the largest rate, and the
+others keep their ratio to it.
+
+With the broadcast, join or metric callback, what any other callback does on one rank reaches all,
+if every `fit` has the same `epochs`. Weights and state are copied at the start and end of training
+and of each epoch, so a change between two batches gets only the replica check's notice. Of
+different changes, the root's counts, or else the lowest rank's. That costs a few checksums in each
+epoch, and one small allreduce in each batch if a callback acts on batches. At the third batch the
+ranks compare all trained weights, which shows an optimizer that was left unwrapped.
+"""
 
 import numbers
 from collections.abc import Callable
@@ -113,7 +125,11 @@ class BroadcastGlobalVariablesCallback(_Collective):
 
 
 class JoinCallback(_Collective):
-    """Joins every wrapped optimizer of the model after each epoch's last batch."""
+    """Joins every wrapped optimizer of the model after each epoch's last batch.
+
+    On PyTorch and JAX, `fit` needs a batch on every rank. One with none calls the optimizer's
+    `join` for each epoch instead.
+    """
 
     def __init__(self) -> None:
         super().__init__()

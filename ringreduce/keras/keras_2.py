@@ -42,7 +42,7 @@ def owns(optimizer: Any) -> bool:
 
 def weights_of(model: Any, kind: str = "weights") -> list[Any]:
     """Keras 2 raises if a model that is not built is asked for them."""
-    is_unbuilt = isinstance(model, _classes("Model")) and not model.built
+    is_unbuilt = not getattr(model, "built", True) and isinstance(model, _classes("Model"))
     return [] if model is None or is_unbuilt else list(getattr(model, kind))
 
 

@@ -45,6 +45,19 @@ def DistributedOptimizer(
     """Make `optimizer` apply the average of all ranks' gradients, and return it.
 
     `name`, the devices and the groups have no effect.
+
+    It is changed in place, and averages before clipping. Steps and replicas are first compared at
+    the second update. A function that was traced before keeps its old step, and so does a fitted
+    model until `compile` or the broadcast callback.
+
+    `apply`, `apply_gradients` and, on JAX, `stateless_apply` take `samples`; `fit` passes none. The
+    optimizer gains `global_step`, `skipped_steps`, `flush()`, `join(model)` and
+    `register_local_var(var)`.
+
+    A `LossScaleOptimizer` works inside it, around it, or as the one that `compile` adds. With a
+    `MultiOptimizer`, wrap that and not its parts. Keras's own `gradient_accumulation_steps`
+    communicates at every pass. A gradient that is None on some ranks counts as zeros, except under
+    JAX's `jit`, where it raises.
     """
     refuse_rule(replicas_to_aggregate, max_staleness, "Keras")
     how = gradient_arithmetic(op, gradient_predivide_factor)

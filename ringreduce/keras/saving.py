@@ -22,6 +22,9 @@ def load_model(
     """Load a model as Keras does, with a DistributedOptimizer that goes on from the saved step.
 
     A file holds none of that optimizer's `options`. `legacy_opts` has no effect.
+
+    Nor does it hold `skipped_steps` or accumulated passes. Keras's own `load_model`, `pickle` and
+    `deepcopy` give a plain model.
     """
     known = {each.__name__: each for each in custom_optimizers or ()} | (custom_objects or {})
     if not str(filepath).endswith((".h5", ".hdf5")):  # HDF5 does not tell our layer from Keras's.

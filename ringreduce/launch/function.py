@@ -65,6 +65,12 @@ def run(
     The function calls `init()` itself. If it raises, the job ends and the first rank's exception is
     raised here. The options are `ringrun`'s, under the names that `horovod.run` gives them.
     An elastic job returns the results of the workers that are left at its end.
+
+    The function, its arguments and its results travel by cloudpickle, so hosts need share only the
+    modules that it imports. With MPI they pass through `mpiexec`, which is slow, so load large data
+    inside the function. What a script defines arrives by value, and a rank's `multiprocessing`
+    cannot pickle that; import it from a module. `use_gloo`, `use_mpi` and `disable_cache` have no
+    effect.
     """
     # These are imported late, since every rank imports this module and few call this function.
     from ringreduce.launch.elastic.supervisor import ElasticSupervisor

@@ -3,7 +3,7 @@
 try:
     import ray as _ray  # noqa: F401
 except ImportError as _error:
-    raise ImportError('ringreduce.ray needs Ray. Run: pip install "ringreduce[ray]"') from _error
+    raise ImportError('ringreduce.ray needs Ray. Run `pip install "ringreduce[ray]"`.') from _error
 
 from ringreduce.ray import ray_logger
 from ringreduce.ray.executor import RayExecutor

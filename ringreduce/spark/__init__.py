@@ -4,7 +4,7 @@ try:
     import pyspark as _pyspark  # noqa: F401
 except ImportError as _error:
     raise ImportError(
-        'ringreduce.spark needs PySpark. Run: pip install "ringreduce[spark]"'
+        'ringreduce.spark needs PySpark. Run `pip install "ringreduce[spark]"`.'
     ) from _error
 
 from ringreduce.spark.driver import run

@@ -2,6 +2,18 @@
 `horovod.tensorflow`.
 
 Only the names listed here are public.
+
+The collectives have Horovod's signatures and gradients. Integers keep their dtype, and
+`IndexedSlices` stay sparse. Variables pair up by place, and one with open dimensions takes the
+root's shape.
+
+In a graph, operations pair up by `name` or, without one, by the order in which each function built
+them. So name those of a function that is not the same on all ranks. In a session, one `tf.function`
+that holds a collective must not run twice at the same time.
+
+An eager error has Horovod's type from `tf.errors` as well as its own. From a graph, a bad argument
+arrives as `InvalidArgumentError`, and all else as `UnknownError`. A gradient that is None on some
+ranks only counts as zeros, except in a session and for a tape, where you must pass zeros.
 """
 
 from typing import TYPE_CHECKING
@@ -10,8 +22,8 @@ try:
     import tensorflow as _tensorflow  # noqa: F401
 except ImportError as _error:
     raise ImportError(
-        f"ringreduce.tensorflow needs TensorFlow ({_error}). In the ringreduce source, run "
-        '`pip install ".[tensorflow]"`.'
+        f"ringreduce.tensorflow needs TensorFlow ({_error}). Run "
+        '`pip install "ringreduce[tensorflow]"`.'
     ) from _error
 
 from ringreduce import horovod_api as _horovod_api

@@ -39,6 +39,13 @@ def DistributedOptimizer(
     """Make a tf.compat.v1.train optimizer, or one of Keras's, apply the average over all ranks.
 
     `num_groups` and `groups` have no effect: all gradients travel together.
+
+    A tf.compat.v1 optimizer gets a wrapper, which you train with. Its `minimize` and
+    `apply_gradients` take `samples`, and advance a given `global_step` once for each update.
+    `compute_gradients` returns averaged gradients, or with `backward_passes_per_step` this rank's
+    own. `flush` and `join` take a `session`, and a `feed_dict` for what an update needs besides
+    gradients; they add nothing to the graph. `register_local_var` leaves a variable to each rank,
+    and divides its gradient by the number of ranks unless `scale_local_gradients` is false.
     """
     refuse_rule(replicas_to_aggregate, max_staleness, "TensorFlow")
     how = gradient_arithmetic(op, gradient_predivide_factor)

@@ -77,6 +77,10 @@ class DistributedGradientTape:
     """Wraps a tf.GradientTape, so that `gradient` gives the average over all ranks.
 
     `num_groups` and `groups` have no effect: all gradients travel together.
+
+    A `DistributedOptimizer` that gets those gradients does not average them again, and leaves the
+    same sources to each rank. Only an optimizer counts steps, weights by samples and checks
+    replicas.
     """
 
     def __init__(

@@ -1,14 +1,23 @@
 """The front end for PyTorch: `import ringreduce.torch as hvd` replaces `horovod.torch`.
 
 Only the names listed here are public.
+
+The collectives have Horovod's signatures, and take tensors of any dtype and strides. Integers keep
+their dtype, and round towards zero. The blocking forms that return a new tensor are differentiable,
+by Horovod's definitions. The input's gradient is:
+
+- for `allreduce`, the same allreduce of the output's;
+- for `allgather`, this rank's rows of the average;
+- for `broadcast`, the average on the root, and zeros elsewhere;
+- for `alltoall`, the reverse alltoall;
+- for `reducescatter`, the allgather, times both factors, and times the number of ranks for `Sum`.
 """
 
 try:
     import torch as _torch  # noqa: F401
 except ImportError as _error:
     raise ImportError(
-        f"ringreduce.torch needs PyTorch ({_error}). In the ringreduce source, run "
-        '`pip install ".[torch]"`.'
+        f'ringreduce.torch needs PyTorch ({_error}). Run `pip install "ringreduce[torch]"`.'
     ) from _error
 
 import sys as _sys

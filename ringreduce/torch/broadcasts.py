@@ -41,6 +41,8 @@ def broadcast_parameters(
     """Overwrite each rank's tensors with `root_rank`'s. A model's buffers take its shapes too.
 
     `params` is `model.state_dict()`, or any dict, or tensors or (name, tensor) pairs.
+
+    A module's extra state is left out. Buffers and lazy parameters take the root's shapes.
     """
     if isinstance(params, Mapping):  # Extra state is a copy, so writing to it has no effect.
         params = {k: v for k, v in params.items() if not str(k).endswith("_extra_state")}

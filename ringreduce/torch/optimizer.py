@@ -21,14 +21,14 @@ from ringreduce.torch.compression import Compression
 from ringreduce.torch.gradients.hooks import Hooks, run_ours_last
 from ringreduce.torch.gradients.passes import end_last_pass, is_in_backward
 from ringreduce.torch.relaxed import TorchMember
-from ringreduce.torch.shards import TorchShards, as_tensors
+from ringreduce.torch.shards import TorchShards
 from ringreduce.torch.stepping import Stepping
 from ringreduce.training.adasum import refuse_with_adasum
 from ringreduce.training.gradients.window import Window
 from ringreduce.training.passes.stepper import Stepper
 from ringreduce.training.relaxed.rule import checked_rule
 from ringreduce.training.shards.part import ShardedPart
-from ringreduce.training.shards.shards import SlotsByPlace, refuse_with_shards
+from ringreduce.training.shards.shards import refuse_with_shards
 from ringreduce.training.state import seal, unseal
 from ringreduce.training.stateful import Part, TrainingState
 
@@ -45,6 +45,27 @@ class DistributedOptimizer(torch.optim.Optimizer):
     """Averages gradients over all ranks during `backward()`, and counts updates in one global step.
 
     Ranks must run the same number of backward passes outside `no_sync()`.
+
+    They must also make the same optimizers in the same order, with parameters of the same names,
+    shapes and memory format. The state, groups and hooks are the wrapped optimizer's, and it can be
+    pickled.
+
+    - Gradients from 32 KiB leave in buckets of 8 MiB while the pass runs, and smaller ones at its
+      end. `.grad` stays the same tensor. Adding a pass to reduced gradients holds a second copy
+      until the next reduction.
+    - A parameter with no gradient on some ranks counts as zeros there. With none on any, it keeps
+      None. A gradient that is sparse on every rank stays sparse.
+    - A pass that raises on one rank still counts, and the others get that rank's gradients at its
+      next call. If it raises on all ranks after some were sent, all are dropped, with a notice.
+      Under compiled autograd, the optimizer's next call raises the error.
+    - A group that is added to `.optimizer` is found at the next `zero_grad` or `step`. A parameter
+      that several optimizers share is reduced by the newest; the others must have the same options
+      and samples.
+    - Overflows under `GradScaler` are skipped on all ranks, and counted. For that, each step reads
+      the scaler's state on the host.
+    - If you step the wrapped optimizer, or change the parameters by hand, the gradients are still
+      averaged, and a notice says that the global step stands still. Dropping the wrapper after its
+      first step ends the averaging.
 
     Args:
         named_parameters: names for messages, as from `model.named_parameters()`.
@@ -192,6 +213,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Before `backward()`, give the size of the batch that the loss is the mean over.
 
         The gradient is then the mean over the samples of all ranks and batches.
+
+        All passes until the next call or step belong to one batch, even if it gives this optimizer
+        no gradient. Call it for every step, on every rank that runs a pass, or on none. An empty
+        batch has 0. A hook that was put on a parameter before the call sees the gradient
+        unweighted.
+
+        To drop passes without a step, call this optimizer's `zero_grad`. A rank whose passes gave
+        it no gradient, or had no samples, cannot see `model.zero_grad()`.
         """
         self._prepare("set_samples")
         self._stepper.set_samples(samples)
@@ -221,7 +250,23 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._skipping_synchronize = before
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        """Apply one update on all ranks. A closure's loss is combined as its gradients are."""
+        """Apply one update on all ranks. A closure's loss is combined as its gradients are.
+
+        It first reduces leftover passes and gradients that were set by hand. A rank that ran no
+        pass gets the others' gradients as they left them. It refuses to run in a backward hook.
+
+        A gradient that you have touched since it was averaged is compared across the ranks by
+        checksum, and averaged again only if they differ. On a GPU the host waits for that. These
+        cases need care:
+
+        - Under `Sum`, or while a rank is idle or has joined, such a gradient is averaged over the
+          ranks that changed it, with a notice.
+        - After `step` or `zero_grad`, whatever you set is this rank's own, even a copy of a reduced
+          gradient, which `Sum` then adds up again.
+        - PyTorch does not record a change through `.data` or NumPy. It is found at the steps on
+          which replicas are compared, and from then on at every step.
+        - A change that leaves nothing but zeros counts as `zero_grad`.
+        """
         try:
             scaler = self._before_step(bool(closure or options))
             return None if self._relaxed else self._stepping.step(closure, options, *scaler)
@@ -284,6 +329,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         Until then this rank serves the others' updates, adding its unreduced passes to the next.
         Then the parameters, the optimizer's state, the global step and each of `stateful` (a model,
         scaler, scheduler or optimizer) are copied from that last rank, and gradients are cleared.
+
+        So call `step` first for passes that no later step would apply. New gradients that were set
+        by hand count as a pass, but a reduced gradient that was changed or replaced since the last
+        step is dropped.
         """
         things = self, *stateful
         state = TrainingState(part for thing in things for part in parts_of(thing))
@@ -298,9 +347,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return last
 
     def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's, with the global step. A plain optimizer can load it too."""
-        shards = self._stepping.shards
-        return self._state_with(shards.saved() if shards and not shards.is_whole else None)
+        """The wrapped optimizer's, with the global step. A plain optimizer can load it too.
+
+        The first parameter group has one more entry, `"ringreduce"`, with `format` (1), `kind`,
+        `global_step`, `skipped_steps` and any `scheduler`. If the state has no groups, the entry is
+        at its top. A plain optimizer keeps it, so the step comes back when you wrap that.
+        """
+        return self._with_counts(self.optimizer.state_dict())
 
     @eager
     def consolidate_state_dict(self) -> dict[str, Any]:
@@ -315,18 +368,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _sharded_part(self, whole: Part) -> Part:
         if not (shards := self._stepping.shards):
             return whole
-        options = Part(lambda: self._state_with({}), self._load_options)
-        return ShardedPart(shards, lambda: self._state_with(shards.gather()), whole, options)
+        options = Part(lambda: self._with_counts(shards.state_with({})), self._load_options)
+        return ShardedPart(
+            shards, lambda: self._with_counts(shards.state_with(shards.gather())), whole, options
+        )
 
     def _load_options(self, state: dict[str, Any]) -> None:
         for group, theirs in zip(self.optimizer.param_groups, state["param_groups"], strict=True):
             group.update(theirs, params=group["params"])
         self._load_counts(state["param_groups"][0][_STATE_KEY])
 
-    def _state_with(self, slots: SlotsByPlace | None) -> dict[str, Any]:
-        state, ours = self.optimizer.state_dict(), {_STATE_KEY: self._sealed()}
-        if slots is not None:
-            state["state"] = as_tensors(slots)
+    def _with_counts(self, state: dict[str, Any]) -> dict[str, Any]:
+        ours = {_STATE_KEY: self._sealed()}
         if "param_groups" not in state:
             return state | ours
         first, *others = state["param_groups"]
@@ -347,8 +400,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 group.update(loaded)
             self.optimizer.param_groups = groups
         self._load_counts(counts)
-        if self._stepping.shards:
-            self._stepping.shards.loaded()
 
     def _sealed(self) -> dict[str, Any]:
         state = seal(_KIND, self.global_step, skipped_steps=self.skipped_steps)

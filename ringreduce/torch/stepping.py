@@ -65,7 +65,7 @@ class Stepping:
         Stepping._running += 1
         try:
             if self.shards:
-                return self.shards.step(functools.partial(self.optimizer.step, **options))
+                return self.shards.step(**options)
             if self._stepper.how.op is Adasum and self._stepper.peers:
                 return self._update_alone(
                     functools.partial(self.optimizer.step, *closure, **options)

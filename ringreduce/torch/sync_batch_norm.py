@@ -18,7 +18,11 @@ from ringreduce.torch.collectives.operations import eager
 
 class SyncBatchNorm(internals.BatchNorm):
     """Takes the place of BatchNorm1d, 2d and 3d. In training it uses the statistics of the joined
-    batch, whatever each rank's share. Every rank that has not joined must run it."""
+    batch, whatever each rank's share. Every rank that has not joined must run it.
+
+    Its backward pass weighs all ranks' losses equally, so with unequal `set_samples` the gradient
+    is only close to one process's. It has no second derivative.
+    """
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.ndim < 2:

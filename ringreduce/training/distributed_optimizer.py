@@ -33,6 +33,14 @@ class DistributedOptimizer:
 
     `optimizer` is any object with `params`, a dict or a list of arrays, and `step(grads)`.
 
+    Ranks compare their learning rates at every update. They compare checksums of their parameters
+    before updates 1, 2, 4 ... 64 after a start, a load or a broadcast, and then before every 100th.
+    If their first gradients are equal to the last bit, a notice says that they probably read the
+    same data; dropout with different seeds hides that fault.
+
+    The 100th skipped update in a row raises. Under `Adasum` each rank's wrapped optimizer follows
+    its own gradients, so their states differ.
+
     Args:
         op: `Average` or `Sum` of the gradients, or `Adasum` of the changes that they make.
         compression: how gradients travel.
@@ -108,6 +116,15 @@ class DistributedOptimizer:
         `grads` has the form of the parameters, and is not changed; None or a missing key means no
         gradient. `samples` is the size of the batch that `grads` is the mean over. With it, uneven
         batches give the gradient that one process would get on all of them joined.
+
+        Without `samples`, a rank's passes are summed and the ranks are averaged. Pass it on all
+        ranks or on none; `Sum` refuses it, and an empty batch has 0. Each gradient is converted to
+        its parameter's dtype. A missing one counts as zeros, and a parameter with none on any rank
+        is left alone. If no parameter has one, there is no update.
+
+        Ranks that are at different global steps, or have different parameters, get a
+        `MismatchError`. A call that would end an update counts for nothing if it raises on any
+        rank. A refused call that would only accumulate keeps its place, with no gradient.
         """
         if self._relaxed:
             window = self._averager.gather(self._look, grads, samples)
@@ -140,13 +157,15 @@ class DistributedOptimizer:
         """The step counts and the wrapped optimizer's state, the same on every rank.
 
         Accumulated passes belong to one rank and are left out: `flush` first to keep them.
+
+        So are the parameters, and an `lr` that is a function. The state is a plain dict in host
+        memory, with `format` (1), `kind`, `global_step`, `skipped_steps` and `optimizer`. That last
+        is the wrapped optimizer's state or, if it has no `state_dict`, None, with a numeric `lr`
+        beside it. The state of `SGD` and `Adam` has `options`, and `slots` with `velocity`, or
+        `updates`, `mean` and `mean_square`, for each parameter's key.
         """
         state = self._sealed(None)
-        if self._shards:
-            state["optimizer"] = self._optimizer._state(dict) | {
-                "slots": self._shards.saved_slots()
-            }
-        elif has_state(self._optimizer):
+        if has_state(self._optimizer):
             state["optimizer"] = self._optimizer.state_dict()
         elif (lr := _learning_rate(self._optimizer)) is not None:
             state["lr"] = lr
@@ -181,20 +200,13 @@ class DistributedOptimizer:
             self._set_learning_rate(state.get("lr"))
         self._averager.restart(global_step, skipped, Window())
         self._averager.policy.restart(skipped)
-        if self._shards:
-            self._shards.loaded()
 
     def _parts(self) -> list[Part]:
         """Unlike loading a state, writing these keeps the passes that are accumulating."""
         inner = self._optimizer
         rate = Part(lambda: _learning_rate(inner), self._set_learning_rate)
-        own = (
-            [self._shards.part()]
-            if self._shards
-            else parts_of(inner)
-            if has_state(inner)
-            else [rate]
-        )
+        own = parts_of(inner) if has_state(inner) else [rate]
+        own = [self._shards.part()] if self._shards else own
         return [ArraysInPlace(lambda: inner.params), self._averager.counts_part(), *own]
 
     def _broadcast_state(self, group: Group, root_rank: int) -> None:

@@ -89,6 +89,9 @@ def join(*, process_set: ProcessSet = global_process_set) -> int:
     Meanwhile this rank takes part in the others' allreduces with the op's identity: zeros, for an
     average, whose divisor stays the same. Afterwards every optimizer has the last rank's global
     step, but not its parameters or state. For that, call the optimizer's `join`.
+
+    A joined rank passes a `barrier`. Collectives other than that and `allreduce` raise
+    `MismatchError` while any rank has joined. Each process set joins on its own.
     """
     return join_and_sync(process_set, TrainingState([]))
 

@@ -22,6 +22,7 @@ Slots: TypeAlias = dict[str, Any]
 class Optimizer(abc.ABC):
     """It uses only operators and NumPy functions that also work on CuPy arrays."""
 
+    _shards: Any = None  # A DistributedOptimizer sets this for sharded=True.
     _KIND: ClassVar[str]
     _OPTIONS: ClassVar[tuple[str, ...]]
     _SLOTS: ClassVar[frozenset[str]]
@@ -56,6 +57,8 @@ class Optimizer(abc.ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy, in host memory, of the options, buffers and step, but not of an `lr` function."""
+        if self._shards:
+            return self._state(dict) | {"slots": self._shards.saved_slots()}
         return self._state(_copied)
 
     def _state(self, convert: Callable[[Slots], Slots]) -> dict[str, Any]:
@@ -82,6 +85,8 @@ class Optimizer(abc.ABC):
         loaded._slots = {key: _copied(each, arrays[key]) for key, each in slots.items()}
         loaded.global_step = global_step
         vars(self).update(vars(loaded))
+        if self._shards:
+            self._shards.loaded()
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("lr", "weight_decay", *self._OPTIONS)}

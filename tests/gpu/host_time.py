@@ -1,10 +1,11 @@
 """Measures ringreduce's own time on the host for each GPU call. This is not a GPU result.
 
 Every call to CUDA and NCCL is replaced by one that does nothing, so theirs is not in the figures.
-Run it with `make bench-host-time`.
+`make bench` runs it.
 """
 
 import ctypes
+import json
 import os
 import statistics
 import sys
@@ -109,6 +110,6 @@ cases = {
 }
 rounds = [[microseconds(*case) for case in cases.values()] for _ in range(ROUNDS)]
 if rr.rank() == 0:
-    print("Host time on 2 ranks, with a stand-in that does nothing in place of CUDA and NCCL:")
-    for name, times in zip(cases, zip(*rounds, strict=True), strict=True):
-        print(f"{statistics.median(times):6.1f} us (best round {min(times):5.1f})  {name}")
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    rows = [{"call": name, "time_us": time} for name, time in zip(cases, medians, strict=True)]
+    print(json.dumps({"rows": rows}))

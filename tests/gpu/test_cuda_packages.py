@@ -42,7 +42,7 @@ def test_without_a_framework_cuda_comes_from_pip(install):
 @pytest.mark.parametrize("cuda", [12, 13])
 def test_the_advice_follows_torch(install, cuda):
     install.torch(f"{cuda}.0", f'nvidia-nccl-cu{cuda}==2.27.3; platform_system == "Linux"')
-    assert f'pip install ".[cuda{cuda}]"`' in cuda_packages.get_cupy()
+    assert f'pip install "ringreduce[cuda{cuda}]"`' in cuda_packages.get_cupy()
     assert f'pip install "nvidia-nccl-cu{cuda}==2.27.3"`' in cuda_packages.get_nccl()
 
 
@@ -60,7 +60,7 @@ def test_the_advice_follows_torch(install, cuda):
 def test_the_advice_follows_the_others(install, package, requirement, shown):
     install(package, "numpy", requirement)
     assert list(map(str, cuda_packages.frameworks())) == [shown]
-    assert f".[cuda{shown[-2:]}]" in cuda_packages.get_cupy()
+    assert f"ringreduce[cuda{shown[-2:]}]" in cuda_packages.get_cupy()
 
 
 def test_conflicts(install):
@@ -69,7 +69,7 @@ def test_conflicts(install):
     problem, fix = cuda_packages.conflict()
     assert problem == "CuPy for CUDA 13 does not suit PyTorch for CUDA 12"
     assert "uninstall cupy-cuda13x" in fix
-    assert ".[cuda12]" in fix
+    assert "ringreduce[cuda12]" in fix
     install("nvidia-nccl-cu12")
     install("nvidia-nccl-cu13")
     assert "overwritten" in cuda_packages.conflict()[0]

@@ -35,7 +35,7 @@ def test_without_cupy_a_gpu_tensor_gets_the_install_line():
         rr.allreduce(OnGpu())
     """
     stderr = run(python(source)).failed().stderr
-    assert re.search(r'ImportError: .*pip install "\.\[cuda13\]"', stderr)
+    assert re.search(r'ImportError: .*pip install "ringreduce\[cuda13\]"', stderr)
 
 
 def test_without_a_gpu_the_benchmark_and_make_test_gpu_fail():

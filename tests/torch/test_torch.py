@@ -110,7 +110,7 @@ def test_as_horovod_holds_in_that_job_only(tmp_path):
 
 def test_without_torch_the_import_says_what_to_install():
     source = "import sys; sys.modules['torch'] = None; import ringreduce.torch"
-    assert 'pip install ".[torch]"' in run([sys.executable, "-c", source]).failed().stderr
+    assert 'pip install "ringreduce[torch]"' in run([sys.executable, "-c", source]).failed().stderr
 
 
 @pytest.mark.thorough

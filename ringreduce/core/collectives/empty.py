@@ -19,6 +19,15 @@ def empty(shape: Any, dtype: Any = float, *, process_set: ProcessSet = global_pr
 
     Every rank calls this with the same arguments. If they are not all on one host with shared
     memory, the array is an ordinary one.
+
+    It lies in `/dev/shm`, where it is reduced with no copy and to the same bits. That holds for its
+    contiguous views too, and for `torch.from_numpy` of it, if all ranks pass the same ones with no
+    factor or compression. Making one is slow, so keep it until `shutdown`. A forked child shares
+    it.
+
+    Ranks write into each other's arrays. If a call raises because a rank is frozen, that rank may
+    wake and still write 256 KiB into yours. So after such an error, restore a checkpoint into a new
+    array.
     """
     group = group_of(process_set)
     with group.refusing(Kind.ALLGATHER):

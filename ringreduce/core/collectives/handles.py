@@ -19,7 +19,12 @@ def poll(handle: Handle) -> bool:
 
 
 def synchronize(handle: Handle) -> Any:
-    """Wait for the operation, and return or raise what its blocking form would."""
+    """Wait for the operation, and return or raise what its blocking form would.
+
+    Until then, leave the tensors alone. Operations go on while the caller computes or holds the
+    GIL, and those in flight together are fused. One under 256 KiB waits about 1 ms for others,
+    unless somebody waits for it. Its name is taken until this call, or until a later `barrier`.
+    """
     if type(handle) is not Ticket:
         _check(handle)
     if (result := handle.collect_if_plain()) is not None:

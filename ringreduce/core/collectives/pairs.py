@@ -17,7 +17,12 @@ from ringreduce.core.terms import Terms
 def send(
     tensor: Any, to_rank: int, *, tag: int = 0, process_set: ProcessSet = global_process_set
 ) -> None:
-    """Return once `to_rank` has taken the tensor with a `recv` that has the same `tag`."""
+    """Return once `to_rank` has taken the tensor with a `recv` that has the same `tag`.
+
+    So two ranks must not both send first. Calls with the same ranks and tag pair up in order, and
+    both raise if their shapes or dtypes differ. The other ranks take no part. GPU tensors go
+    through host memory.
+    """
     group = group_of(process_set)
     submit_for_two(group, Kind.SEND, tensor, place_of_peer(group, to_rank), tag)
 

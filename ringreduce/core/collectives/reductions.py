@@ -23,6 +23,26 @@ from ringreduce.core.tensors.staging import ONE, Arithmetic
 from ringreduce.core.terms import NO_TERMS
 
 _NONE = Compression.none
+_ALLREDUCE = """Combine `tensor` over all ranks, element by element, and return the result.
+
+An array gives a new array, and a scalar gives a scalar. Floats take `Average`, `Sum`, `Min`, `Max`,
+`Product` and `Adasum`. Integers take all but the last: their sums wrap around, and their average is
+float64, and so has no form in place. Complex numbers take the first two, and bools `Min` and `Max`.
+A NaN on any rank gives NaN.
+
+`Adasum` combines two tensors as `(1 - a.b / 2a.a) a + (1 - a.b / 2b.b) b`, with the dot products in
+float64, so orthogonal ones add and equal ones average. Ranks pair up in a tree, in which one with
+no partner moves up as it is. GPU tensors go through host memory for it.
+
+The two factors multiply each input, and the result. Integers then give float64, and 16-bit floats
+travel as float32. On the CPU, factors and compression cost a temporary copy, except for a large
+float32 tensor between hosts.
+
+On the CPU every rank gets the same bits. So does every run with the same inputs, ranks, hosts and
+link, whatever the timing, the grouping or the processor. `Average` divides the sum, which can
+overflow from float32 up, as in `numpy.mean`. 16-bit floats are computed in float32, and their
+average never overflows. They are rounded once within a host, and at each hop over a network.
+"""
 
 
 class _Reduction(Protocol):
@@ -72,12 +92,7 @@ def _form(kind: Kind, mode: int, doc: str) -> _Reduction:
     return call if mode & (ASYNC | GROUPED) else with_shortcut(kind, mode)(call)
 
 
-allreduce = _form(
-    Kind.ALLREDUCE,
-    0,
-    "Combine `tensor` over all ranks, element by element, and return the result on each.\n\n"
-    "An array gives a new array, and a scalar gives a scalar. The average of integers is float64.",
-)
+allreduce = _form(Kind.ALLREDUCE, 0, _ALLREDUCE)
 allreduce_ = _form(Kind.ALLREDUCE, IN_PLACE, "Like `allreduce`, but into `tensor`; return that.")
 allreduce_async = _form(Kind.ALLREDUCE, ASYNC, "Start an `allreduce`.")
 allreduce_async_ = _form(Kind.ALLREDUCE, ASYNC | IN_PLACE, "Start an `allreduce_`.")

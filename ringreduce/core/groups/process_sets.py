@@ -15,6 +15,10 @@ class ProcessSet:
     """Some ranks, given as a list or as an mpi4py communicator.
 
     Register it with `init(process_sets=[...])` or `add_process_set`, then pass it as `process_set`.
+
+    It has `ranks`, `process_set_id` and `mpi_comm`. With a communicator from `Split`, each rank
+    gets the set of its own part. A `root_rank` is always a rank of the job. On the CPU, different
+    sets run independently.
     """
 
     def __init__(self, ranks_or_comm: Any) -> None:

@@ -57,7 +57,11 @@ class Cast:
 
 
 class Compression:
-    """The choices for a `compression` argument."""
+    """The choices for a `compression` argument.
+
+    `fp16` turns values beyond 65504 into infinity. Any object with `compress(array) -> (array,
+    context)` and `decompress(array, context)` works too.
+    """
 
     none: Compressor = Cast("none")
     fp16: Compressor = Cast("fp16")

@@ -38,18 +38,18 @@ def frameworks() -> list[CudaFramework]:
 
 def get_cupy() -> str:
     if found := frameworks():
-        extra = f'".[cuda{found[0].cuda}]"'
-        return f"Run `pip install {extra}` in the ringreduce source, to suit {found[0]}."
+        extra = f'"ringreduce[cuda{found[0].cuda}]"'
+        return f"Run `pip install {extra}`, to suit {found[0]}."
     return (
-        'Run `pip install ".[cuda13]" "cupy-cuda13x[ctk]" nvidia-nccl-cu13` in the ringreduce '
-        "source, with 12 for each 13 if nvidia-smi shows CUDA 12."
+        'Run `pip install "ringreduce[cuda13]" "cupy-cuda13x[ctk]" nvidia-nccl-cu13`, '
+        "with 12 for each 13 if nvidia-smi shows CUDA 12."
     )
 
 
 def get_nccl() -> str:
     if found := frameworks():
-        return f'Run `pip install "{found[0].nccl}"` there, which is what {found[0]} asks for.'
-    return f"Run `pip install nvidia-nccl-cu{(_installed('cupy-cuda{}x') or _CUDAS)[0]}` there."
+        return f'Run `pip install "{found[0].nccl}"`, which is what {found[0]} asks for.'
+    return f"Run `pip install nvidia-nccl-cu{(_installed('cupy-cuda{}x') or _CUDAS)[0]}`."
 
 
 def conflict() -> tuple[str, str] | None:

@@ -23,6 +23,25 @@ from ringreduce.torch.backend import NAME
 def init_process_group(*, timeout: timedelta | None = None) -> None:
     """Join the job, however it was started, and make it torch.distributed's default group.
 
+    In a job without MPI it makes `from mpi4py import MPI` raise `ImportError`, since Lightning
+    would otherwise crash there. On a machine with no GPU it sets `ACCELERATE_USE_CPU`.
+    `destroy_process_group` leaves the job open, so you can start again with the same ranks.
+
+    - The deadline is `RINGREDUCE_TIMEOUT`, unless a group, `barrier` or `Work.wait` is given a
+      `timeout`. Once it has passed, that group cannot be used, and the job fails at exit.
+    - Unlike Gloo's, `reduce` leaves the other ranks' tensors alone, and a `recv` must have the
+      shape of its `send`. `AVG` of integers, `PREMUL_SUM`, `all_to_all` and an uneven `all_gather`
+      work.
+    - `reduce` costs as much as `all_reduce`, and the bitwise ops gather every rank's tensor. A rank
+      cannot send to itself.
+    - A group's futures complete in the order in which you asked for them, and collectives in their
+      callbacks pair up in that order. Under a communication hook written in Python, DDP wraps our
+      error in one that begins "Unable to cast".
+    - On a GPU, `send` and `recv` go through host memory, and gathered or scattered results are
+      copied once more.
+    - `new_group(backend="gloo")` makes a Gloo group, whose ranks meet in a store of PyTorch's that
+      asks for no secret.
+
     Args:
         timeout: the deadline of the group's calls, in place of RINGREDUCE_TIMEOUT.
     """

@@ -25,6 +25,7 @@ class ArrayShards(Shards):
         self._optimizer: Optimizer = optimizer
         self._keys = Parameters(optimizer.params).keys
         super().__init__(process_set)
+        optimizer._shards = self
 
     def _params(self) -> Parameters:
         if (params := Parameters(self._optimizer.params)).keys != self._keys:
@@ -61,12 +62,10 @@ class ArrayShards(Shards):
             slots = {self._keys[place]: each for place, each in self.gather().items()}
             return optimizer._state(dict) | {"slots": slots}
 
-        def load(state: dict[str, Any]) -> None:
-            optimizer.load_state_dict(state)
-            self.loaded()
-
         options = Part(lambda: optimizer._state(dict)["options"], vars(optimizer).update)
-        return ShardedPart(self, consolidate, Part(optimizer.state_dict, load), options)
+        return ShardedPart(
+            self, consolidate, Part(optimizer.state_dict, optimizer.load_state_dict), options
+        )
 
     def step(self, update: Update) -> None:
         optimizer, params, own, grads = self._optimizer, update.params, {}, {}

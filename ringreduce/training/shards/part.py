@@ -4,9 +4,10 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from ringreduce.core.collectives.objects import spread_object
+from ringreduce.core.collectives.objects import gather_objects
+from ringreduce.core.collectives.submit import place_of_root
 from ringreduce.core.groups.group import Group
-from ringreduce.training.shards.shards import Shards
+from ringreduce.training.shards.shards import Shards, refuse_partial_load
 from ringreduce.training.stateful import Part
 
 
@@ -32,7 +33,9 @@ class ShardedPart(Part):
 
     def sync(self, group: Group, root_rank: int) -> None:
         """Unless the root has just loaded a state, the shards are right where they are."""
-        is_whole = spread_object(group, lambda: self._shards.is_whole, root_rank, "shards")
+        are_whole = dict(enumerate(gather_objects(group, self._shards.is_whole, "shards")))
+        if not (is_whole := are_whole[place_of_root(group, root_rank)]):
+            refuse_partial_load(group, are_whole)
         (self._whole if is_whole else self._options).sync(group, root_rank)
 
     def global_step(self) -> int | None:

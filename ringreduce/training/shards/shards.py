@@ -19,7 +19,7 @@ from ringreduce.core.collectives.submit import (
     JOINABLE,
     submit_by_device,
 )
-from ringreduce.core.errors import RingReduceError
+from ringreduce.core.errors import MismatchError, RingReduceError
 from ringreduce.core.groups.calls import Kind
 from ringreduce.core.groups.group import Group
 from ringreduce.core.groups.process_sets import ProcessSet, group_of
@@ -53,6 +53,7 @@ class Shards(abc.ABC):
         self._owners: tuple[int, ...] = ()  # It is empty for all ranks.
         self._moves = 0  # A rank that has handed over its shard misses later moves.
         self._is_lost = False
+        self._has_stepped = False  # in this job. Unlike `is_whole`, it is equal on all ranks.
         self._consolidated: SlotsByPlace | None = None
         self._known: tuple[object, list[dict[int, slice]]] = (None, [])
         ranks = "" if process_set.process_set_id in (0, None) else process_set.ranks
@@ -80,7 +81,7 @@ class Shards(abc.ABC):
         A slice with no bounds stands for a whole parameter, in its own shape.
         """
         group, self._consolidated = self._group, None
-        _call_roll(group, is_active=True)
+        _call_roll(group, self)
         self._narrow(group)
         pieces = zip(self._pieces(group), self._flat_extents(), strict=True)
         rank = group.roster.rank
@@ -108,19 +109,18 @@ class Shards(abc.ABC):
             submit_by_device(group, Kind.BROADCAST, theirs, IN_PLACE | JOINABLE, root, terms)
 
     def gather(self) -> SlotsByPlace:
-        """Collective, unless the state is whole. Returns a copy of all of it."""
-        if self.is_whole:
-            return {place: _cut(slots, slice(None), False) for place, slots in self.read().items()}
-        _call_roll(self._group, is_active=True)
-        return dict(self._gathered(self._group))
+        """Collective, once there has been a step. Returns a copy of all of the state."""
+        if self._has_stepped or not self.is_whole:
+            _call_roll(self._group, self)
+        return self.saved() if self.is_whole else dict(self._gathered(self._group))
 
     def consolidate(self) -> None:
         """Collective. Until the next step, `saved` then works on any rank alone."""
-        self._consolidated = None if self.is_whole else self.gather()
+        self._consolidated = self.gather()
 
     def saved(self) -> SlotsByPlace:
         if self.is_whole:
-            return self.gather()
+            return {place: _cut(slots, slice(None), False) for place, slots in self.read().items()}
         if self._consolidated is None:
             raise RuntimeError(_NOT_WHOLE)
         return self._consolidated
@@ -161,7 +161,7 @@ class Shards(abc.ABC):
         extents = self._flat_extents()
         own = ((place, slots) for place, slots in whole if rank in pieces[place])
         self.write({p: _cut(slots, pieces[p][rank], extents[p].is_split) for p, slots in own})
-        self.is_whole = False
+        self.is_whole, self._has_stepped, self._consolidated = False, True, None
 
     def _move(self, group: Group, owners: tuple[int, ...]) -> None:
         self._narrow(group)
@@ -195,13 +195,13 @@ def recall_for_shards(group: Group) -> Terms:
 
 
 def hand_over_shards(group: Group) -> None:
-    _call_roll(group, is_active=False)
+    _call_roll(group, None)
 
 
 def make_whole() -> None:
     """Collective. Call this before ranks leave an elastic job in good order."""
     for _, each in sorted(_live.items()):
-        if not each.is_whole and each.process_set.included():
+        if each._has_stepped and each.process_set.included():
             each.write(each.gather())
             each.loaded()
 
@@ -210,19 +210,34 @@ def forget_owners() -> None:
     """Call this in a new job."""
     for each in _live.values():
         each._owners, each._moves, each._is_lost = (), 0, not each.is_whole
+        each._has_stepped = False
 
 
 def _of(group: Group) -> dict[OptimizerKey, Shards]:
     return {key: each for key, each in sorted(_live.items()) if each.process_set._group is group}
 
 
-def _call_roll(group: Group, is_active: bool) -> None:
-    """Collective. Afterwards every sharded optimizer of the group is owned by the active ranks."""
+def refuse_partial_load(group: Group, are_whole: dict[int, bool]) -> None:
+    """A rank that has loaded a state has lost its shard of the one that the others have."""
+    if (loaders := [rank for rank in are_whole if are_whole[rank]]) and not all(are_whole.values()):
+        raise MismatchError(
+            f"{group.roster.name(loaders)} loaded a sharded optimizer's state, and other ranks did "
+            "not. Load it on all, or call broadcast_optimizer_state from a rank that has."
+        )
+
+
+def _call_roll(group: Group, caller: Shards | None) -> None:
+    """Collective. Afterwards every sharded optimizer of the group is owned by the active ranks.
+
+    A rank that has joined has no `caller`.
+    """
     own = _of(group)
     known = {key: (each._moves, each._owners_in(group)) for key, each in own.items()}
-    told = group.roster.rank, is_active, known
+    told = group.roster.rank, caller.is_whole if caller else None, known
     everyone = gather_objects(group, told, _ROLL_CALL, "shards", JOINABLE)
-    active = tuple(rank for rank, is_training, _ in everyone if is_training)
+    are_whole = {rank: is_whole for rank, is_whole, _ in everyone if is_whole is not None}
+    refuse_partial_load(group, are_whole)
+    active = tuple(are_whole)
     for key, each in own.items():
         if all(key in theirs for *_, theirs in everyone):  # Others may have freed it.
             each._moves, each._owners = max(theirs[key] for *_, theirs in everyone)

@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch import nn, optim
 
+import ringreduce as rr
 import ringreduce.torch as hvd
 
-from support import RANK, SIZE, adasum_of
+from support import RANK, SIZE, adasum_of, several_ranks
 
 
 def make(kind=optim.AdamW, **options):
@@ -117,3 +118,79 @@ def test_adasum_combines_the_changes_of_each_ranks_own_optimizer(is_scaled):
             change = adasum_of([(each.state_dict()[key] - before[key]).cpu() for each in alone])
             np.testing.assert_allclose((value - before[key]).cpu(), change, atol=1e-7)
     assert optimizer.global_step == 3
+
+
+def test_step_hooks_see_the_whole_parameters_and_gradients():
+    def norms_seen(sharded):
+        (model, optimizer), seen = make(sharded=sharded), []
+
+        def look(inner, *_):
+            params = inner.param_groups[0]["params"]
+            seen.extend(each.norm().item() for p in params for each in (p, p.grad))
+
+        optimizer.register_step_pre_hook(look)
+        optimizer.register_step_post_hook(look)
+        train(model, optimizer, range(2))
+        return seen
+
+    assert_same(norms_seen(True), norms_seen(False))
+
+
+@pytest.mark.parametrize("change", ["one more", "one fewer"])
+def test_groups_change_only_while_the_state_is_whole(change):
+    def run(sharded, is_whole):
+        model, optimizer = make(sharded=sharded)
+        train(model, optimizer, range(2))
+        if is_whole:
+            optimizer.load_state_dict(optimizer.consolidate_state_dict())
+        params = optimizer.param_groups[0]["params"]
+        if change == "one more":
+            params.insert(0, nn.Parameter(torch.ones(9999)))
+        else:
+            optimizer.state.pop(params.pop(1), None)
+        train(model, optimizer, range(2))
+        return model.state_dict()
+
+    assert_same(run(True, True), run(False, False))
+    with pytest.raises(ValueError, match="have changed since its first step"):
+        run(True, False)
+
+
+def test_the_wrapped_optimizer_saves_and_loads_only_a_whole_state():
+    model, optimizer = make(sharded=True)
+    train(model, optimizer, range(1))
+    with pytest.raises(RuntimeError, match="consolidate_state_dict"):
+        optimizer.optimizer.state_dict()
+    whole = optimizer.consolidate_state_dict()["state"]
+    assert_same((saved := optimizer.optimizer.state_dict())["state"], whole)
+    train(model, optimizer, range(1))
+    optimizer.optimizer.load_state_dict(saved)
+    assert_same(optimizer.state_dict()["state"], whole)
+
+
+@several_ranks
+def test_a_load_on_some_ranks_needs_a_broadcast_from_one_of_them():
+    model, optimizer = make(sharded=True)
+    train(model, optimizer, range(1))
+    whole = optimizer.consolidate_state_dict()
+    if RANK == 1:
+        optimizer.load_state_dict(whole)
+    for call in (
+        optimizer.consolidate_state_dict,
+        lambda: hvd.broadcast_optimizer_state(optimizer, 0),
+    ):
+        with pytest.raises(rr.MismatchError, match=r"rank 1 on .* loaded"):
+            call()
+    hvd.broadcast_optimizer_state(optimizer, 1)
+    assert_same(optimizer.consolidate_state_dict()["state"], whole["state"])
+
+
+@several_ranks
+def test_a_consolidated_state_does_not_outlast_a_join():
+    model, optimizer = make(sharded=True)
+    train(model, optimizer, range(1))
+    optimizer.consolidate_state_dict()
+    train(model, optimizer, range(RANK))
+    optimizer.join()
+    with pytest.raises(RuntimeError, match="consolidate_state_dict"):
+        optimizer.state_dict()

@@ -49,19 +49,22 @@ bench: .venv/.installed .venv/.tools .venv/.docs $(MPIS) $(CUPYS)
 	$(BIN)/python tools/figures.py build/bench
 
 # The site goes to build/site. It holds the examples too, since the manual links to them.
-docs: .venv/.installed .venv/.trainers .venv/.tools .venv/.docs
-	$(BIN)/python tools/reference.py docs/reference
+docs: .venv/.installed .venv/.tools .venv/.docs
+	KERAS_BACKEND=tensorflow $(BIN)/python tools/reference.py docs/reference
 	rm -rf build/pages && mkdir -p build/pages
 	cp -r README.md CHANGELOG.md LICENSE docs examples build/pages
 	$(BIN)/mkdocs build --quiet --strict
 
 # Zig's compiler can build for an old C library, and auditwheel checks that it has.
+# Debian keeps a part of the Python headers in /usr/include.
 ARCH := $(shell uname -m)
-dist: ZIG := $(CURDIR)/$(BIN)/python -m ziglang c++ -target $(ARCH)-linux-gnu.2.17
+ZIG := python-zig c++ -target $(ARCH)-linux-gnu.2.17 -idirafter /usr/include -s
+dist: export PATH := $(CURDIR)/$(BIN):$(PATH)
 dist: .venv/.dist
-	rm -rf dist build/dist
-	CXX="$(ZIG)" LDCXXSHARED="$(ZIG) -shared -s" $(BIN)/python -m build --outdir build/dist
-	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --plat manylinux_2_17_$(ARCH) --only-plat \
+	rm -rf dist build/dist && mkdir -p build/dist
+	printf '#!/bin/sh\nexec $(ZIG) "$$@"\n' > build/dist/c++ && chmod +x build/dist/c++
+	CXX="$(CURDIR)/build/dist/c++" $(BIN)/python -m build --outdir build/dist
+	$(BIN)/auditwheel repair --plat manylinux_2_17_$(ARCH) --only-plat \
 		--wheel-dir dist build/dist/*.whl
 	cp build/dist/*.tar.gz dist
 

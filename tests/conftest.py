@@ -23,6 +23,7 @@ COMPUTING = (
     "trainers",
     "front_ends",
     "torch_on_gpu",
+    "engines",
 )
 
 

@@ -1,14 +1,21 @@
 """The manual's programs run, its links lead somewhere, and the messages that it quotes exist."""
 
 import ast
+import json
 import re
+import shlex
 import sys
 
+import numpy as np
 import pytest
 
-from jobs import ROOT, environment, ringrun, run, thorough
+from ringreduce.launch.request import flags
+
+from gpu_jobs import gpu_environment
+from jobs import ROOT, cluster_driver, environment, ringrun, run, thorough
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = sorted((ROOT / "docs/reference").glob("*.md"))
 
 
 def snippets_of(page):
@@ -19,27 +26,72 @@ def prose_of(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
 
+# Each page's snippets together are one program. The quick ones are in `make test`.
+QUICK = ["README.md", "getting-started.md", "launching.md", "numpy.md", "slow-ranks.md"]
+DRIVERS = ["launching.md", "ray.md", "spark.md"]
+
+
+def source_of(name):
+    return "".join(snippets_of(ROOT / "docs" / name))
+
+
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/getting-started.md", thorough("docs/elastic.md")]
+    "page",
+    [(pytest.param if p.name in QUICK else thorough)(p) for p in PAGES if snippets_of(p)],
+    ids=lambda page: page.name,
 )
-def test_its_programs_print_what_their_comments_say(page):
-    assert snippets_of(ROOT / page)
-    for source in snippets_of(ROOT / page):
-        expected = re.findall(r"print\(.*\)  # (.*)", source)
-        result = run([*ringrun(2), "python", "-c", source]).succeeded()
-        assert set(result.stdout.splitlines()) == set(expected) != set()
-        assert result.stderr == ""
+def test_its_program_prints_what_its_comments_say(page, tmp_path):
+    source, env = "".join(snippets_of(page)), environment(TF_CPP_MIN_LOG_LEVEL="3")
+    command = [sys.executable] if page.name in DRIVERS else [*ringrun(2), "python"]
+    if page.name == "gpu.md":
+        source, env = f"import on_device\n{source}", gpu_environment()
+    elif page.name in ("ray.md", "spark.md"):
+        command, env = cluster_driver(tmp_path)
+    result = run([*command, "-c", source], env, tmp_path).succeeded()
+    expected = re.findall(r"print\(.*\)  # (.*)", source)
+    assert set(result.stdout.splitlines()) == set(expected) != set()
+    assert "ringreduce" not in result.stderr
+
+
+@pytest.mark.thorough
+def test_the_checkpoint_program_resumes_after_sigterm_on_other_ranks(tmp_path):
+    source = source_of("checkpoints.md") + "print(model.weight.tolist())"
+    at_step_150 = "    if optimizer.global_step == 150 and hvd.rank(): signal.raise_signal(15)\n"
+    stopped = source.replace("    scheduler.step()\n", f"    scheduler.step()\n{at_step_150}")
+
+    def train(ranks, program):
+        output = run([*ringrun(ranks), "python", "-c", program], cwd=tmp_path).succeeded().stdout
+        return sorted(set(output.splitlines()))
+
+    step, weights = train(1, source)
+    (tmp_path / "checkpoint.pt").unlink()
+    assert train(2, stopped)[0] == "150"
+    resumed = train(3, source)
+    assert resumed[0] == step == "300"
+    np.testing.assert_allclose(json.loads(resumed[1]), json.loads(weights), atol=1e-5)
+
+
+def test_its_ringrun_commands_are_valid():
+    lines = re.findall(r"^ringrun (.*)", "".join(page.read_text() for page in PAGES), re.MULTILINE)
+    parsed = [flags._parser().parse_args(shlex.split(line, comments=True)) for line in lines]
+    assert {each.command[0] for each in parsed} == {"python", "ringreduce"}
+
+
+@pytest.mark.thorough
+def test_the_reference_is_up_to_date(tmp_path):
+    env = environment(KERAS_BACKEND="tensorflow")
+    run([sys.executable, "tools/reference.py", tmp_path], env).succeeded()
+    written = {file.name: file.read_text() for file in tmp_path.iterdir()}
+    assert {file.name: file.read_text() for file in REFERENCE} == written, "run `make docs`"
 
 
 def test_the_readmes_program_is_the_example():
     assert (ROOT / "examples/fit.py").read_text().endswith(*snippets_of(ROOT / "README.md"))
 
 
-def test_every_snippet_is_python():
-    assert [ast.parse(source) for page in PAGES for source in snippets_of(page)]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *REFERENCE, ROOT / "CHANGELOG.md"], ids=lambda page: page.name
+)
 def test_its_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
         target = page.parent / path if path else page
@@ -57,7 +109,7 @@ def test_the_messages_that_it_explains_exist():
     trees = (ast.parse(file.read_text()) for file in (ROOT / "ringreduce").rglob("*.py"))
     nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
     texts = "\n".join(str(node.value) for node in nodes)
-    table = (ROOT / "docs/troubleshooting.md").read_text().split("\n## ")[1]
+    table = (ROOT / "docs/troubleshooting.md").read_text()
     quoted = re.findall(r"`(.*?)`", "".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
     assert quoted
     assert [message for message in quoted if message not in texts] == []

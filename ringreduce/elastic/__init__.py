@@ -17,7 +17,7 @@ returned on all ranks, nothing is recovered.
 are no longer listed leave at a commit. Without a cooldown, a lost slot is used again only after it
 has been off the list. In a config file the flags go under `elastic:`, as `min_np`, `max_np`,
 `host_discovery_script`, `slots_per_host`, `timeout`, `reset_limit` and `blacklist_cooldown_range`,
-and `max_restarts` goes there too.
+while `max_restarts` stands at the top.
 """
 
 from ringreduce.core.errors import HostsUpdatedInterrupt

@@ -13,6 +13,7 @@ from ringreduce.training.broadcasts import ArraysInPlace, has_state
 from ringreduce.training.distributed_optimizer import DistributedOptimizer, parts_of
 from ringreduce.training.joining import join
 from ringreduce.training.optimizer import Optimizer
+from ringreduce.training.shards.shards import make_whole
 from ringreduce.training.stateful import Part, TrainingState
 
 
@@ -135,6 +136,7 @@ class ObjectState(State):
         # An optimizer's own join also hands over the passes that it has accumulated.
         next((each.join for each in wrapped), join)()
         self._sync_only()
+        make_whole()  # Ranks may now commit different numbers of times.
 
 
 class _Values(Part):

@@ -119,7 +119,10 @@ class EitherCallback(keras.callbacks.Callback):  # type: ignore[misc]
         return True
 
     def _implements_test_batch_hooks(self) -> bool:
-        return False
+        return self._overrides("on_test_batch_begin", "on_test_batch_end")
 
     def _implements_predict_batch_hooks(self) -> bool:
-        return False
+        return self._overrides("on_predict_batch_begin", "on_predict_batch_end")
+
+    def _overrides(self, *hooks: str) -> bool:
+        return any(getattr(type(self), h) is not getattr(EitherCallback, h) for h in hooks)

@@ -10,7 +10,7 @@ import keras
 from ringreduce.core.groups.process_sets import ProcessSet, global_process_set
 from ringreduce.core.groups.world import is_initialized
 from ringreduce.core.notices import logger
-from ringreduce.core.ops import Average
+from ringreduce.core.ops import Adasum, Average
 from ringreduce.core.tensors.compression import Compression
 from ringreduce.horovod_api.options import gradient_arithmetic, weights_in
 from ringreduce.keras import keras_2
@@ -104,6 +104,11 @@ def distribute(
             "the optimizer must be one of Keras or, in ringreduce.tensorflow, of "
             f"tf.compat.v1.train, not {type(optimizer).__module__}.{type(optimizer).__name__}. "
             "With any other, use a DistributedGradientTape."
+        )
+    if options.how.op is Adasum:
+        raise ValueError(
+            "a Keras optimizer does not take op=Adasum. Pass it to a DistributedGradientTape or to "
+            "a tf.compat.v1 optimizer, or use op=Average."
         )
     if wrapper_of(optimizer):
         raise TypeError("the optimizer is already a DistributedOptimizer. Wrap it only once.")

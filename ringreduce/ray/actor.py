@@ -1,9 +1,11 @@
 """The actor in which a worker runs, and the driver's side of its errors and callbacks."""
 
 import os
+import pickle
 import socket
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import ray
@@ -17,6 +19,32 @@ from ringreduce.launch.spawn.lines import Lines
 from ringreduce.ray import ray_logger
 
 Callback = Callable[[Any], object]
+
+
+class _Failure(Exception):
+    """Holds a traceback and a pickle, since Ray reports an error that does not load as its own."""
+
+
+@contextmanager
+def _as_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        pickled = b""
+        with suppress(Exception):
+            pickled = ray.cloudpickle.dumps(error)
+        raise _Failure(traceback.format_exc().rstrip(), pickled) from None
+
+
+def exception_in(error: RayTaskError) -> tuple[BaseException, str]:
+    """Return what the worker raised, and its traceback."""
+    if not isinstance(error.cause, _Failure):
+        return error.cause, str(error)
+    where, pickled = error.cause.args
+    try:
+        return pickle.loads(pickled), where
+    except Exception:
+        return LaunchError(where.rpartition("\n")[2]), where
 
 
 class RayWorker:
@@ -38,11 +66,16 @@ class RayWorker:
         os.environ.update(variables)
 
     def make(self, make_executable: Callable[[], Any]) -> None:
-        self._executable = make_executable()
+        with _as_failure():
+            self._executable = make_executable()
 
     def execute(self, fn: Callable[[Any], Any], queue: Queue | None = None) -> Any:
         ray_logger._queue = queue
         return fn(self._executable)
+
+    def execute_checked(self, fn: Callable[[Any], Any], queue: Queue | None) -> Any:
+        with _as_failure():
+            return self.execute(fn, queue)
 
     def leave(self) -> None:
         shutdown()
@@ -55,7 +88,8 @@ def actor_class(**options: Any) -> Any:
 def raise_for(who: str, error: Exception) -> NoReturn:
     """Raise the worker's own exception, or say that the worker was lost."""
     if isinstance(error, RayTaskError):
-        raise error.cause from RankTraceback(f"from {who}:\n{str(error).rstrip()}")
+        raised, where = exception_in(error)
+        raise raised from RankTraceback(f"from {who}:\n{where}")
     raise LaunchError(f"{who} was lost. Ray says: {error}") from None
 
 

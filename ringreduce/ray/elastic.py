@@ -22,7 +22,7 @@ from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.rank.environment import place_of
 from ringreduce.launch.request.options import ElasticOptions
 from ringreduce.launch.spawn.lines import Lines
-from ringreduce.ray.actor import actor_class, raise_for
+from ringreduce.ray.actor import actor_class, exception_in, raise_for
 
 _TICK_SECONDS = 0.02
 _SECONDS_TO_GATHER = 3  # The first job waits this long after each worker for the next.
@@ -137,7 +137,7 @@ class ElasticRun:
         variables = self._variables | self._lines.variables | {"HOROVOD_ELASTIC": "1"}
         actor.set_variables.remote(variables | {name: str(n) for name, n in place.items()})
         actor.execute.remote(functools.partial(_take_slot, number, slot))
-        self._running[actor.execute.remote(*self._call)] = worker
+        self._running[actor.execute_checked.remote(*self._call)] = worker
 
     def _take_end(self, call: Any) -> None:
         worker = self._running.pop(call)
@@ -150,7 +150,7 @@ class ElasticRun:
             elif worker.has_state and worker.phase is not Phase.GONE:
                 raise_for(self._name_of(worker), error)
             else:
-                why = f"could not join: {error.cause!r}"
+                why = f"could not join: {exception_in(error)[0]!r}"
             if not self._coordinator.will_report(worker):
                 _say(f"{worker} {why}")
             self._coordinator.remove(worker, why)

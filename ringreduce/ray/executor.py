@@ -72,6 +72,10 @@ class RayExecutor:
         self._started: tuple[Callable[[], Any], dict[str, str]] | None = None
         timeout = self._settings.placement_group_timeout_s
         if least is not None:
+            if self._resources["GPU"] % 1:
+                raise ValueError("an elastic job's local ranks are its GPUs. Give each whole ones.")
+            if max_workers is None and not any(self._resources.values()):
+                raise ValueError("Ray has endless room for workers with no CPU. Give max_workers.")
             low, high = cooldown_range or (None, None)
             self._elastic = ElasticOptions(
                 least := whole_number(least, "min_workers", 1),

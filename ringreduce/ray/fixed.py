@@ -9,13 +9,14 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ringreduce.core.errors import RingReduceError
+from ringreduce.core.errors import MismatchError, RankLostError, StallError
 from ringreduce.launch.errors import LaunchError
 from ringreduce.launch.plan import unused_port
 from ringreduce.launch.seats import variables_among
-from ringreduce.ray.actor import Callback, actor_class, raise_for, serving
+from ringreduce.ray.actor import Callback, actor_class, exception_in, raise_for, serving
 
 _SECONDS_FOR_THE_OTHERS = 3
+_OTHERS_FAULT = MismatchError, RankLostError, StallError
 
 
 class Placement(NamedTuple):
@@ -55,7 +56,7 @@ class FixedWorkers:
     ) -> list[Any]:
         with serving(callbacks) as (queue, pass_on):
             shared = ray.put(fn)
-            calls = [actor.execute.remote(shared, queue) for actor in self.actors[ranks]]
+            calls = [actor.execute_checked.remote(shared, queue) for actor in self.actors[ranks]]
             return self._collect(calls, pass_on)
 
     def shutdown(self) -> None:
@@ -129,4 +130,4 @@ class FixedWorkers:
 
 
 def _follows_another(error: Exception) -> bool:
-    return isinstance(error, RayTaskError) and isinstance(error.cause, RingReduceError)
+    return isinstance(error, RayTaskError) and isinstance(exception_in(error)[0], _OTHERS_FAULT)

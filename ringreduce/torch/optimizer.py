@@ -266,6 +266,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         - PyTorch does not record a change through `.data` or NumPy. It is found at the steps on
           which replicas are compared, and from then on at every step.
         - A change that leaves nothing but zeros counts as `zero_grad`.
+
+        Under `Adasum` a closure's loss stays this rank's own, as its gradients do.
         """
         try:
             scaler = self._before_step(bool(closure or options))

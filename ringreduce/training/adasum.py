@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
+
 from ringreduce.core.collectives.submit import IN_PLACE, submit_by_device
 from ringreduce.core.groups.calls import Kind
 from ringreduce.core.groups.group import Group
@@ -20,16 +22,21 @@ def combining_changes(group: Group, params: list[Array], how: Arithmetic) -> Ite
     changes: list[Array | int] = [0] * len(params)
     try:
         yield
-        own = [
-            (param.reshape(-1) - old.reshape(-1)).reshape(old.shape)
-            for param, old in zip(params, before, strict=True)
-        ]
+        own = list(map(_change_of, params, before))
         how, terms = replace(how, op=Adasum), Terms("the changes of the parameters")
         changes = submit_by_device(group, Kind.ALLREDUCE, own, IN_PLACE, how.simplest, terms)
     finally:
         for param, old, change in zip(params, before, changes, strict=True):
             old += change
             param[...] = old
+
+
+def _change_of(param: Array, old: Array) -> Array:
+    """An infinite element that stays as it is, as in a mask, must not make all others NaN."""
+    new, flat = param.reshape(-1), old.reshape(-1)
+    with np.errstate(invalid="ignore"):
+        change: Array = np.where(new == flat, np.zeros_like(flat), new - flat)
+    return change.reshape(old.shape)
 
 
 def refuse_with_adasum(op: object, **options: object) -> None:

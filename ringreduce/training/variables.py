@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ringreduce.core.groups.group import Group
-from ringreduce.core.ops import Adasum
 from ringreduce.core.tensors.arrays import Array
 from ringreduce.core.tensors.devices import to_host
 from ringreduce.training import joining
@@ -95,11 +94,6 @@ class VariableAverager(Averager):
         scale_local: bool,
         name: str | None,
     ) -> None:
-        if options.how.op is Adasum:
-            raise ValueError(
-                "the optimizers of TensorFlow and Keras do not take op=Adasum. Pass it to a "
-                "DistributedGradientTape or to allreduce, or use op=Average."
-            )
         # Scripts broadcast only after the first batch, which creates the variables.
         super().__init__(model, options, name=name, grace=1)
         self._store = store

@@ -22,6 +22,7 @@ LINKS = {"shared memory": {}, "network": {"RINGREDUCE_SHARED_MEMORY": "0"}}
 
 PYTEST = ["-m", "pytest", "-xq", "-rfEs", "--color=no", "-p", "no:cacheprovider", "-p", "no:xdist"]
 PRELUDE = "import os, sys, time\nimport numpy as np\nimport ringreduce as rr\n"
+_ALONE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 # The running test has seen these in suites that it started. tests/conftest.py reports them.
 inner_skips = []
@@ -125,10 +126,23 @@ def ringrun(ranks, mpi="openmpi"):
 
 def torchrun(ranks, *options):
     """Its store listens on every interface, so it gets a network of its own where that can be."""
-    alone = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     where = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     command = [BIN / "torchrun", *where, "--nproc-per-node", ranks, *options, "--no-python"]
-    return [*alone * (run([*alone, "true"]).status == 0), *command]
+    return [*_ALONE * (run([*_ALONE, "true"]).status == 0), *command]
+
+
+def cluster_driver(home):
+    """Return a Python for Ray or Spark, and its variables.
+
+    Ray asks cloud metadata addresses when it starts, so it gets a network with only loopback.
+    """
+    if run([*_ALONE, "true"]).status:
+        pytest.skip("needs the right to make a network namespace")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    spark = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
+    env = environment(HOME=str(home), OMP_NUM_THREADS="1", **quiet, **spark)
+    return [*_ALONE, sys.executable], env
 
 
 def free_port():

@@ -7,7 +7,8 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from ringreduce.keras import Compression, DistributedOptimizer
+from ringreduce.core.tensors.compression import Compression
+from ringreduce.keras.optimizer import DistributedOptimizer
 from ringreduce.keras.sync_batch_norm import joint_moments
 
 
@@ -52,7 +53,10 @@ def load_model(
     legacy_opts: bool = False,
     **options: Any,
 ) -> Any:
-    """Load a model as Keras does, with a DistributedOptimizer that goes on from the saved step."""
+    """Load a model as Keras does, with a DistributedOptimizer that goes on from the saved step.
+
+    `legacy_opts` has no effect, since the file says which kind of optimizer it has.
+    """
     known = {each.__name__: each for each in (SyncBatchNormalization, *(custom_optimizers or ()))}
     model = tf_keras.models.load_model(filepath, known | (custom_objects or {}))
     if getattr(model, "optimizer", None) is not None:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from ringreduce.core.groups.world import is_initialized, rank
 from ringreduce.core.notices import logger
+from ringreduce.core.ops import Adasum
 from ringreduce.tensorflow import bridge, graph, stepping
 from ringreduce.tensorflow.collectives import placed_on
 from ringreduce.tensorflow.graph import unconverted
@@ -75,10 +76,10 @@ class V1Optimizer(
 
     @unconverted
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
-        """The gradients are averaged already, unless passes are accumulated."""
+        """The gradients are averaged already, unless passes accumulate or the op is Adasum."""
         _allow_use(self._optimizer)
         pairs = list(self._optimizer.compute_gradients(*args, **kwargs))
-        if self._options.passes_per_step > 1:
+        if self._options.passes_per_step > 1 or self._options.how.op is Adasum:
             return pairs
         grads, variables = [grad for grad, _ in pairs], [variable for _, variable in pairs]
         return list(

@@ -199,11 +199,12 @@ def hand_over_shards(group: Group) -> None:
 
 
 def make_whole() -> None:
-    """Collective. Call this before ranks leave an elastic job in good order."""
+    """Collective. Until its next step, each rank can then save the state alone, or leave."""
     for _, each in sorted(_live.items()):
         if each._has_stepped and each.process_set.included():
             each.write(each.gather())
             each.loaded()
+            each._has_stepped = False
 
 
 def forget_owners() -> None:

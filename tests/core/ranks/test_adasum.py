@@ -58,3 +58,9 @@ def test_refusals():
         rr.allreduce(np.ones(2, int), op=rr.Adasum)
     with pytest.raises(ValueError, match="only allreduce"):
         rr.reducescatter(np.ones(2), op=rr.Adasum)
+
+
+def test_an_optimizer_leaves_an_infinite_element_alone():
+    w = np.array([0, -np.inf])
+    rr.DistributedOptimizer(rr.optim.SGD([w], lr=1), op=rr.Adasum).step([np.array([1.0, 0])])
+    assert w.tolist() == [-1, -np.inf]

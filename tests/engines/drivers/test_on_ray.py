@@ -118,6 +118,34 @@ def test_a_failure_is_named(started, is_killed):
         executor.run(work)
 
 
+@pytest.mark.parametrize("options", [{"num_workers": 1}, {"min_workers": 1, "max_workers": 1}])
+def test_an_exception_that_cannot_be_unpickled_keeps_its_traceback(started, options):
+    class OddError(Exception):
+        def __init__(self, text, _):
+            super().__init__(text)
+
+    def work():
+        raise OddError("bad batch", 1)
+
+    with pytest.raises(RuntimeError, match="OddError: bad batch") as caught:
+        started(**options).run(work)
+    assert "in work" in str(caught.value.__cause__)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_workers": 2, "min_workers": 1},
+        {"min_workers": 1, "cpus_per_worker": 0},
+        {"min_workers": 1, "use_gpu": True, "gpus_per_worker": 0.5},
+    ],
+)
+def test_options_that_do_not_go_together(options):
+    with pytest.raises(ValueError, match=r"[Gg]ive"):
+        RayExecutor(**options)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

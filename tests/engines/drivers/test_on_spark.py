@@ -69,6 +69,11 @@ def test_a_failure_is_named_and_nothing_is_left(how, tmp_path, spark):
     assert eventually(lambda: not spark.sparkContext.statusTracker().getActiveJobsIds())
 
 
+def test_a_rank_that_exits_without_a_result():
+    with pytest.raises(RuntimeError, match="exited before its function returned"):
+        rr.spark.run(sys.exit, num_proc=2)
+
+
 def test_too_few_slots():
     with pytest.raises(RuntimeError, match=r"not started 4 tasks at once within 2 s.* is 3"):
         rr.spark.run(print, num_proc=4, start_timeout=2)

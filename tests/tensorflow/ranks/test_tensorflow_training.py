@@ -1,3 +1,5 @@
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -358,3 +360,25 @@ def test_a_tape_takes_adasum(compiled):
         return hvd.DistributedGradientTape(tape, op=hvd.Adasum).gradient(loss, [w])[0]
 
     np.testing.assert_allclose(compiled(gradient)(), adasum_of(slopes), rtol=1e-6)
+
+
+@pytest.mark.parametrize("way", ["eager", "function", "session"])
+def test_a_v1_optimizer_combines_its_updates_by_adasum(way):
+    slopes = [np.float32([7, rank - 0.5]) for rank in range(SIZE)]
+    with tf.Graph().as_default() if way == "session" else contextlib.nullcontext():
+        w, step = tf.Variable([0.0, 0.0]), tf.Variable(0, dtype=tf.int64)
+        optimizer = hvd.DistributedOptimizer(
+            v1.train.AdamOptimizer(0.5), op=hvd.Adasum, compression=hvd.Compression.fp16
+        )
+
+        def train():
+            return optimizer.apply_gradients([(tf.constant(slopes[RANK]), w)], step)
+
+        operation = (tf.function(train) if way == "function" else train)()
+        if way == "session":
+            with v1.Session() as session:
+                session.run(v1.global_variables_initializer())
+                session.run(operation)
+                w, step = session.run([w, step])
+    assert int(step) == 1
+    np.testing.assert_allclose(w, adasum_of([-0.5 * np.sign(g) for g in slopes]), atol=1e-3)

@@ -87,3 +87,17 @@ def test_adasum_combines_the_changes_of_each_ranks_own_optimizer():
             value += adasum_of([each.params[key] - value for each in alone])
             np.testing.assert_allclose(params[key], value, atol=1e-12)
     assert optimizer.global_step == 3
+
+
+def test_ranks_may_commit_unequally_often_after_an_uneven_last_batch():
+    optimizer = rr.DistributedOptimizer(rr.optim.Adam([np.zeros(70_000)]), sharded=True)
+    sampler = rr.elastic.ElasticSampler(SIZE + 1)
+    state = rr.elastic.ObjectState(optimizer=optimizer, sampler=sampler)
+    for epoch in range(2):
+        for index, _ in enumerate(sampler):
+            optimizer.step([np.ones(70_000)], samples=1)
+            sampler.record_batch(index, 1)
+            state.commit()
+        state.commit()
+        sampler.set_epoch(epoch + 1)
+    assert optimizer.consolidate_state_dict()["optimizer"]["slots"][0]["updates"] == 4

@@ -1,0 +1,44 @@
+site_name: ringreduce
+docs_dir: build/pages
+site_dir: build/site
+use_directory_urls: false
+theme: {name: readthedocs, highlightjs: false}
+validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
+nav:
+  - README.md
+  - Start:
+      - docs/getting-started.md
+      - docs/horovod.md
+      - docs/distributed.md
+  - Train:
+      - docs/pytorch.md
+      - docs/numpy.md
+      - docs/keras.md
+      - docs/tensorflow.md
+      - docs/jax.md
+      - docs/checkpoints.md
+      - docs/uneven-data.md
+      - docs/slow-ranks.md
+  - Run:
+      - docs/launching.md
+      - docs/hosts.md
+      - docs/elastic.md
+      - docs/ray.md
+      - docs/spark.md
+      - docs/gpu.md
+      - docs/performance.md
+      - docs/troubleshooting.md
+  - Reference:
+      - docs/reference/index.md
+      - docs/reference/ringreduce.md
+      - docs/reference/torch.md
+      - docs/reference/keras.md
+      - docs/reference/tensorflow.md
+      - docs/reference/jax.md
+      - docs/reference/clusters.md
+      - docs/reference/commands.md
+      - docs/reference/messages.md
+  - Project:
+      - docs/architecture.md
+      - docs/contributing.md
+      - CHANGELOG.md

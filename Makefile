@@ -53,7 +53,7 @@ docs: .venv/.installed .venv/.tools .venv/.docs
 	KERAS_BACKEND=tensorflow $(BIN)/python tools/reference.py docs/reference
 	rm -rf build/pages && mkdir -p build/pages
 	cp -r README.md CHANGELOG.md LICENSE docs examples build/pages
-	$(BIN)/mkdocs build --quiet --strict
+	$(BIN)/mkdocs build --strict
 
 # Zig's compiler can build for an old C library, and auditwheel checks that it has.
 # Debian keeps a part of the Python headers in /usr/include.

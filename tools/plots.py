@@ -1,16 +1,13 @@
-"""Draws the plots in docs from the reports that `make bench` has saved, and prints their tables."""
+"""Draws the plots in the docs."""
 
-import json
-import sys
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 
-from ringreduce.bench.report import Report, as_table, size_text
+from ringreduce.bench.report import Report, size_text
 
-DOCS = Path(__file__).parent.parent / "docs"
-PEERS = {"gloo": "Gloo", "mpich": "MPICH", "openmpi": "Open MPI", "impi-rt": "Intel MPI"}
+PEERS = {"gloo": "Gloo", "mpich": "MPICH", "openmpi": "Open MPI", "intel": "Intel MPI"}
 
 
 def allreduce(reports: dict[str, Report]) -> Any:
@@ -38,7 +35,7 @@ def training(reports: dict[str, Report]) -> Any:
     rows: dict[str, Any] = {
         f"{report['framework']}\n{row['model']}": row
         for name, report in reversed(reports.items())
-        if name.startswith("train")
+        if name in ("train-torch", "train-keras")
         for row in report["rows"]
     }
     figure, axes = plt.subplots(figsize=(7.2, 3), layout="constrained")
@@ -55,13 +52,7 @@ def training(reports: dict[str, Report]) -> Any:
     return figure
 
 
-def main(folder: Path) -> None:
-    reports = {file.stem: json.loads(file.read_text()) for file in sorted(folder.glob("*.json"))}
-    print("\n\n".join(map(as_table, reports.values())))
+def draw_all(reports: dict[str, Report], folder: Path) -> None:
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": ""}
     for draw in (allreduce, training):
-        draw(reports).savefig(DOCS / f"{draw.__name__}.svg", metadata={"Date": None})
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+        draw(reports).savefig(folder / f"{draw.__name__}.svg", metadata={"Date": None})

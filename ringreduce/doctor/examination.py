@@ -17,9 +17,9 @@ from ringreduce.core.settings import read_settings
 from ringreduce.doctor.allreduces import check_allreduce, job_of
 from ringreduce.doctor.facts import HostFacts, table
 from ringreduce.doctor.findings import Fault, Finding, examine
+from ringreduce.doctor.launchers import CHECK_THE_NETWORK
 from ringreduce.doctor.links import check_links, hosts_out_of_reach
 from ringreduce.doctor.messages import (
-    CHECK_THE_NETWORK,
     Messenger,
     MpiMessenger,
     NoMessenger,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ringreduce import _native
 from ringreduce.doctor.facts import NONE, HostFacts
+from ringreduce.doctor.launchers import ADVICE
 from ringreduce.launch.request.hosts import some
 
 
@@ -26,7 +27,11 @@ class Fault(Exception):
 
 
 def examine(hosts: Sequence[HostFacts]) -> list[Finding]:
-    return [*_differences(hosts), *_shortages(hosts), *_gpu_faults(hosts)]
+    findings = [*_differences(hosts), *_shortages(hosts), *_gpu_faults(hosts)]
+    if ADVICE.is_open_to_strangers and len(hosts) > 1:
+        fix = "Give all ranks the same long, random RINGREDUCE_SECRET."
+        findings.append(Finding("anyone who can reach MASTER_PORT can join the job", fix, False))
+    return findings
 
 
 def _differences(hosts: Sequence[HostFacts]) -> Iterator[Finding]:
@@ -58,7 +63,7 @@ def _shortages(hosts: Sequence[HostFacts]) -> Iterator[Finding]:
         yield Finding(f"/dev/shm is full or missing on {where}", "In Docker, raise --shm-size.")
     if where := on(lambda facts: facts.ranks > facts.cores):
         problem = f"there are more ranks than usable cores on {where}"
-        yield Finding(problem, "Start fewer, or do not pin them to cores.", is_fault=False)
+        yield Finding(problem, ADVICE.cores, is_fault=False)
 
 
 def _gpu_faults(hosts: Sequence[HostFacts]) -> Iterator[Finding]:

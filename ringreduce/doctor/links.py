@@ -14,7 +14,8 @@ import numpy as np
 from ringreduce.core.process.environment import ADDRESSES_VARIABLE
 from ringreduce.core.tensors.arrays import Array
 from ringreduce.doctor.findings import Fault, Finding
-from ringreduce.doctor.messages import CHECK_THE_NETWORK, Messenger
+from ringreduce.doctor.launchers import CHECK_THE_NETWORK
+from ringreduce.doctor.messages import Messenger
 
 _A_PORT = 60_999  # It is like the ports that a job gets, and unlikely to be in use.
 _WORDS = 2 << 20

@@ -13,6 +13,7 @@ from ringreduce.core.bootstrap.tcp.handshake import dial
 from ringreduce.core.bootstrap.tcp.rendezvous import TcpRendezvous
 from ringreduce.core.tensors.arrays import Array
 from ringreduce.doctor.findings import Fault
+from ringreduce.doctor.launchers import CHECK_THE_NETWORK
 from ringreduce.launch.request.hosts import some
 
 if TYPE_CHECKING:
@@ -20,10 +21,6 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
-CHECK_THE_NETWORK = (
-    "Let all TCP ports through the firewall between them, or choose another network with "
-    "ringrun's --network-interface."
-)
 # Rank 0 does not know a silent rank's host, so it waits for that rank to report the fault first.
 _SECONDS_FOR_THE_SILENT = 4
 _SECONDS_TO_ANSWER = 2

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from ringreduce.doctor import launchers
 from ringreduce.doctor.facts import HostFacts, table
 from ringreduce.doctor.findings import examine
 from ringreduce.doctor.links import pairings
@@ -93,3 +94,20 @@ def test_every_pair_of_hosts_meets_once(count):
     assert all(each[each[own]] == own for each in rounds for own in each)
     met = sorted(pair for each in rounds for pair in each.items())
     assert met == list(itertools.permutations(range(count), 2))
+
+
+@pytest.mark.parametrize(
+    ("variables", "network", "cores"),
+    [
+        ({"_RINGREDUCE_REPORT": ""}, "--network-interface", "-np"),
+        ({"TORCHELASTIC_RUN_ID": "1"}, "RINGREDUCE_INTERFACE", "--nproc-per-node"),
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, "your MPI's own option", "--bind-to none"),
+        ({"PMI_RANK": "0", "SLURM_STEP_NUM_TASKS": "2"}, "your MPI's own option", "--cpu-bind"),
+    ],
+)
+def test_the_advice_suits_the_launcher(variables, network, cores, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    advice = launchers._advice()
+    assert (network in advice.network, cores in advice.cores) == (True, True)
+    assert advice.is_open_to_strangers == ("TORCHELASTIC_RUN_ID" in variables)

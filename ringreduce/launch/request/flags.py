@@ -90,21 +90,37 @@ def _parser() -> argparse.ArgumentParser:
 
     group = parser.add_argument_group("ranks and hosts")
     add, add_one = group.add_argument, group.add_mutually_exclusive_group().add_argument
-    add("-np", "--num-proc", type=positive_integer, metavar="N", help="default: one for each slot")
-    add_one("-H", "--hosts", metavar="a:2,b:2", help="default: Slurm's, or this host")
+    add(
+        "-np",
+        "--num-proc",
+        type=positive_integer,
+        metavar="N",
+        help="how many ranks to start (default: one for each slot of the hosts)",
+    )
+    add_one(
+        "-H",
+        "--hosts",
+        metavar="a:2,b:2",
+        help="hosts and their slots (default: Slurm's, or this host)",
+    )
     add_one("-hostfile", "--hostfile", metavar="FILE", help="lines such as `a slots=2`")
-    add("-p", "--ssh-port", type=positive_integer, metavar="PORT")
-    add("-i", "--ssh-identity-file", metavar="FILE")
+    add("-p", "--ssh-port", type=positive_integer, metavar="PORT", help="for ssh to the hosts")
+    add("-i", "--ssh-identity-file", metavar="FILE", help="the key for that ssh")
     add(
         "--network-interface",
         "--network-interfaces",
         action="append",
         default=[],
         metavar="LIST",
-        help="names or subnets; default: a subnet that the hosts share",
+        help="names or subnets (default: a subnet that the hosts share)",
     )
     add("--tcp", action="store_true", help="use TCP between hosts, even if they have InfiniBand")
-    add("--start-timeout", type=argument_type(seconds), metavar="SECONDS", help="default: 30")
+    add(
+        "--start-timeout",
+        type=argument_type(seconds),
+        metavar="SECONDS",
+        help="to reach the hosts, and again to start the ranks (default: 30)",
+    )
     add(
         "--grace-period",
         type=argument_type(seconds),
@@ -113,7 +129,14 @@ def _parser() -> argparse.ArgumentParser:
         help="for the ranks to save their work after SIGTERM or Ctrl-C (default: 30)",
     )
     add("--no-mpi", action="store_true", help="start the ranks without MPI, even if there is one")
-    add("--mpi-args", "--binding-args", action="append", default=[], help="added to mpiexec's")
+    add(
+        "--mpi-args",
+        "--binding-args",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="more arguments for mpiexec",
+    )
 
     add = parser.add_argument_group("losing and gaining workers").add_argument
     for each in ELASTIC:
@@ -127,7 +150,12 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("output").add_argument
     add("--output-filename", metavar="FOLDER", help="also write FOLDER/rank.R/stdout and stderr")
     add("--no-tags", action="store_true", help="do not put the rank before each line")
-    add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
+    add(
+        "-prefix-timestamp",
+        "--prefix-output-with-timestamp",
+        action="store_true",
+        help="put the time before each line",
+    )
 
     add = parser.add_argument_group("settings").add_argument
     for tunable in TUNABLES:

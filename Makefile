@@ -59,11 +59,12 @@ docs: .venv/.installed .venv/.tools .venv/.docs
 # Debian keeps a part of the Python headers in /usr/include.
 ARCH := $(shell uname -m)
 ZIG := python-zig c++ -target $(ARCH)-linux-gnu.2.17 -idirafter /usr/include -s
+ZIG_SCRIPT := $(CURDIR)/build/dist/c++
 dist: export PATH := $(CURDIR)/$(BIN):$(PATH)
 dist: .venv/.dist
 	rm -rf dist build/dist && mkdir -p build/dist
-	printf '#!/bin/sh\nexec $(ZIG) "$$@"\n' > build/dist/c++ && chmod +x build/dist/c++
-	CXX="$(CURDIR)/build/dist/c++" $(BIN)/python -m build --outdir build/dist
+	printf '#!/bin/sh\nexec $(ZIG) "$$@"\n' > $(ZIG_SCRIPT) && chmod +x $(ZIG_SCRIPT)
+	CXX=$(ZIG_SCRIPT) LDCXXSHARED="$(ZIG_SCRIPT) -shared" $(BIN)/python -m build --outdir build/dist
 	$(BIN)/auditwheel repair --plat manylinux_2_17_$(ARCH) --only-plat \
 		--wheel-dir dist build/dist/*.whl
 	cp build/dist/*.tar.gz dist

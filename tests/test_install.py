@@ -68,7 +68,7 @@ def test_the_digits_example_learns(ranks):
     result = run([*ringrun(ranks), "python", "examples/digits.py"]).succeeded()
     step, accuracy = re.findall(r"global step +(\d+) .* accuracy (.*)%", result.stdout)[-1]
     readme = (ROOT / "README.md").read_text()
-    stated = re.search(r"global step\s+(\d+) with a test accuracy of about (\d+)%", readme)
+    stated = re.search(r"after (\d+) updates with a test accuracy of about (\d+)%", readme)
     assert step == stated[1]
     assert float(accuracy) == pytest.approx(int(stated[2]), abs=1)
     assert "Warning" not in result.stderr

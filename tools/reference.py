@@ -28,7 +28,11 @@ PAGES: dict[str, tuple[str, list[str], dict[str, str]]] = {
         {"Sharding": ".training.shards", "Slow ranks": ".training.relaxed", "GPUs": ".gpu"},
     ),
     "torch": ("PyTorch", [".torch", ".torch.elastic"], {}),
-    "keras": ("Keras", [".keras", ".keras.callbacks", ".keras.elastic"], {}),
+    "keras": (
+        "Keras",
+        [".keras", ".keras.callbacks", ".keras.elastic"],
+        {"Keras 2": ".tensorflow.keras"},
+    ),
     "tensorflow": ("TensorFlow", [".tensorflow", ".tensorflow.elastic"], {}),
     "jax": ("JAX", [".jax", ".jax.elastic"], {}),
     "clusters": ("Ray and Spark", [".ray", ".ray.ray_logger", ".spark"], {}),
@@ -48,15 +52,18 @@ def bullet(match: re.Match[str]) -> str:
 
 def signature_of(thing: Any) -> str:
     plain = inspect.signature(thing)
-    shown = [p.replace(annotation=p.empty) for p in plain.parameters.values() if p.name != "self"]
+    shown = [
+        p.replace(annotation=p.empty)
+        for p in plain.parameters.values()
+        if p.name not in ("self", "cls")
+    ]
     text = str(plain.replace(parameters=shown, return_annotation=plain.empty))
     return text.replace(repr(ringreduce.global_process_set), "global_process_set")
 
 
-def entry(name: str, thing: Any, level: int = 3) -> Iterator[str]:
-    yield f"{'#' * level} `{name}`"
-    is_made = inspect.isfunction(vars(thing).get("__init__", thing))
-    if is_made and not isinstance(thing, property):
+def entry(name: str, thing: Any) -> Iterator[str]:
+    yield f"### `{name}`"
+    if any(map(inspect.isfunction, (thing, *map(vars(thing).get, ("__init__", "__new__"))))):
         yield f"```text\n{name}{signature_of(thing)}\n```"
     yield prose_of(thing)
     for member, value in vars(thing).items() if inspect.isclass(thing) else ():

@@ -2,7 +2,11 @@
 
 
 class RingReduceError(RuntimeError):
-    """A collective operation, or the job itself, could not go on."""
+    """A collective operation, or the job itself, could not go on.
+
+    It is a `RuntimeError`, also called `HorovodInternalError`, and the base of `MismatchError`,
+    `RankLostError` and `StallError`.
+    """
 
 
 class MismatchError(RingReduceError):

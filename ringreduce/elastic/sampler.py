@@ -26,6 +26,8 @@ class ElasticSampler:
 
     Do not use `drop_last`. A loop that makes a collective call for each batch but does not call
     `record_batch`, such as a validation, must end with `join()`.
+
+    Its `len` is the longest share on every rank, so that schedules agree.
     """
 
     def __init__(self, dataset: Any, shuffle: bool = True, seed: int = 0) -> None:

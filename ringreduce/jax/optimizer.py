@@ -37,7 +37,11 @@ _LEARNING_RATE = ".hyperparams['learning_rate']"
 
 
 class DistributedState(NamedTuple):
-    """Checkpoints hold these fields by name and by position."""
+    """Checkpoints hold these fields by name and by position.
+
+    `inner_state` is the wrapped optimizer's. `passes`, `samples` and `accumulated` are what this
+    rank has accumulated since the last update.
+    """
 
     global_step: jax.Array
     skipped_steps: jax.Array
@@ -53,11 +57,10 @@ class DistributedOptimizer(optax.GradientTransformationExtraArgs):  # type: igno
 
     `update(grads, state, params=None, samples=None)` works inside and outside `jit`. Where no
     update is due, it returns zeros and leaves the wrapped optimizer's state alone. The options are
-    those of `ringreduce.DistributedOptimizer`.
+    as for `ringreduce.DistributedOptimizer`, but the last two are refused.
 
-    `update(grads, state, params=None, samples=None)` gives zeros if the pass only accumulates or is
-    skipped. Without `params`, replicas are not compared, and the check sees a learning rate only
-    under `optax.inject_hyperparams`. Make one for each model. `params` must have the structure of
+    Without `params`, replicas are not compared, and the check sees a learning rate only under
+    `optax.inject_hyperparams`. Make one for each model. `params` must have the structure of
     `grads`, which rules out `optax.lookahead`.
 
     Other keywords reach the wrapped optimizer without being averaged. So for `optax.lbfgs` or

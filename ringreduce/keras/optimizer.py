@@ -58,6 +58,8 @@ def DistributedOptimizer(
     `MultiOptimizer`, wrap that and not its parts. Keras's own `gradient_accumulation_steps`
     communicates at every pass. A gradient that is None on some ranks counts as zeros, except under
     JAX's `jit`, where it raises.
+
+    It refuses `Adasum`, `replicas_to_aggregate` and `max_staleness`.
     """
     refuse_rule(replicas_to_aggregate, max_staleness, "Keras")
     how = gradient_arithmetic(op, gradient_predivide_factor)

@@ -49,4 +49,6 @@ not check the nodes, the network is left to MPI.
 If a host falls silent while no rank waits for it, `ringrun` ends the job 4 s after the deadline.
 Beyond a cut link, ranks outside a collective end when ssh or MPI's daemon loses its connection,
 which by Linux's default takes 15 minutes.
+
+`HOROVOD_START_TIMEOUT` is the default of `--start-timeout`, for which 0 is none.
 """

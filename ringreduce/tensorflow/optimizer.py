@@ -46,6 +46,8 @@ def DistributedOptimizer(
     own. `flush` and `join` take a `session`, and a `feed_dict` for what an update needs besides
     gradients; they add nothing to the graph. `register_local_var` leaves a variable to each rank,
     and divides its gradient by the number of ranks unless `scale_local_gradients` is false.
+
+    `replicas_to_aggregate` and `max_staleness` are refused.
     """
     refuse_rule(replicas_to_aggregate, max_staleness, "TensorFlow")
     how = gradient_arithmetic(op, gradient_predivide_factor)

@@ -206,6 +206,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return {gradients.params[bit]: each.name for bit, each in gradients.describe(-1).items()}
 
     def set_backward_passes_per_step(self, passes: int) -> None:
+        """Reduce only in every so many passes from now on."""
         self._stepper.set_period(passes)
 
     @eager

@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="ringrun",
         usage="ringrun [-np N] [-H a:2,b:2] [option ...] command [argument ...]",
         description="Run a command as the ranks of a job, on this host or several.",
-        epilog="horovodrun's other flags are accepted and have no effect. "
+        epilog="horovodrun's other flags, except --jsrun, are accepted and have no effect. "
         "Example: ringrun -np 8 -H a:4,b:4 python train.py",
         allow_abbrev=False,
     )

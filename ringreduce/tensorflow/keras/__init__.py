@@ -1,4 +1,8 @@
-"""`ringreduce.keras` for `tf.keras`, under the name that replaces `horovod.tensorflow.keras`."""
+"""`ringreduce.keras` for `tf.keras`, under the name that replaces `horovod.tensorflow.keras`.
+
+With `TF_USE_LEGACY_KERAS=1`, its `load_model`, `SyncBatchNormalization` and
+`callbacks.BestModelCheckpoint` are for Keras 2. All other names work with both versions.
+"""
 
 import importlib as _importlib
 

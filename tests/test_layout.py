@@ -49,7 +49,8 @@ def test_a_class_name_means_one_thing():
         if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
     ]
     repeated = {name for name, count in Counter(names).items() if count > 1}
-    assert repeated == {"Compression", "DistributedOptimizer", "ElasticSampler"}  # by front end
+    by_front_end = {"Compression", "DistributedOptimizer", "ElasticSampler"}
+    assert repeated == by_front_end | {"BestModelCheckpoint", "SyncBatchNormalization"}
 
 
 def test_only_the_policy_ends_the_process():

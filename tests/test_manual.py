@@ -27,7 +27,7 @@ def prose_of(page):
 
 
 # Each page's snippets together are one program. The quick ones are in `make test`.
-QUICK = ["README.md", "getting-started.md", "launching.md", "numpy.md", "slow-ranks.md"]
+QUICK = ["README.md", "getting-started.md", "numpy.md"]
 DRIVERS = ["launching.md", "ray.md", "spark.md"]
 
 

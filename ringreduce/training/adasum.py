@@ -18,7 +18,7 @@ from ringreduce.core.terms import Terms
 @contextmanager
 def combining_changes(group: Group, params: list[Array], how: Arithmetic) -> Iterator[None]:
     """Collective. If it raises, the parameters are as they were."""
-    before = [param.copy("C") for param in params]
+    before = [param.copy() for param in params]
     changes: list[Array | int] = [0] * len(params)
     try:
         yield

@@ -41,7 +41,9 @@ def test_one_rank():
     run_suite(1, "shared memory", "openmpi", ALL_BUT_HUGE)
 
 
-@pytest.mark.parametrize(("ranks", "link"), on_both_links(2, 3, 4))
+@pytest.mark.parametrize(
+    ("ranks", "link"), [*on_both_links(2, 3), *(thorough(4, link) for link in LINKS)]
+)
 def test_open_mpi(ranks, link):
     run_suite(ranks, link, "openmpi", ALL_BUT_HUGE)
 
@@ -54,7 +56,7 @@ def test_larger_rings(ranks, link):
     run_suite(ranks, link, "openmpi", RING)
 
 
-@pytest.mark.parametrize(("ranks", "link"), [(2, "network"), (3, "shared memory")])
+@pytest.mark.parametrize(("ranks", "link"), [thorough(2, "network"), (3, "shared memory")])
 def test_mpich(ranks, link):
     run_suite(ranks, link, "mpich", RING + OTHERS)
 

@@ -23,7 +23,7 @@ TRAINEE = Path(__file__).with_name("trainee.py")
 if "CHAOS_SEEDS" in os.environ:
     SEEDS = list(range(*map(int, os.environ["CHAOS_SEEDS"].split(":"))))
 else:
-    SEEDS = [1, 2, 7, *map(thorough, [0, 3, 4, 5, 6, 8, 9, 15, 35])]
+    SEEDS = [2, 4, *map(thorough, [0, 1, 3, 5, 6, 7, 8, 9, 15, 35])]
 
 
 @contextlib.contextmanager

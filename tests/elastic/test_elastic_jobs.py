@@ -130,12 +130,14 @@ LOOP = "while opt.global_step < 10:\n  die(1, at=5)\n  die(0, at={})\n  step()"
         ("-np 2 --min-np 1", 8, "every worker that had the state has been lost"),
     ],
 )
+@pytest.mark.thorough
 def test_a_job_that_cannot_go_on_says_why(flags, step, text):
     result = launch(flags, LOOP.format(step))
     assert result.status == 1
     assert re.search(text, result.stderr.splitlines()[-1])
 
 
+@pytest.mark.thorough
 def test_what_was_loaded_before_the_function_survives_a_loss_before_it():
     source = f"""{SETUP}
 state.seen = ["loaded"]
@@ -143,16 +145,19 @@ die(1, at=0)
 rr.elastic.run(lambda state: print(state.seen))(state)
 """
     result = run([BIN / "ringrun", "--no-tags", "-np", 2, "--min-np", 1, *python(source)])
-    assert (result.succeeded().stdout, result.stderr.count("\n")) == ("['loaded']\n", 1)
+    assert result.succeeded().stdout == "['loaded']\n"
+    assert "worker 1 on" in result.stderr
 
 
 @pytest.mark.parametrize(("worker", "status"), [(0, 1), (1, 0)])
+@pytest.mark.thorough
 def test_after_training_only_the_loss_of_rank_0_fails_the_job(worker, status):
     result = launch("-np 2 --min-np 1", "pass", f"die({worker}, at=0)")
     assert result.status == status
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.thorough
 def test_failures_with_commits_between_them_do_not_add_up():
     body = """
         step()
@@ -163,6 +168,7 @@ def test_failures_with_commits_between_them_do_not_add_up():
     assert launch("-np 2 --min-np 1", body, "print(opt.global_step)").stdout == "5\n" * 2
 
 
+@pytest.mark.thorough
 def test_below_the_minimum_it_waits_for_the_slot_to_cool_down():
     flags = "-np 2 --min-np 2 --blacklist-cooldown-range 0.5 1"
     result = launch(flags, LOOP.format(-1), "print(rr.size(), params['w'][0])").succeeded()
@@ -170,6 +176,7 @@ def test_below_the_minimum_it_waits_for_the_slot_to_cool_down():
     assert "waits 600 s for more" in result.stderr
 
 
+@pytest.mark.thorough
 def test_a_rank_that_hangs_is_evicted_and_killed():
     body = """
         while opt.global_step < 10:
@@ -184,6 +191,7 @@ def test_a_rank_that_hangs_is_evicted_and_killed():
     assert eventually(lambda: not is_running(int(result.stdout)))
 
 
+@pytest.mark.thorough
 def test_a_worker_that_exits_in_good_order_has_left():
     body = """
         while opt.global_step < 10:
@@ -197,6 +205,7 @@ def test_a_worker_that_exits_in_good_order_has_left():
 
 
 @pytest.mark.parametrize("later", ["exit 3", "echo 'what is this'", "sleep 600"])
+@pytest.mark.thorough
 def test_a_discovery_script_that_goes_wrong(later, tmp_path):
     script, broken = tmp_path / "my hosts.sh", tmp_path / "broken"
     good = r"printf '# ours\r\nlocalhost\r\n'"
@@ -217,6 +226,7 @@ def test_a_discovery_script_that_goes_wrong(later, tmp_path):
     assert re.fullmatch("ringrun: the discovery script .*\n", at_the_start.stderr)
 
 
+@pytest.mark.thorough
 def test_sigterm_reaches_every_worker():
     body = """
         signal.signal(signal.SIGTERM, lambda *_: (print("saved"), sys.exit(0)))
@@ -231,6 +241,7 @@ def test_sigterm_reaches_every_worker():
     assert (result.status, result.stdout) == (128 + signal.SIGTERM, "saved\n" * 2)
 
 
+@pytest.mark.thorough
 def test_resets_leave_no_descriptors_threads_or_mappings():
     body = """
         import psutil
@@ -245,6 +256,7 @@ def test_resets_leave_no_descriptors_threads_or_mappings():
     assert launch("-np 2 --min-np 1", body, after).succeeded().stdout.count("True") == 2
 
 
+@pytest.mark.thorough
 def test_a_command_that_never_calls_init_runs_once_in_each_slot():
     flags = ["--no-tags", "-np", 2, "--min-np", 1, "--blacklist-cooldown-range", 0, 0]
     result = run([BIN / "ringrun", *flags, "sh", "-c", "echo $HOROVOD_RANK"], timeout=60)

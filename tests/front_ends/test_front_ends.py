@@ -28,7 +28,8 @@ def run_suite(ranks, selection, env):
         thorough("tensorflow", 2, SLOW),
         ("jax", 2, f"not ({SLOW})"),
         thorough("jax", 2, SLOW),
-        ("torch", 2, ""),
+        thorough("torch", 2, "not test_keras_callbacks"),
+        ("torch", 2, "test_keras_callbacks"),
         thorough("tensorflow", 4, "posterior or one_batch_in_all or heavy_rank"),
         thorough(
             "jax", 4, "(JaxCompiled and one_batch_in_all) or heavy_rank or test_keras_callbacks"
@@ -51,7 +52,7 @@ def test_keras_2():
     ("backend", "selection"),
     [
         thorough("tensorflow", "test_on_gpu or loss_scale"),
-        ("jax", "test_on_gpu"),
+        thorough("jax", "test_on_gpu"),
         thorough("tensorflow", "(eager or KerasFunction) and not V1 and not joined_batch"),
         thorough("jax", "(JaxCompiled and not joined_batch) or keeps_its_structure"),
     ],

@@ -1,5 +1,7 @@
 """A rank dies while the others' streams wait for its data. They get a new communicator."""
 
+import pytest
+
 from gpu_jobs import gpu_environment, ranks_running, with_the_double
 from jobs import run
 
@@ -27,6 +29,7 @@ print(rr.size(), params["w"].get()[0])
 
 
 @with_the_double
+@pytest.mark.thorough
 def test_the_survivors_go_back_to_the_last_commit():
     command = ranks_running(3, "-c", SOURCE)
     command[3:3] = ["--min-np", 2]

@@ -25,7 +25,7 @@ SUITES = (
         thorough(2, "nccl", {"cupy": 13, "DOUBLE_GPUS": "1"}),
         (3, "nccl", {}),
         thorough(4, "nccl", LINKS["network"]),
-        (3, "shared gpu", {}),
+        thorough(3, "shared gpu", {}),
     ]
 )
 

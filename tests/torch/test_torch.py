@@ -22,8 +22,7 @@ def run_torch(source, **variables):
     [
         thorough(1, "network", "loops and not any_sequence"),
         (2, "shared memory", ""),
-        (3, "network", "test_torch_cases"),
-        thorough(3, "network", "not test_torch_cases"),
+        thorough(3, "network", ""),
     ],
 )
 def test_the_suite(ranks, link, selection):

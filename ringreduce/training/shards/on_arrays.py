@@ -80,7 +80,7 @@ class ArrayShards(Shards):
         finally:
             optimizer.params = given
         changed = {p: a for p, a in enumerate(params.arrays) if update.grads[p] is not None}
-        plain = {p: a if a.flags.c_contiguous else a.copy("C") for p, a in changed.items()}
+        plain = {p: a if a.flags.c_contiguous else a.copy() for p, a in changed.items()}
         self.spread(plain)
         for place, array in changed.items():
             if array is not plain[place]:

@@ -101,7 +101,7 @@ REFUSED = [
     (lambda: rr.allreduce(np.ones(1, bool), op=rr.Sum), TypeError, "only the ops Min and Max"),
     (lambda: rr.allreduce(np.ones(1, complex), op=rr.Max), TypeError, "Average and Sum"),
     (lambda: rr.allreduce(ONES, op="sum"), ValueError, "op must be one of"),
-    (lambda: rr.allreduce(ONES, op=2), ValueError, "op must be one of"),
+    (lambda: rr.allreduce(ONES, op=6), ValueError, "op must be one of"),
     (lambda: rr.allreduce(ONES, name=3), TypeError, "name must be a str"),
     (lambda: rr.grouped_allreduce(ONES), TypeError, "must be a list"),
     (lambda: rr.broadcast(ONES, SIZE), ValueError, f"invalid root rank {SIZE}"),

@@ -73,6 +73,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     size = property(lambda self: self._host.size)
     itemsize = property(lambda self: self._host.itemsize)
     nbytes = property(lambda self: self._host.nbytes)
+    flags = property(lambda self: self._host.flags)
     T = property(lambda self: self._view(self._host.T))
 
     @property
@@ -96,6 +97,13 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def copy(self):
         return queued(np.ndarray.copy)(self)
+
+    def reshape(self, shape):
+        whole = self if self.flags.c_contiguous else self.copy()
+        return whole._view(whole._host.reshape(shape))
+
+    def ravel(self):
+        return self.reshape(-1)
 
     def all(self):
         return queued(np.all)(self)

@@ -1,6 +1,7 @@
 """Sharded optimizers, against unsharded ones, and Adasum."""
 
 import copy
+import gc
 
 import numpy as np
 import pytest
@@ -154,6 +155,7 @@ def test_groups_change_only_while_the_state_is_whole(change):
     assert_same(run(True, True), run(False, False))
     with pytest.raises(ValueError, match="have changed since its first step"):
         run(True, False)
+    gc.collect()  # A later join would try to move that optimizer's shards.
 
 
 def test_the_wrapped_optimizer_saves_and_loads_only_a_whole_state():

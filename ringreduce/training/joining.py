@@ -14,7 +14,12 @@ from ringreduce.core.groups.process_sets import ProcessSet, global_process_set, 
 from ringreduce.core.terms import NO_TERMS, Terms
 from ringreduce.job.identities import OptimizerKey
 from ringreduce.job.lifecycle import identities
-from ringreduce.training.shards.shards import forget_owners, hand_over_shards, recall_for_shards
+from ringreduce.training.shards.shards import (
+    ROLL_CALL,
+    forget_owners,
+    hand_over_shards,
+    recall_for_shards,
+)
 from ringreduce.training.stateful import TrainingState
 
 # For each job in which an optimizer has stepped, this has the job's number and the optimizer's.
@@ -114,7 +119,7 @@ def join_and_sync(
     """
     group = group_of(process_set)
     while (last := _wait_for_all(group, terms := _next_call(group, recall_for()))) is None:
-        hand_over_shards(group) if terms == recall_for_shards(group) else serve()
+        hand_over_shards(group) if terms == ROLL_CALL else serve()
     everyone = gather_objects(group, reached(), "the updates made")
     by_rank = dict(zip(group.roster.job_ranks, everyone, strict=True))
     source = max(by_rank, key=lambda rank: (by_rank[rank], rank == last))

@@ -34,7 +34,8 @@ def parameters_of(real):
 
 def assert_same_call(fake, real):
     """The fake may leave out optional parameters at the end."""
-    ours = [name for name in inspect.signature(fake).parameters if name != "self"]
+    given = inspect.signature(fake).parameters.values()
+    ours = ["*" * (p.kind is p.VAR_POSITIONAL) + p.name for p in given if p.name != "self"]
     assert parameters_of(real)[: len(ours)] == ours, real
 
 

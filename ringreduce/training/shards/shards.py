@@ -23,6 +23,7 @@ from ringreduce.core.errors import MismatchError, RingReduceError
 from ringreduce.core.groups.calls import Kind
 from ringreduce.core.groups.group import Group
 from ringreduce.core.groups.process_sets import ProcessSet, group_of
+from ringreduce.core.groups.world import world
 from ringreduce.core.tensors.arrays import Array
 from ringreduce.core.tensors.devices import is_on_gpu
 from ringreduce.core.terms import NO_TERMS, Terms
@@ -33,7 +34,7 @@ from ringreduce.training.shards.division import Extent, divide
 # This has what the optimizer remembers about each parameter, by place, with arrays in host memory.
 SlotsByPlace = dict[int, dict[str, Any]]
 
-_ROLL_CALL = "a sharded optimizer's step"
+ROLL_CALL = Terms("a sharded optimizer's step")
 _ELEMENTS_AT_ONCE = 1 << 22
 _NOT_WHOLE = (
     "with sharded=True each rank has only a part of the optimizer's state. Have every rank call "
@@ -191,7 +192,7 @@ def refuse_with_shards(sharded: bool, relaxed: object) -> None:
 def recall_for_shards(group: Group) -> Terms:
     """Return what a joined rank waits for, while it has a shard."""
     has_one = any(group.roster.rank in each._owners_in(group) for each in _of(group).values())
-    return Terms(_ROLL_CALL) if has_one else NO_TERMS
+    return ROLL_CALL if has_one else NO_TERMS
 
 
 def hand_over_shards(group: Group) -> None:
@@ -200,8 +201,11 @@ def hand_over_shards(group: Group) -> None:
 
 def make_whole() -> None:
     """Collective. Until its next step, each rank can then save the state alone, or leave."""
-    for _, each in sorted(_live.items()):
-        if each._has_stepped and each.process_set.included():
+    own = {k: e for k, e in sorted(_live.items()) if e._has_stepped and e.process_set.included()}
+    # Each rank frees a dropped optimizer when its own garbage collector happens to run.
+    everyone = gather_objects(world(), set(own), "sharded optimizers")
+    for key, each in own.items():
+        if all(key in everyone[rank] for rank in each._group.roster.job_ranks):
             each.write(each.gather())
             each.loaded()
             each._has_stepped = False
@@ -235,7 +239,7 @@ def _call_roll(group: Group, caller: Shards | None) -> None:
     own = _of(group)
     known = {key: (each._moves, each._owners_in(group)) for key, each in own.items()}
     told = group.roster.rank, caller.is_whole if caller else None, known
-    everyone = gather_objects(group, told, _ROLL_CALL, "shards", JOINABLE)
+    everyone = gather_objects(group, told, ROLL_CALL.purpose, "shards", JOINABLE)
     are_whole = {rank: is_whole for rank, is_whole, _ in everyone if is_whole is not None}
     refuse_partial_load(group, are_whole)
     active = tuple(are_whole)

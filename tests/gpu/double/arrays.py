@@ -98,9 +98,9 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def copy(self):
         return queued(np.ndarray.copy)(self)
 
-    def reshape(self, shape):
+    def reshape(self, *shape):
         whole = self if self.flags.c_contiguous else self.copy()
-        return whole._view(whole._host.reshape(shape))
+        return whole._view(whole._host.reshape(*shape))
 
     def ravel(self):
         return self.reshape(-1)

@@ -1,5 +1,6 @@
 """Sharded optimizers and Adasum, over arrays."""
 
+import gc
 import pickle
 
 import numpy as np
@@ -90,6 +91,12 @@ def test_adasum_combines_the_changes_of_each_ranks_own_optimizer():
 
 
 def test_ranks_may_commit_unequally_often_after_an_uneven_last_batch():
+    # Ranks free an optimizer that they have dropped at different times.
+    params, dropped = make(sharded=True)
+    dropped.step(grads(params, 0))
+    if RANK == 0:
+        del dropped
+        gc.collect()
     optimizer = rr.DistributedOptimizer(rr.optim.Adam([np.zeros(70_000)]), sharded=True)
     sampler = rr.elastic.ElasticSampler(SIZE + 1)
     state = rr.elastic.ObjectState(optimizer=optimizer, sampler=sampler)

@@ -55,7 +55,8 @@ def test_its_program_prints_what_its_comments_say(page, tmp_path):
 
 @pytest.mark.thorough
 def test_the_checkpoint_program_resumes_after_sigterm_on_other_ranks(tmp_path):
-    source = source_of("checkpoints.md") + "print(model.weight.tolist())"
+    seed, end = "import torch; torch.manual_seed(0)\n", "print(model.weight.tolist())"
+    source = seed + source_of("checkpoints.md") + end
     at_step_150 = "    if optimizer.global_step == 150 and hvd.rank(): signal.raise_signal(15)\n"
     stopped = source.replace("    scheduler.step()\n", f"    scheduler.step()\n{at_step_150}")
 

@@ -237,17 +237,27 @@ def _call_roll(group: Group, caller: Shards | None) -> None:
     A rank that has joined has no `caller`.
     """
     own = _of(group)
-    known = {key: (each._moves, each._owners_in(group)) for key, each in own.items()}
+    known = {key: (e._moves, e._owners_in(group), e.is_whole) for key, e in own.items()}
     told = group.roster.rank, caller.is_whole if caller else None, known
     everyone = gather_objects(group, told, ROLL_CALL.purpose, "shards", JOINABLE)
     are_whole = {rank: is_whole for rank, is_whole, _ in everyone if is_whole is not None}
     refuse_partial_load(group, are_whole)
     active = tuple(are_whole)
     for key, each in own.items():
-        if all(key in theirs for *_, theirs in everyone):  # Others may have freed it.
-            each._moves, each._owners = max(theirs[key] for *_, theirs in everyone)
-            if each._owners != active:
-                each._move(group, active)
+        views = {rank: theirs[key] for rank, _, theirs in everyone if key in theirs}
+        if len(views) < len(everyone):  # Another rank has freed it.
+            continue
+        each._moves, each._owners, _ = max(views.values())
+        # An owner that has freed it and joined does not answer, and one that has joined may have
+        # missed a load. In both cases the shards do not make a whole.
+        needed = [views.get(rank) for rank in {*each._owners, *active}]
+        if each._owners != active and len({view and view[2] for view in needed}) == 1:
+            each._move(group, active)
+    if caller and caller._owners_in(group) != active:
+        raise MismatchError(
+            "a rank that has joined cannot hand over its part of a sharded optimizer's state. Make "
+            "the optimizer, and load its state, on every rank before any of them calls join()."
+        )
 
 
 def _in_batches(extents: Sequence[Extent]) -> Iterator[range]:

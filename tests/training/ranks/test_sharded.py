@@ -46,6 +46,30 @@ def test_it_equals_an_unsharded_one_through_joins_and_broadcasts(passes):
     assert results[0] == results[1]
 
 
+def test_a_rank_may_join_after_it_alone_has_freed_another_optimizer():
+    (params, dropped), (_, optimizer) = make(sharded=True), make(sharded=True)
+    dropped.step(grads(params, 0))
+    if RANK == 0:
+        del dropped
+        gc.collect()
+    for step in range(3 if RANK or SIZE == 1 else 0):
+        optimizer.step(grads(params, step))
+    optimizer.join()
+    assert optimizer.consolidate_state_dict()["optimizer"]["slots"]["big"]["updates"] == 3
+
+
+@pytest.mark.skipif(SIZE == 1, reason="needs 2 ranks or more")
+def test_a_state_that_a_joined_rank_has_not_loaded_is_refused():
+    params, optimizer = make(sharded=True)
+    optimizer.step(grads(params, 0))
+    state = optimizer.consolidate_state_dict()
+    if RANK:
+        optimizer.load_state_dict(state)
+        with pytest.raises(rr.MismatchError, match="before any of them calls join"):
+            optimizer.step(grads(params, 1))
+    rr.join()
+
+
 def test_a_rank_holds_its_share_and_the_consolidated_state_loads_anywhere():
     params, optimizer = make(sharded=True)
     optimizer.step(grads(params, 0))

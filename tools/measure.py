@@ -89,12 +89,12 @@ def measurements() -> Iterator[tuple[str, Callable[[], Report]]]:
         "async": "async",
         "grouped": "grouped",
         "memory": "memory",
-    }
-    yield from ((name, partial(bench, words)) for name, words in plain.items())
-    long = {
         "train-torch": "train",
         "train-sharded": "train --sharded",
         "train-keras": "train --framework keras",
+    }
+    yield from ((name, partial(bench, words)) for name, words in plain.items())
+    long = {
         "train-ddp": "train --framework ddp --model wide deep",
         "train-fsdp2": "train --framework fsdp2 --model wide deep",
     } | {name: name for name in ("straggler", "elastic", "model")}

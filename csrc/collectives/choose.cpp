@@ -87,8 +87,12 @@ Algorithm choose(Kind kind, size_t bytes, const Layout& layout) {
     if (layout.hosts == 2 || bytes > kLargestStep * layout.hosts) return Algorithm::kTwoLevelRing;
     return cheaper(Algorithm::kTwoLevelRing, Algorithm::kTwoLevelSteps);
   }
+  const bool has_two_levels = 1 < layout.hosts && layout.hosts < layout.ranks;
+  if (kind == Kind::kReducescatter && has_two_levels && layout.equal_hosts) {
+    return Algorithm::kTwoLevelScatter;
+  }
   if (kind != Kind::kBroadcast && kind != Kind::kAllgather) return Algorithm::kFlatRing;
-  if (1 < layout.hosts && layout.hosts < layout.ranks) return Algorithm::kTwoLevelSpread;
+  if (has_two_levels) return Algorithm::kTwoLevelSpread;
   // In a broadcast's ring the root does the first copy, for which it would otherwise be idle.
   const bool has_idle_core = kind == Kind::kBroadcast && layout.smallest_read > kSmallestRead;
   const bool copies_once =

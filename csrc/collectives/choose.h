@@ -13,6 +13,7 @@ enum class Algorithm {
   kAdasum,
   kTwoLevelRing,
   kTwoLevelSteps,
+  kTwoLevelScatter,
   kTwoLevelSpread,
 };
 constexpr int kAlgorithmCount = static_cast<int>(Algorithm::kTwoLevelSpread) + 1;
@@ -30,6 +31,7 @@ struct Layout {
   size_t smallest_read =
       kNoReads;  // From this size, a rank copies straight out of another's memory.
   Data data = kOneTensor;
+  bool equal_hosts = true;  // All hosts have the same number of ranks.
 };
 
 // What moving data costs, in seconds.

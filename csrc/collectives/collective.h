@@ -27,6 +27,7 @@ class Collective {
 std::unique_ptr<Collective> make_flat_ring(const Transport& transport);
 std::unique_ptr<Collective> make_two_level_ring(const Transport& transport);
 std::unique_ptr<Collective> make_two_level_steps(const Transport& transport);
+std::unique_ptr<Collective> make_two_level_scatter(const Transport& transport);
 std::unique_ptr<Collective> make_two_level_spread(const Transport& transport);
 std::unique_ptr<Collective> make_adasum(const Transport& transport);
 std::unique_ptr<Collective> make_staged(const Transport& transport);

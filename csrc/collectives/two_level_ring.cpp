@@ -27,10 +27,7 @@ constexpr size_t kWavesUnderWay = 3;
 // A rank that owns no lane is alone in its ring.
 std::vector<int> owners_of_own_lane(const Hosts& hosts, int rank) {
   const int lane = hosts.local_rank(rank);
-  if (lane >= hosts.fewest_ranks()) return {rank};
-  std::vector<int> owners;
-  for (int host = 0; host < hosts.count(); ++host) owners.push_back(hosts.ranks_on(host)[lane]);
-  return owners;
+  return lane < hosts.fewest_ranks() ? hosts.lane(lane) : std::vector{rank};
 }
 
 // `Across` is Ring or TwoSteps, which give the same bits.

@@ -12,12 +12,6 @@
 namespace ringreduce {
 namespace {
 
-std::vector<int> leaders_of(const Hosts& hosts) {
-  std::vector<int> leaders;
-  for (int host = 0; host < hosts.count(); ++host) leaders.push_back(hosts.ranks_on(host)[0]);
-  return leaders;
-}
-
 class TwoLevelSpread final : public Collective {
  public:
   explicit TwoLevelSpread(const Transport& transport)
@@ -25,7 +19,7 @@ class TwoLevelSpread final : public Collective {
         rank_(transport.data->rank()),
         is_leader_(hosts_.local_rank(rank_) == 0),
         is_alone_(transport.within_host->size() == 1),
-        leaders_(transport.data, is_leader_ ? leaders_of(hosts_) : std::vector{rank_}),
+        leaders_(transport.data, is_leader_ ? hosts_.lane(0) : std::vector{rank_}),
         within_host_(*transport.within_host),
         across_hosts_(leaders_) {}
 

@@ -21,6 +21,8 @@ std::unique_ptr<Collective> make_collective(Algorithm algorithm, const Transport
       return make_two_level_ring(transport);
     case Algorithm::kTwoLevelSteps:
       return make_two_level_steps(transport);
+    case Algorithm::kTwoLevelScatter:
+      return make_two_level_scatter(transport);
     case Algorithm::kTwoLevelSpread:
       return make_two_level_spread(transport);
     case Algorithm::kAdasum:
@@ -38,6 +40,14 @@ std::unique_ptr<Collective> make_collective(Algorithm algorithm, const Transport
 size_t smallest_read(const Transport& transport, bool crowded) {
   if (!transport.data->can_read_peers()) return kNoReads;
   return hands_over_quickly() && !crowded ? kSmallestReadIfQuick : kSmallestRead;
+}
+
+Layout layout_of(const Transport& transport, bool crowded) {
+  const Hosts& hosts = transport.hosts;
+  Layout layout{hosts.size(), hosts.count(), transport.shared_memory,
+                transport.shared_memory && crowded, smallest_read(transport, crowded)};
+  layout.equal_hosts = hosts.fewest_ranks() * hosts.count() == hosts.size();
+  return layout;
 }
 
 // Reads how many rows of the next tensor a source sends this rank. A joined rank sends none.
@@ -99,8 +109,7 @@ std::vector<size_t> find_bad_split(const std::vector<Announcement>& calls) {
 
 Executor::Executor(const Transport& transport, bool crowded, Listener on_done)
     : transport_(transport),
-      layout_{transport.hosts.size(), transport.hosts.count(), transport.shared_memory,
-              transport.shared_memory && crowded, smallest_read(transport, crowded)},
+      layout_(layout_of(transport, crowded)),
       on_done_(std::move(on_done)),
       payloads_(transport) {}
 

@@ -26,4 +26,10 @@ Hosts::Hosts(const std::vector<int>& labels)
   }
 }
 
+std::vector<int> Hosts::lane(int local_rank) const {
+  std::vector<int> lane;
+  for (const std::vector<int>& ranks : ranks_) lane.push_back(ranks[local_rank]);
+  return lane;
+}
+
 }  // namespace ringreduce

@@ -16,6 +16,8 @@ class Hosts {
   int host_of(int rank) const { return host_of_[rank]; }
   const std::vector<int>& ranks_on(int host) const { return ranks_[host]; }
   int fewest_ranks() const { return fewest_ranks_; }
+  // Lists each host's rank with this local rank, which must be below fewest_ranks().
+  std::vector<int> lane(int local_rank) const;
 
   // Counts the ranks on `hosts` consecutive hosts, starting at `first` and wrapping around.
   int ranks_in(int first, int hosts) const { return before_[first + hosts] - before_[first]; }

@@ -103,6 +103,12 @@ def test_the_collectives_on_uneven_hosts(hosts, mpi, flags, selection):
     result.passed_on(5 if mpi == "openmpi" else 3)
 
 
+@pytest.mark.parametrize("mpi", [thorough("openmpi"), "no mpi"])
+def test_reducescatter_on_equal_hosts(hosts, mpi):
+    tests = ["tests/core/ranks/test_exchanges.py", "-k", "reducescatter"]
+    run_on(hosts, ["-H", "a:2,b:2", "python", *PYTEST, *tests], mpi).succeeded().passed_on(4)
+
+
 TRAIN_AND_COUNT = f"""
     import json, socket
     # Two ranks of a host are not neighbours.
@@ -126,7 +132,10 @@ TRAIN_AND_COUNT = f"""
     array = np.ones(32 << 20, np.int8)
     before = bytes_sent()
     assert (rr.allreduce_(array, op=rr.Sum) == rr.size()).all()
-    sent = (bytes_sent() - before) / array.nbytes
+    sent = [(bytes_sent() - before) / array.nbytes]
+    before = bytes_sent()
+    assert (rr.reducescatter(array, op=rr.Max) == rr.size()).all()
+    sent.append((bytes_sent() - before) / array.nbytes)
     found = rr.allgather_object([socket.gethostname(), sent, np.append(*params).tolist()])
     if rr.rank() == 0:
         print(json.dumps(found))
@@ -150,7 +159,9 @@ def test_training_and_the_bytes_sent(hosts, weights_on_one_host, mpi, layout, or
     hostnames, shares, weights = zip(*json.loads(result.stdout), strict=True)
     assert "".join(hostnames) == names
     count = len(set(names))
-    assert shares == pytest.approx([2 * (count - 1) / count] * len(names), rel=0.05)
+    # A reducescatter has two levels only on equal hosts, and otherwise one ring of the 4 ranks.
+    expected = [2 * (count - 1) / count, 1 / 2 if names == "abab" else 3 / 4]
+    np.testing.assert_allclose(shares, [expected] * len(names), rtol=0.05)
     assert weights == weights[:1] * len(names)
     assert np.abs(weights_on_one_host).max() > 0.01
     np.testing.assert_allclose(weights[0], weights_on_one_host, rtol=0, atol=1e-6)

@@ -14,6 +14,7 @@ constexpr Layout kReadable{4, 1, true, false, kSmallestRead};
 constexpr Layout kQuick{2, 1, true, false, kSmallestReadIfQuick};
 constexpr Layout kCrowded{32, 1, true, true, kSmallestRead};
 constexpr Layout kTwoHosts{4, 2};
+constexpr Layout kUnequalHosts{4, 2, false, false, kNoReads, Layout::kOneTensor, false};
 constexpr Layout kEightHosts{8, 8};
 constexpr Layout kThousandRanks{1025, 128};
 
@@ -50,7 +51,9 @@ TEST(choose_picks_the_algorithm) {
       {Kind::kAllreduce, 4, kTwoHosts, Algorithm::kTwoLevelRing},
       {Kind::kAllreduce, kMiB, with(kTwoHosts, Layout::kManyTensors), Algorithm::kTwoLevelRing},
       {Kind::kReducescatter, kMiB, kReadable, Algorithm::kFlatRing},
-      {Kind::kReducescatter, kMiB, kTwoHosts, Algorithm::kFlatRing},
+      {Kind::kReducescatter, kMiB, kTwoHosts, Algorithm::kTwoLevelScatter},
+      {Kind::kReducescatter, kMiB, kUnequalHosts, Algorithm::kFlatRing},
+      {Kind::kReducescatter, kMiB, kEightHosts, Algorithm::kFlatRing},
       {Kind::kBroadcast, 128 * kKiB - 1, kReadable, Algorithm::kFlatRing},
       {Kind::kBroadcast, 128 * kKiB, kReadable, Algorithm::kPairwise},
       {Kind::kBroadcast, kMiB, kOneHost, Algorithm::kFlatRing},

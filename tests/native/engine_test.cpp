@@ -331,18 +331,25 @@ TEST(engine_gathers_uneven_rows) {
 }
 
 TEST(engine_scatters) {
-  on_ranks({1, 2, 3, 5}, [](Rank self) {
-    for (const size_t count : kCounts) {
-      auto data = self.input(count);
-      const auto operation = self.submit({Kind::kReducescatter}, {}, data, DType::kInt64);
-      CHECK(self.wait(operation) == Status::kDone);
-      const Range share = segment_of(count, self.rank, self.size);
-      const auto* result = reinterpret_cast<int64_t*>(operation->rows[0].result.get());
-      for (size_t i = 0; i < share.count; ++i) {
-        CHECK(result[i] == static_cast<int64_t>(share.first + i + 1) * ((1 << self.size) - 1));
-      }
+  const auto scatter = [](Rank self, size_t count) {
+    auto data = self.input(count);
+    const auto operation = self.submit({Kind::kReducescatter}, {}, data, DType::kInt64);
+    CHECK(self.wait(operation) == Status::kDone);
+    const Range share = segment_of(count, self.rank, self.size);
+    const auto* result = reinterpret_cast<int64_t*>(operation->rows[0].result.get());
+    for (size_t i = 0; i < share.count; ++i) {
+      CHECK(result[i] == static_cast<int64_t>(share.first + i + 1) * ((1 << self.size) - 1));
     }
+  };
+  on_ranks({1, 2, 3, 4, 5}, [&](Rank self) {
+    for (const size_t count : kCounts) scatter(self, count);
   });
+  for (const std::vector<int>& labels : {std::vector{0, 1, 2, 2, 1, 0}, {0, 0, 0, 1, 1, 1}}) {
+    on_hosts(labels, kTwoLevels, [&](Rank self) {
+      // The second has more waves than can be under way, and only two ranks share in its last.
+      for (const size_t count : {4, 6 * (3 << 16) + 2}) scatter(self, count);
+    });
+  }
 }
 
 TEST(engine_sends_all_to_all) {

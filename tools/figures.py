@@ -57,11 +57,13 @@ class Figures:
             peer: self._reports[f"allreduce-{name}"]["speedup_from_16_kib"]["geometric_mean"]
             for name, peer in PEERS.items()
         }
+        gloo = min(self._of("allreduce-gloo", "speedup"))
         shares = self._of("train-torch", "added_share")
         return (
             f"On 2 cores, an allreduce from 16 KiB is {means['Open MPI']:.1f} times as fast as "
-            f"Open MPI's, {means['Intel MPI']:.1f} times Intel MPI's and {means['Gloo']:.0f} times "
-            f"Gloo's (geometric means).\nIn PyTorch, averaging gradients adds {min(shares):.0%} to "
+            f"Open MPI's and {means['Intel MPI']:.1f} times as fast as Intel MPI's, in the "
+            f"geometric mean. It is at least {gloo:.0f} times as fast as Gloo's.\n"
+            f"In PyTorch, averaging gradients adds {min(shares):.0%} to "
             f"{max(shares):.0%} of the time that DDP adds to a step, by model."
         )
 
@@ -130,7 +132,7 @@ class Figures:
         for name, where in (("links-shaped", "at 1 Gbit/s"), ("links-unshaped", "unlimited")):
             columns[f"Our µs, {where}"] = self._of(name, "time_us")
             columns[f"Gloo, {where}"] = self._of(name, "speedup")
-            columns[f"Over MPI, {where}"] = self._of(name, "mpi_link")
+            columns[f"With MPI, {where}"] = self._of(name, "mpi_link")
         return table(columns)
 
     def network(self) -> str:

@@ -20,7 +20,7 @@ def allreduce(reports: dict[str, Report]) -> Any:
         )
     axes.axhline(1, color="black", linewidth=1)
     axes.set_xticks(sizes[1::2], map(size_text, sizes[1::2]))
-    ratios = (0.5, 1, 2, 3, 5, 10)
+    ratios = (0.5, 1, 2, 3, 5, 10, 20)
     axes.set_yticks(ratios, [f"{ratio}x" for ratio in ratios])
     axes.minorticks_off()
     axes.grid(alpha=0.3)

@@ -57,14 +57,15 @@ class Figures:
             peer: self._reports[f"allreduce-{name}"]["speedup_from_16_kib"]["geometric_mean"]
             for name, peer in PEERS.items()
         }
-        gloo = min(self._of("allreduce-gloo", "speedup"))
+        gloo = int(min(self._of("allreduce-gloo", "speedup")))
         shares = self._of("train-torch", "added_share")
         return (
-            f"On 2 cores, an allreduce from 16 KiB is {means['Open MPI']:.1f} times as fast as "
+            f"On 2 ranks of one machine's CPU, an allreduce of 16 KiB to 256 MiB is "
+            f"{means['Open MPI']:.1f} times as fast as "
             f"Open MPI's and {means['Intel MPI']:.1f} times as fast as Intel MPI's, in the "
-            f"geometric mean. It is at least {gloo:.0f} times as fast as Gloo's.\n"
+            f"geometric mean. It is at least {gloo} times as fast as Gloo's.\n"
             f"In PyTorch, averaging gradients adds {min(shares):.0%} to "
-            f"{max(shares):.0%} of the time that DDP adds to a step, by model."
+            f"{max(shares):.0%} of the time that DDP on Gloo adds to a step, by model."
         )
 
     def allreduce(self) -> str:
@@ -108,12 +109,14 @@ class Figures:
         models = [f"{text}`{m}`" for name, text in labels.items() for m in self._of(name, "model")]
         columns = {
             "Samples/s": "samples_s",
-            "The peer's": "peer_samples_s",
+            "Peer's samples/s": "peer_samples_s",
             "Efficiency": "efficiency",
             "Added ms": "added_ms",
-            "Share of the peer's": "added_share",
         }
-        return table({"Model": models} | {k: self._of(names, c) for k, c in columns.items()})
+        found = {title: self._of(names, column) for title, column in columns.items()}
+        # A step that adds no time has no share of the peer's.
+        shares = [share if share > 0 else None for share in self._of(names, "added_share")]
+        return table({"Model": models, **found, "Added, over the peer's": shares})
 
     def training(self) -> str:
         labels = {"train-torch": "PyTorch ", "train-keras": "Keras ", "train-sharded": "Sharded "}
@@ -132,14 +135,14 @@ class Figures:
         for name, where in (("links-shaped", "at 1 Gbit/s"), ("links-unshaped", "unlimited")):
             columns[f"Our µs, {where}"] = self._of(name, "time_us")
             columns[f"Gloo, {where}"] = self._of(name, "speedup")
-            columns[f"With MPI, {where}"] = self._of(name, "mpi_link")
+            columns[f"Through MPI, {where}"] = self._of(name, "mpi_link")
         return table(columns)
 
     def network(self) -> str:
         (row,) = self._reports["network"]["rows"]
         return (
             f"With two ranks on each host and Open MPI, 64 MiB fill {row['link_gbit_s']:.0%} of a "
-            f"1 Gbit/s link, of which TCP's headers leave 96%. MPI's own allreduce takes "
+            f"1 Gbit/s link, where TCP allows at most 96%. MPI's own allreduce takes "
             f"{row['speedup']:.2f} times as long, and `Compression.fp16` is {row['fp16_gain']:.2f} "
             "times as fast."
         )
@@ -172,7 +175,7 @@ class Figures:
         columns = {
             "Mode": "mode",
             "Updates/s": "updates_s",
-            "Seconds to 95%": "goal_s",
+            "Seconds to 95% test accuracy": "goal_s",
             "Share of gradients dropped": "dropped_share",
         }
         return table({name: self._of("straggler", column) for name, column in columns.items()})

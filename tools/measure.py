@@ -48,13 +48,21 @@ def across_hosts(network: str, flags: str, words: str) -> Report:
 
 
 def links(network: str) -> Report:
-    """A job has only one kind of link, so one without MPI is followed by one with it."""
+    """A job has only one kind of link, so jobs without MPI and with it take turns."""
     words = "allreduce --gloo --min-bytes 256 --max-bytes 16M --factor 16"
 
-    tcp, mpi = (across_hosts(network, f"-H a,b {flags}", words) for flags in LINKS.values())
-    for ours, theirs in zip(tcp["rows"], mpi["rows"], strict=True):
-        ours["mpi_link"] = theirs["time_us"] / ours["time_us"]
-    return tcp
+    def pair() -> list[dict[str, float]]:
+        tcp, mpi = (across_hosts(network, f"-H a,b {f}", words)["rows"] for f in LINKS.values())
+        both = zip(tcp, mpi, strict=True)
+        return [ours | {"mpi_link": theirs["time_us"] / ours["time_us"]} for ours, theirs in both]
+
+    by_size = zip(*(pair() for _ in range(JOBS)), strict=True)
+    columns = ("bytes", "time_us", "speedup", "mpi_link")
+    return {
+        "rows": [
+            {c: statistics.median(row[c] for row in rows) for c in columns} for rows in by_size
+        ]
+    }
 
 
 def starts() -> Report:

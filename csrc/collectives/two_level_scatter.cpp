@@ -1,8 +1,8 @@
 // The reducescatter for hosts with equally many ranks, which sends each host's total of a share
 // over the network once. The shares of the ranks with one local rank form a *lane*:
 //
-//   scatter   within each host, a reduction leaves the host's total of each lane with its rank
-//   there cross     the ranks of a lane reduce it over the network, and each keeps its own share
+//   scatter   within each host, a reduction leaves each lane's total with that local rank
+//   cross     the ranks of a lane reduce it over the network, and each keeps its own share
 //
 // The shares go in *waves*, so the network carries one while the hosts scatter the next.
 #include "collectives/collective.h"
@@ -12,19 +12,22 @@
 namespace ringreduce {
 namespace {
 
-// A wave has at most this much of each rank's share. It has no effect on the order of additions.
-constexpr size_t kSliceBytes = 512 << 10;
 constexpr size_t kWavesUnderWay = 2;
+
+// A wave has at most this much of each rank's share. It has no effect on the order of additions,
+// and it shrinks with more hosts so that their totals need little memory.
+size_t slice_bytes_for(int hosts) { return size_t{std::clamp(128u / hosts, 1u, 16u)} * (32 << 10); }
 
 class TwoLevelScatter final : public Collective {
  public:
   explicit TwoLevelScatter(const Transport& transport)
       : hosts_(transport.hosts),
         local_rank_(transport.within_host->rank()),
+        slice_bytes_(slice_bytes_for(hosts_.count())),
         lane_(transport.data, hosts_.lane(local_rank_)),
         within_host_(*transport.within_host),
         across_hosts_(lane_),
-        totals_(new std::byte[kWavesUnderWay * hosts_.count() * kSliceBytes]) {}
+        totals_(new std::byte[kWavesUnderWay * hosts_.count() * slice_bytes_]) {}
 
   void start(const Batch& batch) override {
     for (const OperationPtr& operation : batch) {
@@ -60,11 +63,11 @@ class TwoLevelScatter final : public Collective {
   void add(const Operation& operation, size_t index) {
     const ResultRows& rows = operation.rows[index];
     const size_t longest = segment_of(rows.in_input, 0, hosts_.size()).count * rows.bytes_each;
-    for (size_t first = 0; first < longest; first += kSliceBytes) {
-      const size_t bytes = std::min(kSliceBytes, longest - first);
+    for (size_t first = 0; first < longest; first += slice_bytes_) {
+      const size_t bytes = std::min(slice_bytes_, longest - first);
       const Slice* last = waves_.empty() ? nullptr : &waves_.back().back();
-      size_t used = last ? last->in_totals + last->bytes.count : kSliceBytes;
-      if (used + bytes > kSliceBytes) {
+      size_t used = last ? last->in_totals + last->bytes.count : slice_bytes_;
+      if (used + bytes > slice_bytes_) {
         waves_.emplace_back();
         used = 0;
       }
@@ -83,7 +86,7 @@ class TwoLevelScatter final : public Collective {
 
   std::byte* total_for(int host, size_t wave, const Slice& slice) const {
     const size_t slot = wave % kWavesUnderWay * hosts_.count() + host;
-    return totals_.get() + slot * kSliceBytes + slice.in_totals;
+    return totals_.get() + slot * slice_bytes_ + slice.in_totals;
   }
 
   void fill_scatter(size_t wave, const Slice& slice) {
@@ -120,7 +123,8 @@ class TwoLevelScatter final : public Collective {
 
   const Hosts& hosts_;
   const int local_rank_;
-  LinkView lane_;
+  const size_t slice_bytes_;
+  LinkView lane_;  // Unlike the link across hosts, this one holds back a rank that only sends.
   Ring within_host_, across_hosts_;
   std::unique_ptr<std::byte[]> totals_;
   std::vector<Wave> waves_;

@@ -149,7 +149,8 @@ class _Worker:
         state, enrolment = self._state, self._enrolment
         if error is None:
             try:
-                make_whole()
+                if not enrolment.is_newcomer:  # Its state is about to be replaced.
+                    make_whole()
                 lifecycle.shutdown()
             except RingReduceError as failure:
                 error = failure

@@ -68,7 +68,7 @@ _live: "weakref.WeakValueDictionary[OptimizerKey, Joinable]" = weakref.WeakValue
 def register(optimizer: Joinable, model: str) -> OptimizerKey:
     # Only the members of another process set need to make its optimizers.
     if optimizer._process_set is not global_process_set:
-        model += f" on {optimizer._process_set.ranks}"
+        model += f" on {optimizer._process_set._asked_for or optimizer._process_set.ranks}"
     key = identities().next_key(model)
     _live[key] = optimizer
     return key

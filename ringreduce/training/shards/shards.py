@@ -7,11 +7,11 @@ it waits to be recalled, and hands that over to the others at their next step.
 import abc
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ringreduce.core.collectives.objects import gather_objects
+from ringreduce.core.collectives.objects import gather_from_active, gather_objects
 from ringreduce.core.collectives.submit import (
     GROUPED,
     IN_PLACE,
@@ -44,6 +44,14 @@ _NOT_WHOLE = (
 _live: "weakref.WeakValueDictionary[OptimizerKey, Shards]" = weakref.WeakValueDictionary()
 
 
+class _View(NamedTuple):
+    """What one rank knows of an optimizer's shards. The one with the most moves is the newest."""
+
+    moves: int
+    owners: tuple[int, ...]
+    is_whole: bool
+
+
 class Shards(abc.ABC):
     """A parameter is known by its *place* among all of the optimizer's."""
 
@@ -57,7 +65,7 @@ class Shards(abc.ABC):
         self._has_stepped = False  # in this job. Unlike `is_whole`, it is equal on all ranks.
         self._consolidated: SlotsByPlace | None = None
         self._known: tuple[object, list[dict[int, slice]]] = (None, [])
-        ranks = "" if process_set.process_set_id in (0, None) else process_set.ranks
+        ranks = "" if process_set.process_set_id in (0, None) else process_set._asked_for
         self._key = identities().next_key(f"shards {ranks} {self.shapes()}")
         _live[self._key] = self
 
@@ -164,9 +172,10 @@ class Shards(abc.ABC):
         self.write({p: _cut(slots, pieces[p][rank], extents[p].is_split) for p, slots in own})
         self.is_whole, self._has_stepped, self._consolidated = False, True, None
 
-    def _move(self, group: Group, owners: tuple[int, ...]) -> None:
-        self._narrow(group)
-        self._keep(self._gathered(group), divide(self.extents(), owners), group.roster.rank)
+    def _give_to(
+        self, owners: tuple[int, ...], whole: Iterator[tuple[int, dict[str, Any]]], group: Group
+    ) -> None:
+        self._keep(whole, divide(self.extents(), owners), group.roster.rank)
         self._owners, self._moves = owners, self._moves + 1
 
     def _gathered(self, group: Group) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -190,8 +199,9 @@ def refuse_with_shards(sharded: bool, relaxed: object) -> None:
 
 
 def recall_for_shards(group: Group) -> Terms:
-    """Return what a joined rank waits for, while it has a shard."""
-    has_one = any(group.roster.rank in each._owners_in(group) for each in _of(group).values())
+    """Return what a joined rank waits for, while it has any of an optimizer's state."""
+    rank = group.roster.rank
+    has_one = any(each.is_whole or rank in each._owners_in(group) for each in _of(group).values())
     return ROLL_CALL if has_one else NO_TERMS
 
 
@@ -203,9 +213,9 @@ def make_whole() -> None:
     """Collective. Until its next step, each rank can then save the state alone, or leave."""
     own = {k: e for k, e in sorted(_live.items()) if e._has_stepped and e.process_set.included()}
     # Each rank frees a dropped optimizer when its own garbage collector happens to run.
-    everyone = gather_objects(world(), set(own), "sharded optimizers")
+    everyone = gather_from_active(world(), set(own), "sharded optimizers")
     for key, each in own.items():
-        if all(key in everyone[rank] for rank in each._group.roster.job_ranks):
+        if all(key in everyone[rank] for rank in everyone.keys() & each._group.roster.job_ranks):
             each.write(each.gather())
             each.loaded()
             each._has_stepped = False
@@ -219,7 +229,8 @@ def forget_owners() -> None:
 
 
 def _of(group: Group) -> dict[OptimizerKey, Shards]:
-    return {key: each for key, each in sorted(_live.items()) if each.process_set._group is group}
+    known = sorted(_live.items())
+    return {key: e for key, e in known if e.process_set._group is group and not e._is_lost}
 
 
 def refuse_partial_load(group: Group, are_whole: dict[int, bool]) -> None:
@@ -237,26 +248,29 @@ def _call_roll(group: Group, caller: Shards | None) -> None:
     A rank that has joined has no `caller`.
     """
     own = _of(group)
-    known = {key: (e._moves, e._owners_in(group), e.is_whole) for key, e in own.items()}
-    told = group.roster.rank, caller.is_whole if caller else None, known
-    everyone = gather_objects(group, told, ROLL_CALL.purpose, "shards", JOINABLE)
-    are_whole = {rank: is_whole for rank, is_whole, _ in everyone if is_whole is not None}
+    known = {key: _View(e._moves, e._owners_in(group), e.is_whole) for key, e in own.items()}
+    told = caller.is_whole if caller else None, known
+    everyone = gather_from_active(group, told, ROLL_CALL.purpose, "shards")
+    are_whole = {rank: is_whole for rank, (is_whole, _) in everyone.items() if is_whole is not None}
     refuse_partial_load(group, are_whole)
     active = tuple(are_whole)
     for key, each in own.items():
-        views = {rank: theirs[key] for rank, _, theirs in everyone if key in theirs}
-        if len(views) < len(everyone):  # Another rank has freed it.
+        # A rank may have freed it, or not have made it yet.
+        views = {rank: theirs[key] for rank, (_, theirs) in everyone.items() if key in theirs}
+        if not views.keys() >= set(active):
             continue
         each._moves, each._owners, _ = max(views.values())
-        # An owner that has freed it and joined does not answer, and one that has joined may have
-        # missed a load. In both cases the shards do not make a whole.
-        needed = [views.get(rank) for rank in {*each._owners, *active}]
-        if each._owners != active and len({view and view[2] for view in needed}) == 1:
-            each._move(group, active)
-    if caller and caller._owners_in(group) != active:
+        if each._owners == active and len(views) == len(active):
+            continue
+        have_shards = {rank for rank, view in views.items() if not view.is_whole}
+        if have_shards.isdisjoint(active):
+            each._give_to(active, iter(each.read().items()), group)
+        elif each._owners != active and have_shards >= {*each._owners, *everyone}:
+            each._give_to(active, each._gathered(group), group)
+    if caller and (gone := sorted({*caller._owners_in(group)} - {*active})):
         raise MismatchError(
-            "a rank that has joined cannot hand over its part of a sharded optimizer's state. Make "
-            "the optimizer, and load its state, on every rank before any of them calls join()."
+            f"{group.roster.name(gone)} joined without handing over a part of a sharded "
+            "optimizer's state. Every rank must keep the optimizer until join() returns."
         )
 
 

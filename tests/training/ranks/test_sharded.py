@@ -58,15 +58,36 @@ def test_a_rank_may_join_after_it_alone_has_freed_another_optimizer():
     assert optimizer.consolidate_state_dict()["optimizer"]["slots"]["big"]["updates"] == 3
 
 
+@pytest.mark.parametrize("before", ["nothing", "a step", "a join and a load"])
+def test_a_load_that_a_joined_rank_has_missed_counts(before):
+    params, source = make()
+    source.step(grads(params, 0))
+    is_active, results = RANK > 0 or SIZE == 1, []
+    for sharded in (False, True):
+        params, optimizer = make(sharded=sharded)
+        if before != "nothing" and (is_active or before == "a step"):
+            optimizer.step(grads(params, 3))
+        if before == "a join and a load":
+            optimizer.join()
+            optimizer.load_state_dict(optimizer.consolidate_state_dict())
+        if is_active:
+            optimizer.load_state_dict(source.state_dict())
+            optimizer.step(grads(params, 2))
+        optimizer.join()
+        slots = optimizer.consolidate_state_dict()["optimizer"]["slots"]
+        results.append((as_bytes(params), as_bytes({k: v["mean"] for k, v in slots.items()})))
+    assert results[0] == results[1]
+
+
 @pytest.mark.skipif(SIZE == 1, reason="needs 2 ranks or more")
-def test_a_state_that_a_joined_rank_has_not_loaded_is_refused():
+def test_a_rank_that_frees_its_shard_and_joins_is_named():
     params, optimizer = make(sharded=True)
     optimizer.step(grads(params, 0))
-    state = optimizer.consolidate_state_dict()
     if RANK:
-        optimizer.load_state_dict(state)
-        with pytest.raises(rr.MismatchError, match="before any of them calls join"):
+        with pytest.raises(rr.MismatchError, match=r"rank 0 on \S+ joined without handing over"):
             optimizer.step(grads(params, 1))
+    del optimizer
+    gc.collect()
     rr.join()
 
 
